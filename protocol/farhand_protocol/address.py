@@ -1,0 +1,119 @@
+"""Where Redis is, and how to open a connection that Farhand can use."""
+
+import asyncio
+import re
+from collections.abc import Awaitable, Callable
+from typing import Any
+from urllib.parse import urlsplit
+
+from redis import exceptions
+from redis.asyncio.connection import AbstractConnection, Connection, parse_url
+
+from farhand_protocol import keys
+from farhand_protocol.errors import FarhandError, InvalidInput
+from farhand_protocol.units import KIB
+
+CONNECT_TIMEOUT = 3.0
+OLDEST_SERVER = (6, 2)
+
+_OWN_OPTIONS = {
+    # Links time whole exchanges and replay commands themselves.
+    "socket_timeout": None,
+    "socket_connect_timeout": None,
+    "retry_on_timeout": False,
+    "retry_on_error": (),
+    "health_check_interval": 0,
+    "protocol": 2,
+    "decode_responses": False,
+    "socket_read_size": 64 * KIB,
+    "driver_info": None,
+}
+_URL_FORMS = "redis://[USER:PASSWORD@]HOST[:PORT][/DB], rediss://... or unix:///PATH"
+
+
+class Address:
+    """`revive` is awaited when nothing answers, to start a server that is ours to start."""
+
+    def __init__(self, url: str, revive: Callable[[], Awaitable[None]] | None = None) -> None:
+        self._options: dict[str, Any] = _parse(url) | _OWN_OPTIONS
+        self._connection_class = self._options.pop("connection_class", Connection)
+        self._revive = revive
+        self.has_answered = False
+        try:
+            self._connection_class(**self._options)
+        except TypeError as error:
+            option = str(error).rpartition(" ")[2]
+            raise InvalidInput(f"the Redis URL has an unknown option: {option}") from None
+        except (ValueError, exceptions.RedisError):
+            raise InvalidInput("the Redis URL has an option with a wrong value") from None
+
+    def __str__(self) -> str:
+        options = self._options
+        return options.get("path") or f"{options['host']}:{options.get('port', 6379)}"
+
+    async def connect(self) -> AbstractConnection:
+        if self._revive is None:
+            return await self._open()
+        if self.has_answered:
+            try:
+                return await self._open()
+            except exceptions.ConnectionError:
+                pass
+        await self._revive()
+        self.has_answered = True
+        return await self._open()
+
+    async def _open(self) -> AbstractConnection:
+        connection: AbstractConnection = self._connection_class(**self._options)
+        try:
+            async with asyncio.timeout(CONNECT_TIMEOUT):
+                await connection.connect()  # type: ignore[no-untyped-call]
+                await self._check_server(connection)
+        except BaseException:
+            await connection.disconnect(nowait=True)
+            raise
+        return connection
+
+    async def _check_server(self, connection: AbstractConnection) -> None:
+        greeting = connection.pack_commands([("HELLO", 2), ("GET", keys.KEY["format"])])
+        await connection.send_packed_command(greeting)
+        try:
+            hello = await connection.read_response()
+        except exceptions.ResponseError as error:
+            if "unknown command" not in str(error):
+                raise
+            hello = []
+        self.has_answered = True
+        server = dict(zip(hello[::2], hello[1::2], strict=True))
+        if tuple(map(int, re.findall(rb"\d+", server.get(b"version", b"")))) < OLDEST_SERVER:
+            raise FarhandError(f"the server at {self} is too old: Farhand needs Redis 6.2 or later")
+        if server[b"mode"] != b"standalone":
+            raise FarhandError(
+                f"the server at {self} runs in {server[b'mode'].decode()} mode; "
+                "Farhand needs a single primary, and does not support Redis Cluster"
+            )
+        stored = await connection.read_response()
+        if stored is not None and stored != b"%d" % keys.FORMAT_VERSION:
+            raise FarhandError(
+                f"Redis at {self} holds storage format {stored.decode(errors='replace')!r:.20}, "
+                f"and this release reads format {keys.FORMAT_VERSION}: upgrade Farhand"
+            )
+
+
+def _parse(url: str) -> dict[str, Any]:
+    # No message quotes the URL or the parser: in a malformed URL any part may be the password.
+    try:
+        options = dict(parse_url(url))
+        parts = urlsplit(url)
+    except (ValueError, TypeError, AttributeError):
+        raise InvalidInput(f"the Redis URL is malformed; write {_URL_FORMS}") from None
+    if parts.scheme == "unix":
+        complete = bool(parts.path) and not parts.hostname
+    else:
+        complete = bool(parts.hostname and re.fullmatch(r"/?\d*/?", parts.path))
+        complete = complete and not re.match(r"[^=]*@", parts.query)
+    if not complete or parts.fragment:
+        raise InvalidInput(
+            f"the Redis URL is malformed; write {_URL_FORMS}, and percent-encode the password"
+        )
+    return options

@@ -1,0 +1,73 @@
+"""What a job's stream holds, and what a worker sends to be added to it."""
+
+from typing import Literal, NamedTuple
+
+from msgspec import Struct
+
+from farhand_protocol.requests import Stream
+from farhand_protocol.states import State
+
+# An entry's id is `<attempt>-<number>`. `started` is number 0, and `finished` is this one.
+LAST_NUMBER = 9_999_999_999_999
+
+
+class StartedEntry(Struct, frozen=True, tag="started"):
+    worker: str
+
+
+class OutputEntry(Struct, frozen=True, tag="output"):
+    """`stdout` and `stderr` count the bytes written before it, from which readers see gaps."""
+
+    stream: Stream
+    stdout: int
+    stderr: int
+
+
+class HeartbeatEntry(Struct, frozen=True, tag="heartbeat"):
+    cpu_percent: float
+    rss: int
+    processes: int
+    silent_for: float
+    activity: str
+
+
+class Outcome(Struct, frozen=True, omit_defaults=True):
+    state: State
+    reason: str | None = None
+    message: str | None = None
+    exit_code: int | None = None
+    signal: str | None = None
+    leftovers: int = 0
+
+
+class FinishedEntry(Outcome, frozen=True, kw_only=True, tag="finished"):
+    final: bool
+    stdout: int
+    stderr: int
+
+
+Entry = StartedEntry | OutputEntry | HeartbeatEntry | FinishedEntry
+
+
+class Draft(NamedTuple):
+    """An entry on its way to Redis. Its `shelf` decides how long it is kept."""
+
+    number: int
+    shelf: Literal["head", "tail", "beats"]
+    entry: Entry
+    data: bytes = b""
+
+
+class Batch(NamedTuple):
+    """Drafts, and the attempt's totals once they are stored."""
+
+    number: int
+    stdout: int
+    stderr: int
+    tail_limit: int
+    truncated: bool
+    drafts: list[Draft]
+
+    @property
+    def size(self) -> int:
+        return sum(len(draft.data) for draft in self.drafts)

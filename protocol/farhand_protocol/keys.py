@@ -1,0 +1,48 @@
+"""Every name that Farhand uses in Redis. docs/wire-format.md says what each one holds.
+
+The scripts get these tables as `RQ` and `KEY`. A name that ends in a colon is a prefix.
+"""
+
+from rq import Queue, Worker, registry
+from rq.command import PUBSUB_CHANNEL_TEMPLATE
+from rq.defaults import RQ_KEY_PREFIX
+from rq.executions import ExecutionRegistry
+from rq.job import Job
+from rq.results import Result
+from rq.suspension import WORKERS_SUSPENDED
+from rq.worker_registration import REDIS_WORKER_KEYS, WORKERS_BY_QUEUE_KEY
+
+FORMAT_VERSION = 1
+QUEUE_PREFIX = "farhand."
+
+RQ = {
+    "job": Job.key_for(""),
+    "results": Result.get_key(""),  # type: ignore[no-untyped-call]
+    "queue": Queue.redis_queue_namespace_prefix,
+    "queues": Queue.redis_queues_keys,
+    "started": registry.StartedJobRegistry.key_template.format(""),
+    "finished": registry.FinishedJobRegistry.key_template.format(""),
+    "failed": registry.FailedJobRegistry.key_template.format(""),
+    "canceled": registry.CanceledJobRegistry.key_template.format(""),
+    "scheduled": registry.ScheduledJobRegistry.key_template.format(""),
+    "deferred": registry.DeferredJobRegistry.key_template.format(""),
+    "execution": f"{RQ_KEY_PREFIX}:execution:",
+    "executions": ExecutionRegistry.key_template.format(""),
+    "worker": Worker.redis_worker_namespace_prefix,
+    "workers": REDIS_WORKER_KEYS,
+    "queue_workers": WORKERS_BY_QUEUE_KEY % "",
+    "commands": PUBSUB_CHANNEL_TEMPLATE % "",
+    "suspended": WORKERS_SUSPENDED,
+}
+
+# Each RQ_KEY_PREFIX is a fleet of its own: shared records would point at jobs that one side lacks.
+_ROOT = "farhand:" if RQ_KEY_PREFIX == "rq" else f"{RQ_KEY_PREFIX}:farhand:"
+_SINGLE = ("format", "sequence", "usage", "contact", "ids", "ended", "idempotency", "leases")
+_PER_JOB = ("job", "events", "tail", "beats", "holds", "requests")
+_PER_WORKER = ("worker", "owned", "inbox")
+_INDEXES = ("state", "name", "tag", "idle")
+_CHANNELS = ("news", "settled")
+
+KEY = {name: _ROOT + name for name in _SINGLE} | {
+    name: f"{_ROOT}{name}:" for name in _PER_JOB + _PER_WORKER + _INDEXES + _CHANNELS
+}

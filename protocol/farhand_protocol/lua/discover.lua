@@ -1,0 +1,26 @@
+-- Gives records to jobs that plain RQ has enqueued or requeued, so that listings show them.
+-- In:  how many entries at the back of each queue have been looked at, page size.
+-- Out: 1 if another page may hold more.
+--#include load
+
+local skipped, size = tonumber(ARGV[1]), tonumber(ARGV[2])
+local prefix = RQ.queue .. QUEUE_PREFIX
+
+local lists, total = {}, 0
+for _, list in ipairs(call('SMEMBERS', RQ.queues)) do
+  if list:sub(1, #prefix) == prefix then
+    lists[#lists + 1] = list
+    total = total + call('LLEN', list)
+  end
+end
+if total == call('ZCARD', KEY.state .. 'queued') then return 0 end
+
+local more = 0
+for _, list in ipairs(lists) do
+  local ids = call('LRANGE', list, -skipped - size, -skipped - 1)
+  for _, id in ipairs(ids) do
+    if call('HGET', KEY.job .. id, 'state') ~= 'queued' then load_job(id) end
+  end
+  if #ids == size then more = 1 end
+end
+return more

@@ -1,0 +1,17 @@
+-- Deletes every trace of a job. A worker that still runs it learns so when it next renews.
+--#include execution
+
+local function forget(job)
+  local id, queue = job.id, rq_queue(job)
+  if job.owner then end_ownership(job) else withdraw(job) end
+  for _, key in ipairs(index_keys(job)) do call('ZREM', key, id) end
+  for _, key in ipairs({KEY.ids, KEY.ended, KEY.state .. job.state,
+      RQ.finished .. queue, RQ.failed .. queue, RQ.canceled .. queue}) do
+    call('ZREM', key, id)
+  end
+  if job.idempotency_key then call('HDEL', KEY.idempotency, job.idempotency_key) end
+  call('DEL', KEY.job .. id, KEY.events .. id, KEY.tail .. id, KEY.beats .. id, KEY.holds .. id,
+    KEY.requests .. id, RQ.job .. id, RQ.results .. id)
+  call('DECRBY', KEY.usage, job.size)
+  announce(job, true)
+end

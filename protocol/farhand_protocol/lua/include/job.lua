@@ -1,0 +1,77 @@
+-- A job's record: Farhand's own fields, beside RQ's hash. In Lua it is a table with an `id`.
+--#include base
+
+local UNFINISHED = {waiting = true, queued = true, running = true, paused = true}
+-- What a job costs Redis apart from its spec and its output, in bytes.
+local JOB_OVERHEAD = 3000
+
+local function read_job(id)
+  local job = read_hash(KEY.job .. id)
+  if job then job.id = id end
+  return job
+end
+
+local function save(job, fields)
+  write_hash(KEY.job .. job.id, fields)
+  for name, value in pairs(fields) do job[name] = value end
+end
+
+local function unset(job, ...)
+  call('HDEL', KEY.job .. job.id, ...)
+  for _, name in ipairs({...}) do job[name] = nil end
+end
+
+-- Saves `fields` too.
+local function set_state(job, state, fields)
+  if job.state then call('ZREM', KEY.state .. job.state, job.id) end
+  call('ZADD', KEY.state .. state, job.sequence, job.id)
+  fields.state = state
+  save(job, fields)
+end
+
+-- The fence. Whoever fails it may write nothing to the job.
+local function is_owned(job, worker_id, attempt)
+  return job ~= nil and job.owner == worker_id and tonumber(job.attempt) == tonumber(attempt)
+end
+
+local function rq_queue(job)
+  return QUEUE_PREFIX .. job.queue
+end
+
+local function index_keys(job)
+  local keys = {}
+  if job.name then keys[1] = KEY.name .. job.name end
+  for key, value in pairs(job.tags and cjson.decode(job.tags) or {}) do
+    keys[#keys + 1] = KEY.tag .. key .. '=' .. value
+  end
+  return keys
+end
+
+local function create_job(id, state, fields, spec_size)
+  local job = {id = id, sequence = call('INCR', KEY.sequence)}
+  fields.sequence, fields.attempt, fields.submitted_at = job.sequence, 1, now
+  fields.size = JOB_OVERHEAD + spec_size + #(fields.command or '')
+  set_state(job, state, fields)
+  call('INCRBY', KEY.usage, job.size)
+  call('ZADD', KEY.ids, 0, id)
+  for _, key in ipairs(index_keys(job)) do call('ZADD', key, job.sequence, id) end
+  call('SET', KEY.format, FORMAT_VERSION, 'NX')
+  return job
+end
+
+local function add_size(job, bytes)
+  if bytes == 0 then return end
+  job.size = call('HINCRBY', KEY.job .. job.id, 'size', bytes)
+  call('INCRBY', KEY.usage, bytes)
+end
+
+local function add_entry(job, number, header, data)
+  call('XADD', KEY.events .. job.id, job.attempt .. '-' .. number,
+    'time', now, 'event', header, 'data', data or '')
+end
+
+-- Wakes followers, and if the job has `settled` something, waiters too.
+local function announce(job, settled)
+  call('PUBLISH', KEY.news .. job.id, '')
+  if settled then call('PUBLISH', KEY.settled .. job.id, '') end
+end

@@ -1,0 +1,69 @@
+-- Workers' leases, and what happens when one runs out.
+--#include load
+
+local function read_worker(id)
+  local worker = read_hash(KEY.worker .. id)
+  if worker then worker.id = id end
+  return worker
+end
+
+local function extend_lease(worker)
+  call('ZADD', KEY.leases, now + worker.lease, worker.id)
+  call('HSET', KEY.worker .. worker.id, 'renewed_at', now, 'spared', 0)
+end
+
+local function worker_state(worker)
+  if worker.draining then return 'draining' end
+  if call('EXISTS', RQ.suspended) == 1 then return 'suspended' end
+  return call('SCARD', KEY.owned .. worker.id) > 0 and 'busy' or 'idle'
+end
+
+local function remove_worker(id, message)
+  for _, job_id in ipairs(call('SMEMBERS', KEY.owned .. id)) do
+    local job = load_job(job_id)
+    if job and job.owner == id then
+      finish(job, {state = 'lost', reason = 'worker_lost', message = message})
+    end
+  end
+  for _, queue in ipairs(cjson.decode(call('HGET', KEY.worker .. id, 'queues') or '[]')) do
+    call('ZREM', KEY.idle .. queue, id)
+    call('SREM', RQ.queue_workers .. QUEUE_PREFIX .. queue, RQ.worker .. id)
+  end
+  call('SREM', RQ.workers, RQ.worker .. id)
+  call('ZREM', KEY.leases, id)
+  call('DEL', KEY.worker .. id, KEY.owned .. id, KEY.inbox .. id,
+    RQ.worker .. id, RQ.worker .. id .. ':executions')
+end
+
+local SILENCE = 3000
+
+-- When nobody has reached Redis for a while, the fault may be Redis's. Each lease then gets one
+-- fresh term, but no second one, or a dead worker that is seldom looked at would live for ever.
+local function spare_leases(silence)
+  for _, id in ipairs(call('ZRANGE', KEY.leases, 0, -1)) do
+    local lease, spared = unpack(call('HMGET', KEY.worker .. id, 'lease', 'spared'))
+    if spared == '0' and silence > math.min(SILENCE, lease / 2) then
+      call('ZADD', KEY.leases, now + lease, id)
+      call('HSET', KEY.worker .. id, 'spared', 1)
+    end
+  end
+end
+
+local function note_contact()
+  local silence = now - (call('HGET', KEY.contact, 'last') or now - SILENCE - 1)
+  -- Most calls stop here, and so cost no write to disk.
+  if silence >= 0 and silence < 250 then return end
+  ignore_memory_limit()
+  call('HSET', KEY.contact, 'last', now)
+  if silence > SILENCE then call('HSET', KEY.contact, 'since', now) end
+  if silence > 500 then spare_leases(silence) end
+end
+
+local function reap()
+  if call('EXISTS', KEY.leases) == 0 then return end
+  note_contact()
+  for _, id in ipairs(call('ZRANGEBYSCORE', KEY.leases, '-inf', now, 'LIMIT', 0, 4)) do
+    ignore_memory_limit()
+    remove_worker(id, 'its worker stopped answering, so the outcome is unknown')
+  end
+end

@@ -1,0 +1,7 @@
+-- Unregisters a worker that is exiting.
+-- In:  worker id.
+-- Out: nothing.
+--#include lease
+
+ignore_memory_limit()
+remove_worker(ARGV[1], 'its worker exited without reporting the outcome')

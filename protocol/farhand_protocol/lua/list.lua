@@ -1,0 +1,35 @@
+-- One page of job ids, newest first.
+-- In:  the sequence number to stay below, page size, states as JSON, `key=value` tags as JSON.
+-- Out: {the sequence number for the next page or 0 after the last, ids}.
+--#include lease
+
+local below, size = '(' .. ARGV[1], tonumber(ARGV[2])
+local states, tags = cjson.decode(ARGV[3]), cjson.decode(ARGV[4])
+reap()
+
+local found = {}
+local function collect(index)
+  local flat = call('ZREVRANGEBYSCORE', index, below, '-inf', 'WITHSCORES', 'LIMIT', 0, size)
+  for i = 1, #flat, 2 do found[#found + 1] = {id = flat[i], sequence = tonumber(flat[i + 1])} end
+end
+
+local wanted = {}
+for _, state in ipairs(states) do
+  wanted[state] = true
+  if #tags == 0 then collect(KEY.state .. state) end
+end
+if #tags > 0 then collect(KEY.tag .. tags[1]) end
+table.sort(found, function(a, b) return a.sequence > b.sequence end)
+
+local function matches(id)
+  for i = 2, #tags do
+    if not call('ZSCORE', KEY.tag .. tags[i], id) then return false end
+  end
+  return #tags == 0 or wanted[call('HGET', KEY.job .. id, 'state')]
+end
+
+local ids = {}
+for i = 1, math.min(#found, size) do
+  if matches(found[i].id) then ids[#ids + 1] = found[i].id end
+end
+return {#found >= size and found[size].sequence or 0, ids}

@@ -1,0 +1,61 @@
+-- Registers a worker or extends its lease, reaps others, and compares its jobs with Redis's.
+-- In:  worker id, its description as JSON, the number of the last claim that it has had answered,
+--      then a job id and an attempt for everything that it runs.
+-- Out: for each of those, 'keep', 'drop' (no longer its own), or a kill request as JSON.
+--#include lease
+
+local id, description, last_claim = ARGV[1], cjson.decode(ARGV[2]), tonumber(ARGV[3])
+
+local function register()
+  description.queues = cjson.encode(description.queues)
+  description.labels = cjson.encode(description.labels)
+  write_hash(KEY.worker .. id, description)
+  call('SET', KEY.format, FORMAT_VERSION, 'NX')
+  return read_worker(id)
+end
+
+-- Done every time, because `rq info` unregisters a worker whose hash has expired.
+local function register_in_rq(worker)
+  local key, date, names = RQ.worker .. id, rq_now(), {}
+  for i, queue in ipairs(cjson.decode(worker.queues)) do
+    names[i] = QUEUE_PREFIX .. queue
+    call('SADD', RQ.queue_workers .. names[i], key)
+    call('SADD', RQ.queues, RQ.queue .. names[i])
+  end
+  call('SADD', RQ.workers, key)
+  call('HSETNX', key, 'birth', date)
+  call('HSET', key, 'last_heartbeat', date, 'queues', table.concat(names, ','), 'pid', worker.pid,
+    'hostname', worker.host, 'state', worker_state(worker))
+  call('PEXPIRE', key, worker.lease)
+end
+
+ignore_memory_limit()
+local worker = register()
+extend_lease(worker)
+reap()
+
+local verdicts, running = {}, {}
+for i = 4, #ARGV, 2 do
+  local job, verdict = load_job(ARGV[i]), 'drop'
+  if is_owned(job, id, ARGV[i + 1]) then
+    running[job.id] = true
+    verdict = job.kill and cjson.encode({type = 'kill', grace = tonumber(job.kill_grace)}) or 'keep'
+  end
+  verdicts[#verdicts + 1] = verdict
+end
+
+-- Redis can forget a finish in a failover, and nobody would ever end that job.
+for _, job_id in ipairs(call('SMEMBERS', KEY.owned .. id)) do
+  if not running[job_id] then
+    local job = load_job(job_id)
+    if not job or job.owner ~= id then
+      call('SREM', KEY.owned .. id, job_id)
+    elseif tonumber(job.claim) <= last_claim then
+      finish(job, {state = 'lost', reason = 'record_lost',
+        message = 'its worker no longer runs it, and Redis has no outcome for it'})
+    end
+  end
+end
+
+register_in_rq(worker)
+return verdicts

@@ -1,0 +1,36 @@
+-- Stores a control request and delivers it. Sending it again only asks what became of it.
+-- In:  job id, request id, the request as JSON.
+-- Out: nil for an unknown job; else 'pending', 'applied', 'ended', 'not_started' or 'unsupported'.
+--#include lease
+
+local ENDS_A_QUEUED_JOB = {SIGINT = 1, SIGTERM = 1, SIGHUP = 1, SIGQUIT = 1, SIGKILL = 1}
+local REMEMBERED_FOR = 86400
+
+reap()
+local job, request_id, request = load_job(ARGV[1]), ARGV[2], cjson.decode(ARGV[3])
+if not job then return nil end
+
+local requests = KEY.requests .. job.id
+local known = call('HGET', requests, request_id)
+-- While a request is pending, the attempt that it names is stored in place of an answer.
+if tonumber(known) then
+  return job.owner and tonumber(known) == tonumber(job.attempt) and 'pending' or 'ended'
+end
+if known then return known end
+if not UNFINISHED[job.state] then return 'ended' end
+
+ignore_memory_limit()
+local answer = 'applied'
+if request.type == 'kill' then
+  kill(job, 'killed', request.grace)
+elseif job.owner then
+  deliver(job, request_id, ARGV[3])
+  answer = 'pending'
+elseif ENDS_A_QUEUED_JOB[request.signal] then
+  kill(job, 'killed', nil, request.signal)
+else
+  return 'not_started'
+end
+call('HSET', requests, request_id, answer == 'pending' and job.attempt or answer)
+call('EXPIRE', requests, REMEMBERED_FOR)
+return answer

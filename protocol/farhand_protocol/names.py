@@ -1,0 +1,53 @@
+"""The rules for ids, and for the names that users give to jobs, queues, tags and workers."""
+
+import base64
+import os
+import re
+from collections.abc import Mapping
+
+from farhand_protocol.errors import InvalidInput
+
+LONGEST_TEXT = 1024
+MOST_PAIRS = 64
+
+# RQ splits a worker's queues at commas, and its keys at colons.
+_IDENTIFIER = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,127}")
+_CONTROL_OR_SURROGATE = re.compile("[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
+
+
+def new_id() -> str:
+    """Twelve characters, 60 random bits."""
+    return base64.b32encode(os.urandom(10))[:12].decode().lower()
+
+
+def check_identifier(value: str, what: str) -> str:
+    if not isinstance(value, str) or not _IDENTIFIER.fullmatch(value):
+        raise InvalidInput(
+            f"{what}: {value!r:.60} is not allowed; use up to 128 letters, digits, '_', '.' or '-'"
+        )
+    return value
+
+
+def check_text(value: str, what: str, *, empty: bool = False) -> str:
+    if not isinstance(value, str):
+        raise InvalidInput(f"{what} must be a string, not {type(value).__name__}")
+    if not value and not empty:
+        raise InvalidInput(f"{what} is empty")
+    if len(value) > LONGEST_TEXT:
+        raise InvalidInput(f"{what} is over the limit of {LONGEST_TEXT} characters")
+    if _CONTROL_OR_SURROGATE.search(value):
+        raise InvalidInput(f"{what} {value!r:.60} holds a control character or is not UTF-8")
+    return value
+
+
+def check_pairs(pairs: Mapping[str, str], what: str) -> dict[str, str]:
+    """Check tags or labels, and sort them so that equal sets are stored alike."""
+    if not isinstance(pairs, Mapping):
+        raise InvalidInput(f"{what}s must be a mapping, not {type(pairs).__name__}")
+    if len(pairs) > MOST_PAIRS:
+        raise InvalidInput(f"{len(pairs)} {what}s are over the limit of {MOST_PAIRS}")
+    for key, value in pairs.items():
+        if "=" in check_text(key, f"a {what}'s key"):
+            raise InvalidInput(f"a {what}'s key cannot hold '=': {key!r:.60}")
+        check_text(value, f"the value of {what} {key!r:.60}", empty=True)
+    return dict(sorted(pairs.items()))

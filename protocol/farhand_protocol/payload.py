@@ -1,0 +1,51 @@
+"""A spec as the body of an RQ job, and back. Nothing here unpickles or imports by name."""
+
+import json
+import zlib
+
+import msgspec
+from rq.serializers import JSONSerializer
+
+from farhand_protocol.errors import InvalidInput
+from farhand_protocol.spec import Spec
+from farhand_protocol.units import MIB, format_size
+
+FUNCTION = "farhand.run"
+# What a worker will unpack, so that a compressed bomb costs it little.
+HARD_LIMIT = 16 * MIB
+
+
+def encode_spec(spec: Spec, limit: int) -> bytes:
+    """Return the `data` field of the job's hash."""
+    call = JSONSerializer.dumps((FUNCTION, None, (), msgspec.to_builtins(spec)))  # type: ignore[no-untyped-call]
+    limit = min(limit, HARD_LIMIT)
+    if len(call) > limit:
+        raise InvalidInput(
+            f"the job's spec is too large: its arguments and variables take {len(call)} bytes, "
+            f"and the limit is {format_size(limit)} (FARHAND_MAX_SPEC)"
+        )
+    return zlib.compress(call, 1)
+
+
+def decode_spec(data: bytes) -> Spec:
+    try:
+        # msgspec's own parser refuses the lone surrogates that stand for raw bytes.
+        call = json.loads(_inflate(data).decode())
+    except (ValueError, RecursionError):
+        raise InvalidInput(
+            "the job is not JSON; enqueue it with serializer='json' (pickles are never loaded)"
+        ) from None
+    match call:
+        case [function, None, [], dict() as keywords] if function == FUNCTION:
+            try:
+                return msgspec.convert(keywords, Spec)
+            except (msgspec.ValidationError, UnicodeError) as error:
+                raise InvalidInput(f"the job's spec is wrong: {str(error)!a:.200}") from None
+    raise InvalidInput(f"the job is not a call of {FUNCTION} with keyword arguments alone")
+
+
+def _inflate(data: bytes) -> bytes:
+    try:
+        return zlib.decompressobj().decompress(data, HARD_LIMIT)
+    except zlib.error:
+        return data  # RQ reads an uncompressed body too.

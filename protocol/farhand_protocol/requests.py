@@ -1,0 +1,45 @@
+"""What the control channel carries to a worker."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+Stream = Literal["stdout", "stderr"]
+
+
+class Kill(Struct, frozen=True, omit_defaults=True, tag="kill"):
+    grace: float | None = None  # None: the job's own.
+
+
+class Signal(Struct, frozen=True, tag="signal"):
+    signal: str
+
+
+class BreakPipe(Struct, frozen=True, tag="break_pipe"):
+    stream: Stream
+
+
+Request = Kill | Signal | BreakPipe
+
+
+class Delivery(Struct, frozen=True, tag="request"):
+    """A request, addressed to the attempt that was running when it was made."""
+
+    job: str
+    attempt: int
+    id: str
+    request: Request
+
+
+class Poke(Struct, frozen=True, tag="poke"):
+    """There may be work in a queue."""
+
+
+class Room(Struct, frozen=True, tag="room"):
+    """A reader that held this attempt back has moved on."""
+
+    job: str
+    attempt: int
+
+
+Message = Delivery | Poke | Room

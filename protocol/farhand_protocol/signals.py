@@ -1,0 +1,34 @@
+"""Signals travel by name, because their numbers differ between systems."""
+
+import signal
+from contextlib import suppress
+
+from farhand_protocol.errors import InvalidInput
+
+# Linux's range. Elsewhere it only serves to give a remote job's death a number.
+_REALTIME = range(getattr(signal, "SIGRTMIN", 34), getattr(signal, "SIGRTMAX", 64) + 1)
+_NUMBERS = {
+    **{f"SIGRTMIN+{number - _REALTIME.start}": number for number in _REALTIME},
+    **{name: int(member) for name, member in signal.Signals.__members__.items()},
+}
+
+
+def signal_name(number: int) -> str:
+    with suppress(ValueError):
+        return signal.Signals(number).name
+    return f"SIGRTMIN+{number - _REALTIME.start}" if number in _REALTIME else f"SIG{number}"
+
+
+def signal_number(name: str) -> int | None:
+    """The number that this system gives the signal, if it has it."""
+    digits = name.removeprefix("SIG")
+    return int(digits) if digits.isdecimal() else _NUMBERS.get(name)
+
+
+def parse_signal(value: int | str) -> str:
+    """Return the name of a signal given as INT, sigint, SIGINT or 2."""
+    text = str(int(value) if isinstance(value, signal.Signals) else value)
+    number = signal_number("SIG" + text.upper().removeprefix("SIG")[:20])
+    if number not in _NUMBERS.values() or number is None:
+        raise InvalidInput(f"unknown signal {value!r:.60} (try INT, TERM, HUP, USR1 or a number)")
+    return signal_name(number)

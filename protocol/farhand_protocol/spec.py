@@ -1,0 +1,105 @@
+"""What a worker needs to run one command.
+
+Arguments, variables and paths are bytes to the kernel. Here they are text in which a byte that
+is not UTF-8 stands as a lone surrogate, whatever the locale of either machine.
+"""
+
+import os
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+from farhand_protocol.errors import InvalidInput
+from farhand_protocol.units import KIB, LARGEST, LONGEST, MIB, format_size
+
+Word = str | bytes | os.PathLike[str]
+
+DEFAULT_GRACE = 5.0
+DEFAULT_MAX_OUTPUT = 16 * MIB
+# Linux's MAX_ARG_STRLEN, which counts the closing NUL.
+WORD_LIMIT = 128 * KIB
+
+_Seconds = Annotated[float, Meta(ge=0, le=LONGEST)]
+
+
+class Inherited(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+    """The caller's surroundings, which replace the worker's on the local cluster."""
+
+    env: dict[str, str]
+    umask: Annotated[int, Meta(ge=0, le=0o777)] | None = None
+
+    def __post_init__(self) -> None:
+        _check_variables(self.env)
+
+
+# Unknown fields are refused: an old worker must not ignore a limit that a new producer set.
+class Spec(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+    argv: list[str] | None = None
+    shell: str | None = None
+    env: dict[str, str] = {}
+    cwd: str | None = None
+    inherited: Inherited | None = None
+    timeout: _Seconds | None = None
+    idle_timeout: _Seconds | None = None
+    grace: _Seconds = DEFAULT_GRACE
+    max_output: Annotated[int, Meta(ge=0, le=LARGEST)] = DEFAULT_MAX_OUTPUT
+    merge_stderr: bool = False
+
+    def __post_init__(self) -> None:
+        if self.argv is not None and self.shell is not None:
+            raise InvalidInput("give either arguments or shell text, not both")
+        if not (self.argv[0] if self.argv else (self.shell or "").strip()):
+            raise InvalidInput("the command is empty")
+        _check_word(self.shell or "", "the shell text")
+        _check_word(self.cwd or "", "the directory")
+        for position, argument in enumerate(self.argv or ()):
+            _check_word(argument, f"argument {position}")
+        _check_variables(self.env)
+
+    @property
+    def command(self) -> list[str]:
+        """The command as it is shown."""
+        return self.argv or ["sh", "-c", self.shell or ""]
+
+    def __repr__(self) -> str:
+        return f"Spec({self.command!r})"  # Variables may be secret.
+
+
+def to_bytes(text: str) -> bytes:
+    return text.encode("utf-8", "surrogateescape")
+
+
+def from_bytes(raw: bytes) -> str:
+    return raw.decode("utf-8", "surrogateescape")
+
+
+def from_word(word: Word, what: str) -> str:
+    """Take what `subprocess` would take."""
+    try:
+        return from_bytes(os.fsencode(word))
+    except TypeError:
+        raise InvalidInput(
+            f"{what} must be a string, bytes or a path, not {type(word).__name__}"
+        ) from None
+    except UnicodeError:
+        raise InvalidInput(f"{what} holds a character that has no bytes") from None
+
+
+def _check_variables(variables: dict[str, str]) -> None:
+    for name, value in variables.items():
+        if not name or "=" in name:
+            raise InvalidInput("a variable's name is empty or holds '='")
+        _check_word(f"{name}={value}", f"variable {name!r:.60}")
+
+
+def _check_word(text: str, what: str) -> None:
+    if "\0" in text:
+        raise InvalidInput(f"{what} holds a NUL byte, which no process can be given")
+    try:
+        size = len(to_bytes(text))
+    except UnicodeError:
+        raise InvalidInput(f"{what} holds a character that has no bytes") from None
+    if size >= WORD_LIMIT:
+        raise InvalidInput(
+            f"{what} is too long: {size} bytes, and the limit is under {format_size(WORD_LIMIT)}"
+        )

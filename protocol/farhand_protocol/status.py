@@ -1,0 +1,68 @@
+"""What users are told about a job and about a worker."""
+
+from datetime import UTC, datetime
+from typing import Any
+
+from msgspec import Struct, structs
+
+from farhand_protocol.signals import signal_number
+from farhand_protocol.states import State
+
+
+class Report(Struct, frozen=True, kw_only=True):
+    def to_dict(self) -> dict[str, Any]:
+        """The form that `--json` prints."""
+        return {
+            name: format_time(value) if isinstance(value, datetime) else value
+            for name, value in structs.asdict(self).items()
+        }
+
+
+class JobStatus(Report, frozen=True, kw_only=True):
+    id: str
+    name: str | None
+    state: State
+    reason: str | None
+    message: str | None
+    exit_code: int | None
+    signal: str | None
+    attempt: int
+    worker: str | None
+    queue: str
+    command: list[str]
+    tags: dict[str, str]
+    submitted_at: datetime
+    started_at: datetime | None
+    finished_at: datetime | None
+    output_bytes: int
+    truncated: bool
+    leftovers: int
+
+    @property
+    def returncode(self) -> int | None:
+        """As in `subprocess`: the exit code, -N for signal N, or None when it is not known."""
+        if self.signal and (number := signal_number(self.signal)):
+            return -number
+        return self.exit_code
+
+
+class WorkerStatus(Report, frozen=True, kw_only=True):
+    id: str
+    name: str
+    host: str
+    pid: int
+    state: str
+    slots: int
+    running: int
+    queues: list[str]
+    labels: dict[str, str]
+    version: str
+    seen_at: datetime
+
+
+def from_milliseconds(milliseconds: int) -> datetime:
+    return datetime.fromtimestamp(milliseconds / 1000, UTC)
+
+
+def format_time(moment: datetime) -> str:
+    return moment.isoformat(timespec="milliseconds").replace("+00:00", "Z")

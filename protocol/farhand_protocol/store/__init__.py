@@ -1,0 +1,1 @@
+"""Typed calls of the Lua transitions: `producer` for clients, `worker` for workers."""

@@ -1,0 +1,189 @@
+"""What a client can do in Redis."""
+
+import asyncio
+import json
+from collections.abc import AsyncGenerator, Collection, Mapping, Sequence
+from typing import Any
+
+from msgspec.json import encode
+
+from farhand_protocol.address import Address
+from farhand_protocol.cursor import Stored
+from farhand_protocol.errors import (
+    FarhandError,
+    InvalidInput,
+    JobNotFound,
+    RedisFull,
+    RedisUnavailable,
+)
+from farhand_protocol.keys import KEY
+from farhand_protocol.link import PATIENCE, Link
+from farhand_protocol.listener import Listener
+from farhand_protocol.requests import Request
+from farhand_protocol.spec import to_bytes
+from farhand_protocol.states import State
+from farhand_protocol.status import JobStatus, WorkerStatus
+from farhand_protocol.store.records import job_status, worker_status
+from farhand_protocol.submission import Hold, Submission
+
+SHORTEST_PREFIX = 4
+# Redis serves nobody else while a script runs, so each takes a bounded number of jobs.
+PAGE = 250
+
+
+class ProducerStore:
+    def __init__(self, address: Address) -> None:
+        self._control = Link(address)
+        self._bulk = Link(address)  # Output has its own, so that a kill never waits behind it.
+        self.listener = Listener(address)
+
+    async def close(self) -> None:
+        await self.listener.close()
+        await self._bulk.close()
+        await self._control.close(linger=1)
+
+    async def submit(
+        self, submissions: Sequence[Submission], hold: Hold | None = None
+    ) -> list[str]:
+        """Return the jobs' ids. An idempotency key may make one that of an earlier job."""
+        ids: list[str] = []
+        for start in range(0, len(submissions), PAGE):
+            page = submissions[start : start + PAGE]
+            replies = [self._submit(job, hold) for job in page]
+            try:
+                for job, reply in zip(page, replies, strict=True):
+                    ids.append(_accepted_id(job, *await reply))
+            except (RedisUnavailable, RedisFull) as error:
+                raise self._explain_submit(error, submissions, len(ids)) from None
+            finally:
+                for reply in replies:
+                    reply.cancel()
+        return ids
+
+    def _submit(self, job: Submission, hold: Hold | None) -> asyncio.Future[Any]:
+        record, held = encode(job.record), encode(hold) if hold else ""
+        return self._control.run(
+            "submit", job.id, job.data, job.description, record, +job.front, held
+        )
+
+    def _explain_submit(
+        self, error: FarhandError, submissions: Sequence[Submission], accepted: int
+    ) -> FarhandError:
+        message = str(error)
+        if accepted:
+            message += f"; {accepted} of {len(submissions)} jobs were queued before that"
+        elif isinstance(error, RedisUnavailable) and self._control.has_sent:
+            message += f"; if the job was stored, its id is {submissions[0].id}"
+        return type(error)(message)
+
+    async def resolve(self, reference: str) -> str:
+        long_enough = len(reference) >= SHORTEST_PREFIX
+        match await self._control.run("resolve", to_bytes(reference), +long_enough):
+            case [bytes() as job_id]:
+                return job_id.decode()
+            case []:
+                hint = "" if long_enough else f" (a prefix needs {SHORTEST_PREFIX} characters)"
+                raise JobNotFound(f"no such job: {reference!r:.80}{hint}")
+            case several:
+                examples = b", ".join(several).decode()
+                raise InvalidInput(f"the prefix {reference!r} is ambiguous: it fits {examples}")
+
+    async def statuses(
+        self, ids: Sequence[str], patience: float = PATIENCE
+    ) -> list[JobStatus | None]:
+        records = await self._control.run("status", *ids, patience=patience)
+        return [job_status(*record) if record else None for record in records]
+
+    async def status(self, job_id: str, patience: float = PATIENCE) -> JobStatus:
+        [status] = await self.statuses([job_id], patience)
+        if status is None:
+            raise job_is_gone(job_id)
+        return status
+
+    async def read(
+        self, job_id: str, first: str, count: int, patience: float
+    ) -> tuple[JobStatus, list[Stored]]:
+        """The status is read first, so if it is final the stream was complete when it was read."""
+        records = self._bulk.run("status", job_id, patience=patience)
+        entries = self._entries(job_id, first, count, patience)
+        try:
+            [record] = await records
+            if record is None:
+                raise job_is_gone(job_id)
+            return job_status(*record), [_stored(*entry) for entry in await entries]
+        finally:
+            entries.cancel()
+
+    def _entries(self, job_id: str, first: str, count: int, patience: float) -> asyncio.Future[Any]:
+        key = KEY["events"] + job_id
+        return self._bulk.call("XRANGE", key, first, "+", "COUNT", count, patience=patience)
+
+    def hold(self, job_id: str, hold: Hold, *, release: bool = False) -> asyncio.Future[None]:
+        """Sent whether or not it is awaited."""
+        return self._control.run("hold", job_id, encode(hold), +release)
+
+    async def request(
+        self, job_id: str, request_id: str, request: Request, patience: float = PATIENCE
+    ) -> str:
+        """Return one of the answers that lua/request.lua lists."""
+        answer: bytes | None = await self._control.run(
+            "request", job_id, request_id, encode(request), patience=patience
+        )
+        if answer is None:
+            raise job_is_gone(job_id)
+        return answer.decode()
+
+    async def remove(self, job_id: str) -> State | None:
+        """Return the job's state if that forbids it."""
+        state = await self._control.run("remove", job_id)
+        return State(state.decode()) if state else None
+
+    async def list_jobs(
+        self, states: Collection[State], tags: Mapping[str, str]
+    ) -> AsyncGenerator[JobStatus]:
+        skipped = 0
+        while await self._control.run("discover", skipped, PAGE):
+            skipped += PAGE
+        filters = encode(list(states)), json.dumps([f"{k}={v}" for k, v in tags.items()])
+        below: int | str = "+inf"
+        while below:
+            below, ids = await self._control.run("list", below, PAGE, *filters)
+            for status in await self.statuses(ids):
+                if status and status.state in states:
+                    yield status
+
+    async def workers(self) -> list[WorkerStatus]:
+        workers = map(worker_status, await self._control.run("workers"))
+        return sorted(workers, key=lambda worker: worker.id)
+
+    async def bury_worker(self, worker_id: str) -> None:
+        """Reap a worker that is known to be dead, without waiting for its lease."""
+        await self._control.run("leave", worker_id)
+
+    async def activity(self) -> tuple[int, bool]:
+        """How many jobs were ever submitted, and whether one is running or due to."""
+        busy = [KEY["state"] + state for state in (State.WAITING, State.RUNNING, State.PAUSED)]
+        submitted = await self._control.call("GET", KEY["sequence"])
+        return int(submitted or 0), bool(await self._control.call("EXISTS", *busy))
+
+    async def disconnect_others(self) -> None:
+        """Only for a server of our own."""
+        await self._control.call("CLIENT", "KILL", "TYPE", "normal", "SKIPME", "yes")
+
+
+def _accepted_id(job: Submission, verdict: bytes, job_id: bytes) -> str:
+    if verdict == b"conflict":
+        raise InvalidInput(
+            f"the idempotency key {job.record.idempotency_key!r} belongs to job "
+            f"{job_id.decode()}, which has a different spec"
+        )
+    return job_id.decode()
+
+
+def job_is_gone(job_id: str) -> JobNotFound:
+    return JobNotFound(f"job {job_id} is gone: it was removed, or Redis lost its data")
+
+
+def _stored(entry_id: bytes, fields: list[bytes]) -> Stored:
+    attempt, number = entry_id.split(b"-")
+    return Stored(int(attempt), int(number), int(fields[1]), fields[3], fields[5])

@@ -1,0 +1,98 @@
+"""Reads the records that scripts return. Redis keeps every field as a string."""
+
+import json
+
+import msgspec
+
+from farhand_protocol.errors import InvalidInput
+from farhand_protocol.payload import decode_spec
+from farhand_protocol.states import State
+from farhand_protocol.status import JobStatus, WorkerStatus, from_milliseconds
+
+
+class _Job(msgspec.Struct):
+    id: str
+    state: State
+    queue: str
+    attempt: int
+    submitted_at: int
+    command: str | None = None
+    name: str | None = None
+    tags: str | None = None
+    worker: str | None = None
+    started_at: int | None = None
+    finished_at: int | None = None
+    reason: str | None = None
+    message: str | None = None
+    exit_code: int | None = None
+    signal: str | None = None
+    leftovers: int = 0
+    stdout: int = 0
+    stderr: int = 0
+    truncated: bool = False
+
+
+class _Worker(msgspec.Struct):
+    id: str
+    name: str
+    host: str
+    pid: int
+    state: str
+    slots: int
+    running: int
+    queues: str
+    labels: str
+    version: str
+    renewed_at: int
+
+
+_decode_job = msgspec.json.Decoder(_Job, strict=False).decode
+_decode_worker = msgspec.json.Decoder(_Worker, strict=False).decode
+
+
+def job_status(record: bytes, data: bytes) -> JobStatus:
+    job = _decode_job(record)
+    return JobStatus(
+        id=job.id,
+        name=job.name,
+        state=job.state,
+        reason=job.reason,
+        message=job.message,
+        exit_code=job.exit_code,
+        signal=job.signal,
+        attempt=job.attempt,
+        worker=job.worker,
+        queue=job.queue,
+        command=json.loads(job.command) if job.command else _command_in(data),
+        tags=json.loads(job.tags) if job.tags else {},
+        submitted_at=from_milliseconds(job.submitted_at),
+        started_at=from_milliseconds(job.started_at) if job.started_at else None,
+        finished_at=from_milliseconds(job.finished_at) if job.finished_at else None,
+        output_bytes=job.stdout + job.stderr,
+        truncated=job.truncated,
+        leftovers=job.leftovers,
+    )
+
+
+def _command_in(data: bytes) -> list[str]:
+    try:
+        return decode_spec(data).command
+    except InvalidInput:
+        return []
+
+
+def worker_status(record: bytes) -> WorkerStatus:
+    worker = _decode_worker(record)
+    return WorkerStatus(
+        id=worker.id,
+        name=worker.name,
+        host=worker.host,
+        pid=worker.pid,
+        state=worker.state,
+        slots=worker.slots,
+        running=worker.running,
+        queues=json.loads(worker.queues),
+        labels=json.loads(worker.labels),
+        version=worker.version,
+        seen_at=from_milliseconds(worker.renewed_at),
+    )

@@ -1,0 +1,143 @@
+"""What a worker can do in Redis. Unless it says otherwise, a call outlasts any outage."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator, Sequence
+from typing import Literal, NamedTuple
+
+import msgspec
+from msgspec.json import encode
+
+from farhand_protocol.address import Address
+from farhand_protocol.entries import Batch, Outcome, OutputEntry
+from farhand_protocol.keys import KEY
+from farhand_protocol.link import FOREVER, REPLY_TIMEOUT, Argument, Link
+from farhand_protocol.names import new_id
+from farhand_protocol.requests import Kill, Message
+from farhand_protocol.spec import from_bytes, to_bytes
+from farhand_protocol.units import KIB
+
+# A batch up to this size travels with claims and finishes.
+SMALL_BATCH = 32 * KIB
+_INBOX_BLOCK = 2.0
+
+_decode_message = msgspec.json.Decoder(Message).decode
+log = logging.getLogger("farhand")
+
+
+class Description(msgspec.Struct, frozen=True, omit_defaults=True):
+    name: str
+    host: str
+    pid: int
+    version: str
+    slots: int
+    queues: Sequence[str]
+    labels: dict[str, str]
+    lease: int  # In milliseconds.
+    draining: int = 0
+
+
+class AttemptId(NamedTuple):
+    job: str
+    number: int
+
+
+class Claim(NamedTuple):
+    attempt: AttemptId
+    data: bytes
+    held: bool
+
+
+Verdict = Literal["keep", "drop"] | Kill
+
+
+class WorkerStore:
+    def __init__(self, address: Address, worker_id: str, lease: float) -> None:
+        self.worker_id = worker_id
+        timeout = min(REPLY_TIMEOUT, lease / 3)
+        self._lease = Link(address, timeout)
+        self._inbox = Link(address, _INBOX_BLOCK + timeout)
+        self._jobs = Link(address)
+        self._bulk = Link(address)
+
+    async def close(self) -> None:
+        for link in (self._inbox, self._bulk, self._jobs, self._lease):
+            await link.close()
+
+    async def renew(
+        self, description: Description, last_claim: int, attempts: Sequence[AttemptId]
+    ) -> list[Verdict]:
+        """Fails at once in an outage, since what it reports would go stale."""
+        running = [part for job, number in attempts for part in (to_bytes(job), b"%d" % number)]
+        verdicts = await self._lease.run(
+            "renew", self.worker_id, encode(description), last_claim, *running, patience=0
+        )
+        return [
+            msgspec.json.decode(verdict, type=Kill) if verdict[:1] == b"{" else verdict.decode()
+            for verdict in verdicts
+        ]
+
+    async def leave(self) -> None:
+        await self._lease.run("leave", self.worker_id, patience=0)
+
+    async def claim(self, number: int, free_slots: int) -> list[Claim]:
+        jobs = await self._jobs.run("claim", self.worker_id, number, free_slots, patience=FOREVER)
+        return [
+            Claim(AttemptId(from_bytes(job), attempt), data, bool(held))
+            for job, attempt, data, held in jobs
+        ]
+
+    async def append(self, attempt: AttemptId, batch: Batch, *, squeeze: bool) -> int | None:
+        """Return the reply of lua/append.lua."""
+        link = self._jobs if batch.size <= SMALL_BATCH else self._bulk
+        room: int | None = await link.run(
+            "append", *self._fence(attempt), +squeeze, *_flatten(batch), patience=FOREVER
+        )
+        return room
+
+    async def finish(self, attempt: AttemptId, outcome: Outcome, batch: Batch) -> None:
+        await self._jobs.run(
+            "finish", *self._fence(attempt), encode(outcome), *_flatten(batch), patience=FOREVER
+        )
+
+    def acknowledge(self, job: str, request_id: str, answer: str) -> None:
+        # On the link that finishes use, so that a signal is acknowledged before the end it causes.
+        self._jobs.run("acknowledge", job, request_id, answer, patience=FOREVER)
+
+    def kill(self, job: str) -> None:
+        """Record a kill that came by another way than a client."""
+        self._jobs.run("request", job, new_id(), encode(Kill()), patience=FOREVER)
+
+    async def inbox(self) -> AsyncIterator[Message]:
+        """Each message, in order. One comes twice only if Redis forgets that it was deleted."""
+        key = KEY["inbox"] + self.worker_id
+        deletion: asyncio.Future[int] | None = None
+        while True:
+            # Always from the start: a cursor could be ahead of a server that has failed over.
+            read = self._inbox.call(
+                *("XREAD", "COUNT", 500, "BLOCK", int(_INBOX_BLOCK * 1000), "STREAMS", key, 0),
+                patience=FOREVER,
+            )
+            if deletion is not None:
+                await deletion
+            entries = streams[0][1] if (streams := await read) else []
+            for _, fields in entries:
+                try:
+                    yield _decode_message(fields[1])
+                except msgspec.DecodeError as error:
+                    log.warning("skipped a message that this release cannot read: %s", error)
+            ids = [entry_id for entry_id, _ in entries]
+            deletion = self._inbox.call("XDEL", key, *ids, patience=FOREVER) if ids else None
+
+    def _fence(self, attempt: AttemptId) -> tuple[Argument, ...]:
+        return to_bytes(attempt.job), self.worker_id, attempt.number
+
+
+def _flatten(batch: Batch) -> list[Argument]:
+    flat: list[Argument] = [
+        *(batch.number, batch.stdout, batch.stderr, batch.tail_limit, +batch.truncated)
+    ]
+    for number, shelf, entry, data in batch.drafts:
+        position = entry.stdout + entry.stderr if isinstance(entry, OutputEntry) else 0
+        flat += (number, shelf, position, encode(entry), data)
+    return flat
