@@ -1,0 +1,66 @@
+"""Puts a worker together."""
+
+import asyncio
+import logging
+import os
+from contextlib import suppress
+
+import uvloop
+
+from farhand_protocol.address import Address
+from farhand_protocol.errors import FarhandError
+from farhand_protocol.names import new_id
+from farhand_protocol.store.worker import WorkerStore
+from farhand_worker.duties.claims import claim_jobs
+from farhand_worker.duties.heartbeats import send_heartbeats
+from farhand_worker.duties.inbox import read_inbox
+from farhand_worker.duties.lease import keep_lease, renew
+from farhand_worker.duties.rq_commands import obey_rq
+from farhand_worker.launch import Launcher
+from farhand_worker.logs import configure_logging
+from farhand_worker.process.pool import KeeperPool
+from farhand_worker.roster import Roster
+from farhand_worker.settings import Settings
+from farhand_worker.shutdown import handle_signals, wait_until_drained
+
+log = logging.getLogger("farhand")
+
+
+def run_worker(url: str, settings: Settings) -> None:
+    """Return when the worker has been drained. Raises if Redis cannot be used at the start."""
+    configure_logging()
+    uvloop.run(_serve(Address(url), settings))
+
+
+async def _serve(address: Address, settings: Settings) -> None:
+    # The lease belongs to this start, so a worker that returns under its name inherits nothing.
+    store = WorkerStore(address, f"{settings.name}.{new_id()}", settings.lease)
+    launcher = Launcher(settings)
+    portable = bool(os.environ.get("FARHAND_PORTABLE_PROCESSES"))
+    pool = KeeperPool(launcher.environment, portable=portable)
+    roster = Roster(store, settings, launcher, pool)
+    handle_signals(roster)
+    try:
+        await renew(store, roster, settings)
+        log.info(
+            "worker %s is ready: %d slots for %s on %s",
+            *(store.worker_id, settings.slots, ", ".join(settings.queues), address),
+        )
+        async with asyncio.TaskGroup() as group:
+            duties = [
+                group.create_task(keep_lease(store, roster, settings)),
+                group.create_task(read_inbox(store, roster)),
+                group.create_task(claim_jobs(store, roster, settings)),
+                group.create_task(send_heartbeats(roster, settings.heartbeat)),
+                group.create_task(obey_rq(address, store, roster)),
+            ]
+            await wait_until_drained(roster, settings.drain_timeout)
+            for duty in duties:
+                duty.cancel()
+        with suppress(FarhandError):  # The lease then runs out by itself.
+            await store.leave()
+        log.info("worker %s has stopped", store.worker_id)
+    finally:
+        await roster.abandon()
+        pool.close()
+        await store.close()

@@ -1,0 +1,68 @@
+"""Keeps the worker's lease, and acts on what Redis says of its jobs."""
+
+import asyncio
+import logging
+import socket
+import time
+from os import getpid
+
+from farhand_protocol import __version__
+from farhand_protocol.errors import FarhandError
+from farhand_protocol.requests import Kill
+from farhand_protocol.store.worker import Description, WorkerStore
+from farhand_worker.roster import Roster
+from farhand_worker.settings import Settings
+
+# The part of a term that the worker relies on. The rest is for killing, and for clocks that drift.
+_TRUSTED = 0.8
+
+log = logging.getLogger("farhand")
+
+
+def safe_until(settings: Settings) -> float:
+    """Take this before sending whatever extends the lease."""
+    return time.monotonic() + _TRUSTED * settings.lease
+
+
+async def keep_lease(store: WorkerStore, roster: Roster, settings: Settings) -> None:
+    cut_off = False
+    while True:
+        await asyncio.sleep(min(1, settings.lease / 5))
+        try:
+            await renew(store, roster, settings)
+        except FarhandError as error:
+            if not cut_off:
+                log.warning("cannot renew the lease: %s; jobs keep running", error)
+            cut_off = True
+            for attempt in roster.attempts.values():
+                attempt.publisher.regulate()
+        else:
+            if cut_off:
+                log.info("the lease is renewed again")
+            cut_off = False
+
+
+async def renew(store: WorkerStore, roster: Roster, settings: Settings) -> None:
+    attempts = list(roster.attempts.values())
+    deadline = safe_until(settings)
+    description = Description(
+        name=settings.name,
+        host=socket.gethostname(),
+        pid=getpid(),
+        version=__version__,
+        slots=settings.slots,
+        queues=settings.queues,
+        labels={"worker": settings.name},
+        lease=int(settings.lease * 1000),
+        draining=+roster.draining.is_set(),
+    )
+    verdicts = await store.renew(description, roster.last_claim, [each.id for each in attempts])
+    for attempt, verdict in zip(attempts, verdicts, strict=True):
+        if verdict == "drop":
+            attempt.disown()
+            continue
+        attempt.confirm(deadline)
+        if isinstance(verdict, Kill):
+            attempt.obey("", verdict)
+    # The safety net for pokes, and the way to find what plain RQ has enqueued.
+    roster.claim_wanted.set()

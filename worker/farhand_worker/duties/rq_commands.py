@@ -1,0 +1,31 @@
+"""Obeys RQ's own command channel. It is pub/sub, so a command sent during a reconnect is lost."""
+
+import asyncio
+import json
+from contextlib import suppress
+
+from farhand_protocol.address import Address
+from farhand_protocol.keys import RQ
+from farhand_protocol.listener import Listener
+from farhand_protocol.store.worker import WorkerStore
+from farhand_worker.roster import Roster
+
+
+async def obey_rq(address: Address, store: WorkerStore, roster: Roster) -> None:
+    def obey(channel: str, message: bytes | None) -> None:
+        with suppress(ValueError):
+            match json.loads(message or "null"):
+                case {"command": "stop-job" | "stop-execution", "job_id": str() as job}:
+                    store.kill(job)
+                case {"command": "kill-horse"}:
+                    for attempt in roster.attempts:
+                        store.kill(attempt.job)
+                case {"command": "shutdown"}:
+                    roster.drain()
+
+    listener = Listener(address)
+    listener.add(RQ["commands"] + store.worker_id, obey)
+    try:
+        await asyncio.Future()
+    finally:
+        await listener.close()

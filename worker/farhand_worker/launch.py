@@ -1,0 +1,41 @@
+"""Turns a spec into what the keeper executes."""
+
+import os
+import shutil
+
+from farhand_protocol.environment import own_environment
+from farhand_protocol.spec import Spec, to_bytes
+from farhand_protocol.store.worker import AttemptId
+from farhand_worker.process.handle import Launch
+from farhand_worker.settings import Settings
+
+
+class Launcher:
+    def __init__(self, settings: Settings) -> None:
+        self._worker_name = settings.name
+        self._workdir = os.fsencode(settings.workdir)
+        self._shell = os.fsencode(shutil.which("bash") or "/bin/sh")
+        # Farhand's own settings include the URL, and so the password.
+        self.environment = _encode(
+            {k: v for k, v in own_environment().items() if not k.startswith("FARHAND_")}
+        )
+
+    def prepare(self, spec: Spec, attempt: AttemptId) -> Launch:
+        cwd = os.path.join(self._workdir, to_bytes(spec.cwd)) if spec.cwd else self._workdir
+        env = _encode(spec.inherited.env) if spec.inherited else dict(self.environment)
+        env[b"PWD"] = os.path.normpath(cwd)
+        env |= _encode(spec.env)
+        env |= {
+            b"FARHAND_JOB_ID": to_bytes(attempt.job),
+            b"FARHAND_ATTEMPT": b"%d" % attempt.number,
+            b"FARHAND_WORKER": self._worker_name.encode(),
+        }
+        argv = [to_bytes(argument) for argument in spec.command]
+        if spec.shell is not None:
+            argv[0] = self._shell
+        umask = spec.inherited.umask if spec.inherited else None
+        return Launch(argv, env, cwd, umask, self._shell, spec.grace)
+
+
+def _encode(variables: dict[str, str]) -> dict[bytes, bytes]:
+    return {to_bytes(name): to_bytes(value) for name, value in variables.items()}

@@ -1,0 +1,80 @@
+"""Names the way in which an attempt ended. No I/O."""
+
+import errno
+import os
+
+from msgspec.structs import replace
+
+from farhand_protocol.entries import Outcome
+from farhand_protocol.signals import signal_name
+from farhand_protocol.states import State
+from farhand_worker.process.handle import Ended, Ending, KeeperDied, Launch, Unstartable
+
+KILLED = Outcome(State.KILLED, "killed")
+SHUT_DOWN = Outcome(State.FAILED, "worker_shutdown", "its worker was shut down")
+DISOWNED = Outcome(State.LOST, "worker_lost", "it was reaped or deleted while its worker ran it")
+_FENCED = Outcome(State.LOST, "worker_lost", "its worker lost Redis, and killed it for a retry")
+_KEEPER_DIED = Outcome(State.LOST, "keeper_died", "the process that supervised it was killed")
+
+
+def timed_out(seconds: float) -> Outcome:
+    return Outcome(State.TIMED_OUT, "timeout", f"it ran for longer than {seconds:g}s")
+
+
+def fell_silent(seconds: float) -> Outcome:
+    return Outcome(State.TIMED_OUT, "idle_timeout", f"it printed nothing for {seconds:g}s")
+
+
+def bad_spec(message: str) -> Outcome:
+    return Outcome(State.FAILED, "bad_spec", message)
+
+
+def worker_error(error: Exception) -> Outcome:
+    cause = error.strerror if isinstance(error, OSError) else type(error).__name__
+    return Outcome(State.FAILED, "worker_error", f"its worker could not run it: {cause}")
+
+
+def conclude(ending: Ending, launch: Launch, stop_reason: Outcome | None) -> Outcome:
+    """`stop_reason` is why the worker told the keeper to stop, if it did."""
+    match ending:
+        case KeeperDied():
+            return _KEEPER_DIED
+        case Unstartable():
+            return _unstartable(ending, launch)
+        case Ended():
+            return _ended(ending, stop_reason)
+
+
+def _ended(ending: Ended, stop_reason: Outcome | None) -> Outcome:
+    if ending.stopped and stop_reason:
+        outcome = stop_reason
+    elif ending.fenced:
+        outcome = _FENCED
+    else:
+        outcome = Outcome(State.SUCCEEDED if ending.status == 0 else State.FAILED)
+    if ending.status is not None:
+        code = os.waitstatus_to_exitcode(ending.status)
+        if code < 0:
+            outcome = replace(outcome, signal=signal_name(-code), reason=outcome.reason or "signal")
+        else:
+            reason = outcome.reason or ("exit_code" if code else None)
+            outcome = replace(outcome, exit_code=code, reason=reason)
+    if ending.survivors:
+        note = f"{ending.survivors} of its processes could not be killed"
+        outcome = replace(outcome, message="; ".join(filter(None, (outcome.message, note))))
+    return replace(outcome, leftovers=ending.leftovers)
+
+
+def _unstartable(failure: Unstartable, launch: Launch) -> Outcome:
+    cause = os.strerror(failure.errno)
+    if failure.culprit == "cwd":
+        message = f"cannot enter the directory {_quote(launch.cwd)}: {cause}"
+        return Outcome(State.FAILED, "bad_cwd", message)
+    program = _quote(launch.argv[0])
+    if failure.errno == errno.ENOENT:
+        return Outcome(State.FAILED, "not_found", f"{program}: command not found", 127)
+    return Outcome(State.FAILED, "cannot_execute", f"cannot execute {program}: {cause}", 126)
+
+
+def _quote(path: bytes) -> str:
+    return repr(path[:500].decode(errors="replace"))

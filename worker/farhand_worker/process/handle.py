@@ -1,0 +1,145 @@
+"""The worker's handle on one keeper."""
+
+import asyncio
+import os
+import signal
+import socket
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from typing import NamedTuple
+
+from farhand_worker.process.keeper.channel import Message, Receiver, pack
+
+
+class Launch(NamedTuple):
+    argv: list[bytes]
+    env: dict[bytes, bytes]
+    cwd: bytes
+    umask: int | None
+    shell: bytes
+    grace: float
+
+
+class Ended(NamedTuple):
+    status: int | None
+    stopped: bool  # The command was still running when it was told to stop.
+    fenced: bool
+    leftovers: int
+    survivors: int
+
+
+class Unstartable(NamedTuple):
+    culprit: str
+    errno: int
+
+
+class KeeperDied(NamedTuple):
+    pass
+
+
+Ending = Ended | Unstartable | KeeperDied
+
+
+class Keeper:
+    def __init__(self, connection: socket.socket, on_death: Callable[["Keeper"], None]) -> None:
+        connection.setblocking(False)
+        self.pid: int | None = None
+        self.alive = True
+        self._loop = asyncio.get_running_loop()
+        self._connection = connection
+        self._receiver = Receiver(connection)
+        self._on_death = on_death
+        self._unsent = bytearray()
+        self._signals: deque[Callable[[bool], None]] = deque()
+        self._ending: asyncio.Future[Ending] | None = None
+        self._on_exit: Callable[[], None] | None = None
+        self._loop.add_reader(connection.fileno(), self._receive)
+
+    def run(
+        self, launch: Launch, descriptors: list[int], fence: float, on_exit: Callable[[], None]
+    ) -> asyncio.Future[Ending]:
+        """`on_exit` is called if the command exits before the rest of its processes."""
+        self._ending = self._loop.create_future()
+        self._on_exit = on_exit
+        message = pack(("run", *launch, fence))
+        try:
+            sent = socket.send_fds(self._connection, [message], descriptors)
+        except ConnectionError:
+            return self._ending  # Reading will find that it has died.
+        self._write(message[sent:])
+        return self._ending
+
+    def signal(self, number: int, on_answer: Callable[[bool], None]) -> None:
+        self._signals.append(on_answer)
+        self._write(pack(("signal", number)))
+
+    def stop(self, grace: float) -> None:
+        self._write(pack(("stop", grace)))
+        self.wake()
+
+    def move_fence(self, deadline: float) -> None:
+        self._write(pack(("fence", deadline)))
+
+    def wake(self) -> None:
+        """Undo a SIGSTOP, which a job can send to its parent."""
+        if self.alive and self.pid:
+            with suppress(OSError):
+                os.kill(self.pid, signal.SIGCONT)
+
+    def close(self) -> None:
+        """The keeper then kills what it keeps, and exits."""
+        if self.alive:
+            self.alive = False
+            self._loop.remove_reader(self._connection.fileno())
+            self._loop.remove_writer(self._connection.fileno())
+            self._connection.close()
+
+    def _write(self, data: bytes) -> None:
+        if data and self.alive:
+            self._unsent += data
+            self._flush()
+
+    def _flush(self) -> None:
+        try:
+            del self._unsent[: self._connection.send(self._unsent)]
+        except BlockingIOError:
+            pass
+        except ConnectionError:
+            self._unsent.clear()
+        if self._unsent:
+            self._loop.add_writer(self._connection.fileno(), self._flush)
+        else:
+            self._loop.remove_writer(self._connection.fileno())
+
+    def _receive(self) -> None:
+        try:
+            self._receiver.read()
+        except BlockingIOError:
+            return
+        except EOFError:
+            self.close()
+            self._on_death(self)
+            while self._signals:
+                self._signals.popleft()(True)  # Perhaps it was the signal that killed it.
+            self._end(KeeperDied())
+        for message in self._receiver.messages():
+            self._handle(message)
+
+    def _handle(self, message: Message) -> None:
+        match message:
+            case ("hello", pid):
+                self.pid = pid
+            case ("signalled", delivered):
+                self._signals.popleft()(delivered)
+            case ("exited",) if self._on_exit:
+                self._on_exit()
+            case ("unstartable", *details):
+                self._end(Unstartable(*details))
+            case ("ended", *details):
+                self._end(Ended(*details))
+
+    def _end(self, ending: Ending) -> None:
+        self._on_exit = None
+        if self._ending is not None and not self._ending.done():
+            self._ending.set_result(ending)

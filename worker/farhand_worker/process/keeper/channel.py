@@ -1,0 +1,58 @@
+"""Messages between the worker and a keeper: tuples, marshalled, each behind its length.
+
+Worker to keeper:
+    ("run", argv, env, cwd, umask, shell, grace, fence), with the job's stdout and stderr attached
+    ("signal", number)      answered by ("signalled", whether the command was there to get it)
+    ("stop", grace)         TERM now, KILL after `grace` seconds
+    ("fence", time)         kill the job when time.monotonic() passes this
+
+Keeper to worker:
+    ("hello", pid)
+    ("unstartable", "cwd" or "program", errno)
+    ("exited",)             the command has gone, but has left processes behind
+    ("ended", wait status or None, stopped, fenced, leftovers, survivors)
+"""
+
+import marshal
+import socket
+from collections.abc import Iterator
+from typing import Any
+
+Message = tuple[Any, ...]
+
+_HEADER = 4
+_READ_SIZE = 16384
+_MOST_DESCRIPTORS = 4
+
+
+def pack(message: Message) -> bytes:
+    body = marshal.dumps(message)
+    return len(body).to_bytes(_HEADER, "big") + body
+
+
+class Receiver:
+    def __init__(self, connection: socket.socket) -> None:
+        self._connection = connection
+        self._buffer = bytearray()
+        self.descriptors: list[int] = []
+
+    def read(self) -> None:
+        """Read once. Raises EOFError if the other side has gone."""
+        try:
+            data, descriptors, _, _ = socket.recv_fds(
+                self._connection, _READ_SIZE, _MOST_DESCRIPTORS
+            )
+        except ConnectionError:
+            raise EOFError from None
+        if not data:
+            raise EOFError
+        self._buffer += data
+        self.descriptors += descriptors
+
+    def messages(self) -> Iterator[Message]:
+        """Take the messages that have arrived whole."""
+        buffer = self._buffer
+        while len(buffer) >= (end := _HEADER + int.from_bytes(buffer[:_HEADER], "big")):
+            message = marshal.loads(buffer[_HEADER:end])
+            del buffer[:end]
+            yield message

@@ -1,0 +1,75 @@
+"""The Linux calls that let a process know exactly which others descend from it."""
+
+import ctypes
+import os
+import sys
+from collections.abc import Iterator
+from typing import NamedTuple
+
+_PR_SET_CHILD_SUBREAPER = 36
+
+
+class Process(NamedTuple):
+    pid: int
+    parent: int
+    group: int
+    started: int  # Clock ticks since boot, which no step of the wall clock moves.
+    alive: bool
+
+
+def become_subreaper() -> bool:
+    """Have orphans among our descendants re-parent to us. Return whether the system can."""
+    if sys.platform != "linux" or read_process(os.getpid()) is None:
+        return False
+    zero = ctypes.c_ulong(0)
+    return not ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1), zero, zero, zero)
+
+
+def read_process(pid: int) -> Process | None:
+    # The name before these fields may itself hold spaces and brackets.
+    fields = _read(f"/proc/{pid}/stat").rpartition(b") ")[2].split()
+    if not fields:
+        return None
+    # A process whose main thread has exited shows as a zombie while its other threads run.
+    alive = fields[0] not in (b"Z", b"X") or int(fields[17]) > 1
+    return Process(pid, int(fields[1]), int(fields[2]), int(fields[19]), alive)
+
+
+class Family:
+    """Who descends from whom, at about this moment."""
+
+    def __init__(self) -> None:
+        self._by_parent: dict[int, list[Process]] | None = None
+        # Kernels without CONFIG_PROC_CHILDREN leave only a scan of every process.
+        if not os.path.exists("/proc/thread-self/children"):
+            self._by_parent = {}
+            for name in filter(str.isdecimal, os.listdir("/proc")):
+                if process := read_process(int(name)):
+                    self._by_parent.setdefault(process.parent, []).append(process)
+
+    def children(self, pid: int) -> list[Process]:
+        if self._by_parent is not None:
+            return self._by_parent.get(pid, [])
+        try:
+            threads = os.listdir(f"/proc/{pid}/task")
+        except OSError:
+            return []
+        listed = b"".join(_read(f"/proc/{pid}/task/{thread}/children") for thread in threads)
+        found = (read_process(int(child)) for child in listed.split())
+        # The parent is checked again, in case the pid has just gone to a stranger.
+        return [child for child in found if child and child.parent == pid]
+
+    def descendants(self, pid: int) -> Iterator[Process]:
+        parents = [pid]
+        while parents:
+            for child in self.children(parents.pop()):
+                parents.append(child.pid)
+                yield child
+
+
+def _read(path: str) -> bytes:
+    try:
+        with open(path, "rb", buffering=0) as file:
+            return file.readall()
+    except OSError:
+        return b""

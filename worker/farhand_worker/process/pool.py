@@ -1,0 +1,101 @@
+"""Keepers on demand, reused between jobs."""
+
+import os
+import resource
+import signal
+import socket
+import subprocess
+import sys
+from contextlib import suppress
+
+from farhand_worker.process import keeper as keeper_package
+from farhand_worker.process.handle import Keeper
+from farhand_worker.process.keeper.linux import become_subreaper
+from farhand_worker.process.strays import Orphans, Strays, Witness
+
+_MOST_IDLE = 32
+
+
+class KeeperPool:
+    def __init__(self, environment: dict[bytes, bytes], *, portable: bool) -> None:
+        self._environment = environment
+        self._portable = portable or not become_subreaper()
+        self._open_files = _raise_open_file_limit()
+        self._keepers: set[Keeper] = set()
+        self._idle: list[Keeper] = []
+        self._orphans = None if self._portable else Orphans(self._own_pids)
+        # The kernel then reaps whatever re-parents to the worker, also as PID 1.
+        signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+        self._start_nursery()
+
+    def take(self) -> Keeper:
+        if self._idle:
+            return self._idle.pop()
+        ours, theirs = socket.socketpair()
+        with theirs:
+            try:
+                self._ask_for_keeper(theirs)
+            except OSError:
+                ours.close()
+                raise
+        keeper = Keeper(ours, self._forget)
+        self._keepers.add(keeper)
+        return keeper
+
+    def give_back(self, keeper: Keeper, *, reusable: bool) -> None:
+        if reusable and keeper.alive and len(self._idle) < _MOST_IDLE:
+            self._idle.append(keeper)
+        else:
+            keeper.close()
+            self._forget(keeper)
+
+    def strays_of(self, keeper: Keeper) -> Strays:
+        """Call before the job starts."""
+        return self._orphans.from_now() if self._orphans else Witness(keeper)
+
+    def close(self) -> None:
+        for keeper in self._keepers:
+            keeper.close()
+        self._nursery_socket.close()
+
+    def _forget(self, keeper: Keeper) -> None:
+        self._keepers.discard(keeper)
+        with suppress(ValueError):
+            self._idle.remove(keeper)
+
+    def _own_pids(self) -> set[int | None]:
+        return {self._nursery.pid, *(keeper.pid for keeper in self._keepers)}
+
+    def _ask_for_keeper(self, connection: socket.socket) -> None:
+        try:
+            socket.send_fds(self._nursery_socket, [b"k"], [connection.fileno()])
+        except ConnectionError:
+            self._nursery_socket.close()
+            self._start_nursery()
+            socket.send_fds(self._nursery_socket, [b"k"], [connection.fileno()])
+
+    def _start_nursery(self) -> None:
+        self._nursery_socket, theirs = socket.socketpair()
+        program = os.path.join(os.path.dirname(keeper_package.__file__), "__main__.py")
+        mode = "portable" if self._portable else "linux"
+        with theirs:
+            arguments = [str(theirs.fileno()), str(self._open_files), mode]
+            self._nursery = subprocess.Popen(
+                [sys.executable, "-I", "-S", program, *arguments],
+                env=self._environment,
+                cwd="/",
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,
+            )
+        self._nursery.returncode = 0  # Nobody waits for it: SIGCHLD is ignored.
+
+
+def _raise_open_file_limit() -> int:
+    """Each job costs the worker three descriptors. Return the limit as it was, for the jobs."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):
+        wanted = 65536 if hard == resource.RLIM_INFINITY else hard
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
+    return soft

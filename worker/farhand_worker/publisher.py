@@ -1,0 +1,163 @@
+"""Carries one attempt's output and heartbeats from its pipes to Redis, at a pace it can bear."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+from farhand_protocol.entries import Batch, HeartbeatEntry, Outcome
+from farhand_protocol.errors import FarhandError, RedisFull
+from farhand_protocol.requests import Stream
+from farhand_protocol.store.worker import SMALL_BATCH, Claim, WorkerStore
+from farhand_protocol.units import KIB, MIB
+from farhand_worker.backlog import LARGEST_ENTRY, Backlog
+from farhand_worker.process.pipes import Pipes
+
+_BATCH = 8 * LARGEST_ENTRY
+_BUFFER = 1 * MIB
+# Long enough to gather a burst, and for a short job's output to leave with its outcome.
+_GATHER = 0.002
+_GATHER_BELOW = 64 * KIB
+_RECHECK_ROOM = 1.0
+# After this an unanswered batch counts as an outage.
+_STALLED_AFTER = 2.0
+_FULL_PATIENCE = 5.0
+_RETRY_EVERY = 0.25
+
+log = logging.getLogger("farhand")
+
+
+class Publisher:
+    """`outage_buffer` is how much an attempt that nobody holds may keep while Redis is away."""
+
+    def __init__(self, store: WorkerStore, claim: Claim, limit: int, outage_buffer: int) -> None:
+        self._store = store
+        self._attempt = claim.attempt
+        self._backlog = Backlog(limit)
+        self._outage_buffer = max(_BUFFER, min(limit + _BUFFER, outage_buffer))
+        self._held = claim.held
+        self._starved = False
+        self._ended = self._disowned = False
+        self._full_since: float | None = None
+        self._sending_since: float | None = None
+        self._wake = asyncio.Event()
+        self._task: asyncio.Task[None] | None = None
+        self._last_output = time.monotonic()
+        self.pipes = Pipes(self._add_output)
+
+    @property
+    def silent_for(self) -> float:
+        """Time under backpressure is not silence."""
+        return time.monotonic() - self._last_output if self.pipes.flowing else 0.0
+
+    def add_heartbeat(self, heartbeat: HeartbeatEntry) -> None:
+        self._backlog.add_heartbeat(heartbeat)
+        self._hurry()
+
+    def note_room(self) -> None:
+        self._wake.set()
+
+    def disown(self) -> None:
+        self._disowned = True
+        self.regulate()
+
+    def regulate(self) -> None:
+        """Choose between reading on, blocking the job, and dropping output."""
+        since = self._sending_since
+        stalled = since is not None and time.monotonic() - since > _STALLED_AFTER
+        droppable = self._disowned or (stalled and not self._held)
+        if droppable:
+            self._backlog.shed(0 if self._disowned else self._outage_buffer)
+        flowing = droppable or self._backlog.memory < _BUFFER
+        if flowing and not self.pipes.flowing:
+            self._last_output = time.monotonic()
+        self.pipes.set_flowing(flowing)
+
+    async def finish(self, outcome: Outcome, before_last_call: Callable[[], None]) -> None:
+        """Store the rest of the output, then the outcome."""
+        self._ended = True
+        self.pipes.drain_and_close()
+        if self._task is not None:
+            self._wake.set()
+            await self._task
+        # The job has gone and what it left is bounded, so a reader holds nothing back now.
+        while self._backlog.size > SMALL_BATCH and not self._disowned:
+            await self._send(self._backlog.take(_BATCH))
+        batch = self._backlog.take(SMALL_BATCH)
+        while self._backlog and not self._disowned:
+            await self._send(batch)
+            batch = self._backlog.take(SMALL_BATCH)
+        before_last_call()
+        while True:
+            try:
+                return await self._store.finish(self._attempt, outcome, batch)
+            except RedisFull:
+                await self._send(batch)
+                batch = self._backlog.take(0)
+            except FarhandError as error:
+                await self._pause_after(error)
+
+    def _add_output(self, stream: Stream, data: bytes) -> None:
+        self._last_output = time.monotonic()
+        self._backlog.add(stream, data)
+        if not self._ended:
+            self.regulate()
+            if not self._starved:
+                self._hurry()
+
+    def _hurry(self) -> None:
+        if self._task is None and not self._ended:
+            self._task = asyncio.create_task(self._publish())
+
+    async def _publish(self) -> None:
+        try:
+            while (self._backlog or self._starved) and not self._ended and not self._disowned:
+                if self._starved:
+                    await self._wait(_RECHECK_ROOM)
+                elif self._backlog.size < _GATHER_BELOW:
+                    await self._wait(_GATHER)
+                if not self._ended:
+                    # Cleared before the call, since news of room can overtake its reply.
+                    self._wake.clear()
+                    await self._send(self._backlog.take(0 if self._starved else _BATCH))
+        finally:
+            self._task = None
+
+    async def _wait(self, seconds: float) -> None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                await self._wake.wait()
+
+    async def _send(self, batch: Batch) -> None:
+        self._sending_since = time.monotonic()
+        self.regulate()
+        room = await self._append(batch)
+        self._sending_since = None
+        if room is None:
+            self._disowned = True
+        else:
+            self._held, self._starved = room >= 0, room == 0
+        self.regulate()
+
+    async def _append(self, batch: Batch) -> int | None:
+        squeeze = False
+        while True:
+            try:
+                room = await self._store.append(self._attempt, batch, squeeze=squeeze)
+            except RedisFull:
+                self._full_since = self._full_since or time.monotonic()
+                squeeze = time.monotonic() - self._full_since > _FULL_PATIENCE
+                if not squeeze:
+                    await asyncio.sleep(_RETRY_EVERY)
+                elif not self._held:
+                    batch = self._backlog.without_entries(batch)
+            except FarhandError as error:
+                await self._pause_after(error)
+            else:
+                self._full_since = self._full_since if squeeze else None
+                return room
+
+    async def _pause_after(self, error: FarhandError) -> None:
+        log.warning("job %s: %s; still trying", self._attempt.job, error)
+        await asyncio.sleep(1)

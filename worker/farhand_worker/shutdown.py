@@ -1,0 +1,48 @@
+"""How a worker stops: a first signal drains it, and a second ends its jobs."""
+
+import asyncio
+import logging
+import signal
+
+from farhand_worker.roster import Roster
+
+# How long a worker that has ended its jobs keeps trying to tell Redis.
+_REPORT_PATIENCE = 8.0
+_LOOK_EVERY = 0.5
+
+log = logging.getLogger("farhand")
+
+
+def handle_signals(roster: Roster) -> None:
+    def on_signal() -> None:
+        roster.abort() if roster.draining.is_set() else roster.drain()
+
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, on_signal)
+
+
+async def wait_until_drained(roster: Roster, drain_timeout: float | None) -> None:
+    await roster.draining.wait()
+    if drain_timeout is not None:
+        asyncio.get_running_loop().call_later(drain_timeout, roster.abort)
+    endings = [asyncio.create_task(_all_reported(roster)), asyncio.create_task(_given_up(roster))]
+    await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
+    for ending in endings:
+        ending.cancel()
+
+
+async def _all_reported(roster: Roster) -> None:
+    await roster.claim_answered.wait()
+    await roster.wait_until_empty()
+
+
+async def _given_up(roster: Roster) -> None:
+    """Return when no process runs and nothing but an absent Redis has held us up for a while."""
+    held_up_for = 0.0
+    while held_up_for < _REPORT_PATIENCE:
+        await asyncio.sleep(_LOOK_EVERY)
+        # Outcomes are worth waiting for until someone says otherwise.
+        patient = roster.attempts and not roster.aborting.is_set()
+        running = any(attempt.keeper for attempt in roster.attempts.values())
+        held_up_for = 0 if patient or running else held_up_for + _LOOK_EVERY
+    log.warning("Redis does not answer; the outcomes of %d jobs are lost", len(roster.attempts))
