@@ -1,0 +1,80 @@
+"""Run a command on any machine of a fleet as if it were a local process.
+
+What this module exports is public. The modules below it are not.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from farhand_protocol import __version__
+from farhand_protocol.errors import (
+    FarhandError,
+    InvalidInput,
+    JobNotFound,
+    RedisFull,
+    RedisUnavailable,
+    RequestRefused,
+    WaitTimeout,
+)
+from farhand_protocol.states import State
+
+if TYPE_CHECKING:
+    from farhand.aio.client import AsyncClient
+    from farhand.aio.job import AsyncJob
+    from farhand.blocking.client import Client
+    from farhand.blocking.job import Job
+    from farhand.options import JobOptions
+    from farhand.result import JobFailed, Result
+    from farhand_protocol.events import Event, Finished, Gap, Heartbeat, Output, Started
+    from farhand_protocol.status import JobStatus, WorkerStatus
+
+__all__ = [
+    "AsyncClient",
+    "AsyncJob",
+    "Client",
+    "Event",
+    "FarhandError",
+    "Finished",
+    "Gap",
+    "Heartbeat",
+    "InvalidInput",
+    "Job",
+    "JobFailed",
+    "JobNotFound",
+    "JobOptions",
+    "JobStatus",
+    "Output",
+    "RedisFull",
+    "RedisUnavailable",
+    "RequestRefused",
+    "Result",
+    "Started",
+    "State",
+    "WaitTimeout",
+    "WorkerStatus",
+    "__version__",
+]
+
+# Importing redis takes a third of a second, which `farhand --help` should not pay.
+_LAZY = {
+    "farhand.aio.client": ["AsyncClient"],
+    "farhand.aio.job": ["AsyncJob"],
+    "farhand.blocking.client": ["Client"],
+    "farhand.blocking.job": ["Job"],
+    "farhand.options": ["JobOptions"],
+    "farhand.result": ["JobFailed", "Result"],
+    "farhand_protocol.events": ["Event", "Finished", "Gap", "Heartbeat", "Output", "Started"],
+    "farhand_protocol.status": ["JobStatus", "WorkerStatus"],
+}
+
+if not TYPE_CHECKING:  # A type checker that saw this would accept any name.
+
+    def __getattr__(name):
+        for module, names in _LAZY.items():
+            if name in names:
+                globals()[name] = getattr(import_module(module), name)
+                return globals()[name]
+        raise AttributeError(f"module 'farhand' has no attribute {name!r}")
+
+    def __dir__():
+        return __all__

@@ -1,0 +1,3 @@
+from farhand.cli import main
+
+main()

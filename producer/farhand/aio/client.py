@@ -1,0 +1,210 @@
+"""The asynchronous client."""
+
+import asyncio
+import logging
+import os
+from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Mapping
+from contextlib import aclosing, asynccontextmanager, suppress
+from typing import Any, Literal, Protocol, Self, Unpack, overload
+
+from farhand.aio.backend import Backend
+from farhand.aio.hold import Holder
+from farhand.aio.job import AsyncJob
+from farhand.aio.waiting import wait_for_ends
+from farhand.options import Command, JobOptions, build_submission
+from farhand.result import Result
+from farhand_protocol.errors import FarhandError, InvalidInput, JobNotFound
+from farhand_protocol.names import LONGEST_TEXT, check_pairs
+from farhand_protocol.states import State
+from farhand_protocol.status import JobStatus, WorkerStatus
+from farhand_protocol.submission import Submission
+from farhand_protocol.units import Duration, parse_count
+
+# How long an interrupted `run` waits to see its job gone. The kill is stored by then.
+_KILL_PATIENCE = 10.0
+
+log = logging.getLogger("farhand")
+
+
+class HasId(Protocol):
+    @property
+    def id(self) -> str: ...
+
+
+class AsyncClient:
+    """Uses `url`, else FARHAND_URL, else the local cluster. It belongs to one event loop."""
+
+    def __init__(self, url: str | None = None) -> None:
+        self._backend = Backend(url if url is not None else os.environ.get("FARHAND_URL") or None)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.close()
+
+    async def close(self) -> None:
+        """Close the connections. Jobs go on."""
+        await self._backend.store.close()
+
+    @overload
+    async def run(
+        self,
+        command: Command,
+        *,
+        text: Literal[False] = False,
+        check: bool = False,
+        **options: Unpack[JobOptions],
+    ) -> Result[bytes]: ...
+    @overload
+    async def run(
+        self,
+        command: Command,
+        *,
+        text: Literal[True],
+        check: bool = False,
+        **options: Unpack[JobOptions],
+    ) -> Result[str]: ...
+    async def run(
+        self,
+        command: Command,
+        *,
+        text: bool = False,
+        check: bool = False,
+        **options: Unpack[JobOptions],
+    ) -> Result[Any]:
+        """Run a command and return all of its output. Cancelling this kills the job."""
+        async with self.stream(command, **options) as job:
+            status, collector = await job._wait(None, output=True)
+        return collector.result(status, text=text, check=check)
+
+    @asynccontextmanager
+    async def stream(
+        self, command: Command, **options: Unpack[JobOptions]
+    ) -> AsyncIterator[AsyncJob]:
+        """Start a job whose `events` lose no output: it is slowed to the pace of their reader.
+
+        Leaving the block kills the job if it has not ended.
+        """
+        [submission] = self._build([command], options)
+        holder = Holder(self._backend)
+        job = AsyncJob(self._backend, submission.id, holder)
+        try:
+            [job.id] = await self._backend.store.submit([submission], holder.hold)
+        except asyncio.CancelledError:
+            await _abandon(job)  # It may have been stored.
+            raise
+        holder.begin(job.id)
+        try:
+            yield job
+        finally:
+            holder.release()
+            if not job._seen_to_end:
+                await _abandon(job)
+
+    async def submit(self, command: Command, **options: Unpack[JobOptions]) -> AsyncJob:
+        """Queue a command: a string is shell text, and a list is argv."""
+        [job_id] = await self._backend.store.submit(self._build([command], options))
+        return AsyncJob(self._backend, job_id)
+
+    async def map(
+        self, commands: Iterable[Command], **options: Unpack[JobOptions]
+    ) -> list[AsyncJob]:
+        """Queue many commands. All are checked before the first is stored."""
+        if isinstance(commands, str | bytes):
+            raise InvalidInput("map takes a list of commands, not one string")
+        if options.get("idempotency_key") is not None:
+            raise InvalidInput("an idempotency key names one job, so map cannot take one")
+        submissions = self._build(commands, options)
+        # Each job goes in front of the one before it, so the last must go first.
+        step = -1 if options.get("front") else 1
+        job_ids = await self._backend.store.submit(submissions[::step])
+        return [AsyncJob(self._backend, job_id) for job_id in job_ids[::step]]
+
+    @overload
+    def as_completed(
+        self,
+        jobs: Iterable[HasId],
+        timeout: Duration | None = None,
+        *,
+        text: Literal[False] = False,
+        check: bool = False,
+        output: bool = True,
+    ) -> AsyncGenerator[Result[bytes]]: ...
+    @overload
+    def as_completed(
+        self,
+        jobs: Iterable[HasId],
+        timeout: Duration | None = None,
+        *,
+        text: Literal[True],
+        check: bool = False,
+        output: bool = True,
+    ) -> AsyncGenerator[Result[str]]: ...
+    async def as_completed(
+        self,
+        jobs: Iterable[HasId],
+        timeout: Duration | None = None,
+        *,
+        text: bool = False,
+        check: bool = False,
+        output: bool = True,
+    ) -> AsyncGenerator[Result[Any]]:
+        """Yield each job's result once, as it ends. `timeout` covers them all. Never kills."""
+        ends = wait_for_ends(self._backend, [job.id for job in jobs], timeout, output=output)
+        async with aclosing(ends):
+            async for group in ends:
+                for status, collector in group:
+                    yield collector.result(status, text=text, check=check)
+
+    async def job(self, reference: str) -> AsyncJob:
+        """Find a job by its id, else its name (the newest), else a prefix of its id."""
+        if not isinstance(reference, str) or not 0 < len(reference) <= LONGEST_TEXT:
+            raise InvalidInput(f"{reference!r:.60} is not a job's id or name")
+        return AsyncJob(self._backend, await self._backend.store.resolve(reference))
+
+    async def jobs(
+        self,
+        *,
+        states: Iterable[str] | None = None,
+        tags: Mapping[str, str] | None = None,
+        limit: int | None = None,
+    ) -> list[JobStatus]:
+        """The jobs in any of `states` that have all of `tags`, newest first."""
+        most = None if limit is None else parse_count(limit, "limit", 1, 10**9)
+        listing = self._backend.store.list_jobs(_states(states), check_pairs(tags or {}, "tag"))
+        found = []
+        async with aclosing(listing):
+            async for status in listing:
+                found.append(status)
+                if len(found) == most:
+                    break
+        return found
+
+    async def workers(self) -> list[WorkerStatus]:
+        return await self._backend.store.workers()
+
+    def _build(self, commands: Iterable[Command], options: JobOptions) -> list[Submission]:
+        caller, limit = self._backend.caller(), self._backend.limits.spec
+        return [build_submission(command, options, caller, limit) for command in commands]
+
+
+async def _abandon(job: AsyncJob) -> None:
+    try:
+        with suppress(JobNotFound, TimeoutError):
+            async with asyncio.timeout(_KILL_PATIENCE):
+                await job.kill()
+    except FarhandError as error:
+        log.warning("job %s may still be running: %s", job.id, error)
+
+
+def _states(names: Iterable[str] | None) -> set[State]:
+    if names is None:
+        return set(State)
+    states = set()
+    for name in [names] if isinstance(names, str) else names:
+        try:
+            states.add(State(name))
+        except ValueError:
+            raise InvalidInput(f"unknown state {name!r:.60} (try {', '.join(State)})") from None
+    return states

@@ -1,0 +1,53 @@
+"""Keeps a reader's hold on a job's output alive, however slowly the reader reads."""
+
+import asyncio
+from contextlib import suppress
+
+from msgspec.structs import replace
+
+from farhand.aio.backend import Backend
+from farhand.limits import SMALLEST_WINDOW
+from farhand_protocol.cursor import Cursor
+from farhand_protocol.errors import FarhandError
+from farhand_protocol.names import new_id
+from farhand_protocol.submission import Hold
+
+_RENEWALS_A_TERM = 6
+
+
+class Holder:
+    def __init__(self, backend: Backend) -> None:
+        limits = backend.limits
+        self.hold = Hold(new_id(), limits.unread, int(limits.hold_timeout * 1000))
+        self._store = backend.store
+        self._renew_every = limits.hold_timeout / _RENEWALS_A_TERM
+        self._job_id = ""
+        self._timer: asyncio.TimerHandle | None = None
+
+    def begin(self, job_id: str) -> None:
+        """Call once the hold is stored."""
+        self._job_id = job_id
+        self._renew_later()
+
+    def advance(self, cursor: Cursor) -> None:
+        reported = self.hold.attempt, self.hold.position + SMALLEST_WINDOW
+        if self._timer and (cursor.attempt, cursor.position) >= reported:
+            self.hold = replace(self.hold, attempt=cursor.attempt, position=cursor.position)
+            self._send(release=False)
+
+    def release(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+            self._timer = None
+            self._send(release=True)
+
+    def _renew_later(self) -> None:
+        self._timer = asyncio.get_running_loop().call_later(self._renew_every, self._renew)
+
+    def _renew(self) -> None:
+        self._renew_later()
+        self._send(release=False)
+
+    def _send(self, *, release: bool) -> None:
+        with suppress(FarhandError):  # The client is closed, and the hold lapses by itself.
+            self._store.hold(self._job_id, self.hold, release=release)

@@ -1,0 +1,53 @@
+"""Reads a job's events, a page at a time."""
+
+from collections.abc import AsyncGenerator
+from contextlib import nullcontext
+from typing import NamedTuple
+
+from farhand.aio.backend import Backend
+from farhand_protocol.cursor import Cursor, Stored
+from farhand_protocol.errors import JobNotFound
+from farhand_protocol.events import Event
+from farhand_protocol.link import FOREVER, PATIENCE
+from farhand_protocol.status import JobStatus
+from farhand_protocol.units import MIB
+
+_PAGE_BYTES = 2 * MIB
+_FEWEST_ENTRIES, _MOST_ENTRIES = 32, 256
+
+
+class Page(NamedTuple):
+    status: JobStatus
+    events: list[Event]
+    ends_the_job: bool
+
+
+async def read_pages(
+    backend: Backend, job_id: str, cursor: Cursor, *, follow: bool, patient: bool = False
+) -> AsyncGenerator[Page]:
+    """Until the job has ended if `follow`, else as far as it had come at the start."""
+    patience = FOREVER if follow or patient else PATIENCE
+    count, has_more = _FEWEST_ENTRIES, False
+    end: tuple[int, int] | None = None
+    with backend.watcher.watch("news", [job_id]) if follow else nullcontext() as watch:
+        while True:
+            if watch and not has_more:
+                await watch.stirred()
+            status, stored = await backend.store.read(job_id, cursor.next_id, count, patience)
+            events = [event for entry in stored for event in cursor.advance(entry)]
+            has_more = len(stored) == count
+            count = _next_count(stored)
+            complete = status.state.final and not has_more
+            if complete and not cursor.is_past(status.attempt):
+                raise JobNotFound(f"the events of job {job_id} are gone: Redis lost its data")
+            yield Page(status, events, complete)
+            end = end or (status.attempt, status.output_bytes)
+            # A job can write faster than this reads, so a plain read must set itself an end.
+            caught_up = not has_more or (cursor.attempt, cursor.position) > end
+            if complete or (caught_up and not follow):
+                return
+
+
+def _next_count(stored: list[Stored]) -> int:
+    largest = max((len(entry.data) for entry in stored), default=_PAGE_BYTES)
+    return min(max(_PAGE_BYTES // (largest + 1), _FEWEST_ENTRIES), _MOST_ENTRIES)

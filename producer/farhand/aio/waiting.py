@@ -1,0 +1,101 @@
+"""Waits for any number of jobs to end."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Iterable, Iterator
+
+from farhand.aio.backend import Backend
+from farhand.aio.reading import read_pages
+from farhand.aio.watch import Watch
+from farhand.result import Collector
+from farhand_protocol.cursor import Cursor
+from farhand_protocol.errors import FarhandError, WaitTimeout
+from farhand_protocol.link import FOREVER
+from farhand_protocol.status import JobStatus
+from farhand_protocol.store.producer import PAGE, job_is_gone
+from farhand_protocol.units import MIB, Duration, parse_duration
+
+# How much output is fetched ahead of the caller.
+_FETCH_AHEAD = 16 * MIB
+_LAST_LOOK = 1.0
+
+Ended = tuple[JobStatus, Collector]
+
+
+def parse_timeout(timeout: Duration | None) -> float | None:
+    return None if timeout is None else parse_duration(timeout, "timeout", zero=True)
+
+
+def wait_timeout(job_ids: list[str], seconds: float | None) -> WaitTimeout:
+    jobs = f"job {job_ids[0]} has" if len(job_ids) == 1 else f"{len(job_ids)} jobs have"
+    return WaitTimeout(f"{jobs} not ended after {seconds:g}s")
+
+
+async def wait_for_ends(
+    backend: Backend, job_ids: Iterable[str], timeout: Duration | None, *, output: bool
+) -> AsyncGenerator[list[Ended]]:
+    """Yield the jobs as they end, a few at a time."""
+    seconds = parse_timeout(timeout)
+    deadline = None if seconds is None else asyncio.get_running_loop().time() + seconds
+    with backend.watcher.watch("settled", job_ids) as watch:
+        expired = False
+        while watch.jobs:
+            if expired:
+                raise wait_timeout(list(watch.jobs), seconds)
+            try:
+                async with asyncio.timeout_at(deadline):
+                    stirred = await watch.stirred()
+                    statuses = await backend.store.statuses(stirred, FOREVER)
+            except TimeoutError:
+                expired = True
+                stirred, statuses = await _last_look(backend, watch)
+            ended = sorted(
+                (status for status in statuses if status and status.state.final),
+                key=lambda status: status.finished_at or status.submitted_at,
+            )
+            for group in _groups(ended):
+                collectors = await _fetch(backend, group if output else [])
+                for status in group:
+                    watch.drop(status.id)
+                yield [(status, collectors.get(status.id) or Collector()) for status in group]
+            for job_id, found in zip(stirred, statuses, strict=True):
+                if found is None:
+                    raise job_is_gone(job_id)
+
+
+async def _last_look(backend: Backend, watch: Watch) -> tuple[list[str], list[JobStatus | None]]:
+    """A job that has ended is reported as such, however short the timeout."""
+    job_ids = list(watch.jobs)
+    statuses: list[JobStatus | None] = []
+    try:
+        for start in range(0, len(job_ids), PAGE):
+            async with asyncio.timeout(_LAST_LOOK):
+                statuses += await backend.store.statuses(job_ids[start : start + PAGE])
+    except (TimeoutError, FarhandError):
+        pass
+    return job_ids[: len(statuses)], statuses
+
+
+def _groups(ended: list[JobStatus]) -> Iterator[list[JobStatus]]:
+    group: list[JobStatus] = []
+    size = 0
+    for status in ended:
+        if group and size + status.output_bytes > _FETCH_AHEAD:
+            yield group
+            group, size = [], 0
+        group.append(status)
+        size += status.output_bytes
+    if group:
+        yield group
+
+
+async def _fetch(backend: Backend, ended: list[JobStatus]) -> dict[str, Collector]:
+    collectors = {status.id: Collector() for status in ended if status.output_bytes}
+
+    async def fetch(status: JobStatus) -> None:
+        cursor = Cursor(status.attempt)
+        async for page in read_pages(backend, status.id, cursor, follow=False, patient=True):
+            collectors[status.id].add([e for e in page.events if e.attempt == status.attempt])
+
+    if collectors:
+        await asyncio.gather(*(fetch(status) for status in ended if status.output_bytes))
+    return collectors

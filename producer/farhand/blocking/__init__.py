@@ -1,0 +1,1 @@
+"""A blocking facade over `farhand.aio`."""

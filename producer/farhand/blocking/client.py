@@ -1,0 +1,149 @@
+"""`AsyncClient`, for callers that block."""
+
+from collections.abc import Generator, Iterable, Iterator, Mapping
+from contextlib import AsyncExitStack, contextmanager
+from typing import Any, Literal, Self, Unpack, overload
+
+from farhand.aio.client import AsyncClient, HasId
+from farhand.aio.waiting import wait_for_ends
+from farhand.blocking.job import Job
+from farhand.blocking.portal import Portal
+from farhand.options import Command, JobOptions
+from farhand.result import Result
+from farhand_protocol.status import JobStatus, WorkerStatus
+from farhand_protocol.units import Duration
+
+
+class Client:
+    """Uses `url`, else FARHAND_URL, else the local cluster.
+
+    It may be shared between threads, called inside a running event loop, and used after a fork.
+    """
+
+    def __init__(self, url: str | None = None) -> None:
+        self._portal = Portal(url)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Close the connections. Jobs go on."""
+        self._portal.close()
+
+    @overload
+    def run(
+        self,
+        command: Command,
+        *,
+        text: Literal[False] = False,
+        check: bool = False,
+        **options: Unpack[JobOptions],
+    ) -> Result[bytes]: ...
+    @overload
+    def run(
+        self,
+        command: Command,
+        *,
+        text: Literal[True],
+        check: bool = False,
+        **options: Unpack[JobOptions],
+    ) -> Result[str]: ...
+    def run(
+        self,
+        command: Command,
+        *,
+        text: Any = False,
+        check: bool = False,
+        **options: Unpack[JobOptions],
+    ) -> Result[Any]:
+        """Run a command and return all of its output. Interrupting this kills the job."""
+        result: Result[Any] = self._portal.call(
+            lambda aio: aio.run(command, text=text, check=check, **options)
+        )
+        return result
+
+    @contextmanager
+    def stream(self, command: Command, **options: Unpack[JobOptions]) -> Iterator[Job]:
+        """Start a job whose `events` lose no output: it is slowed to the pace of their reader.
+
+        Leaving the block kills the job if it has not ended.
+        """
+        block = AsyncExitStack()
+        try:
+            job = self._portal.call(
+                lambda aio: block.enter_async_context(aio.stream(command, **options))
+            )
+            yield Job(self._portal, job)
+        finally:
+            self._portal.call(lambda aio: block.aclose())
+
+    def submit(self, command: Command, **options: Unpack[JobOptions]) -> Job:
+        """Queue a command: a string is shell text, and a list is argv."""
+        return Job(self._portal, self._portal.call(lambda aio: aio.submit(command, **options)))
+
+    def map(self, commands: Iterable[Command], **options: Unpack[JobOptions]) -> list[Job]:
+        """Queue many commands. All are checked before the first is stored."""
+        # Drawn in the caller's thread: a generator may block, or use this very client.
+        drawn = commands if isinstance(commands, str | bytes) else list(commands)
+        jobs = self._portal.call(lambda aio: aio.map(drawn, **options))
+        return [Job(self._portal, job) for job in jobs]
+
+    @overload
+    def as_completed(
+        self,
+        jobs: Iterable[HasId],
+        timeout: Duration | None = None,
+        *,
+        text: Literal[False] = False,
+        check: bool = False,
+        output: bool = True,
+    ) -> Generator[Result[bytes]]: ...
+    @overload
+    def as_completed(
+        self,
+        jobs: Iterable[HasId],
+        timeout: Duration | None = None,
+        *,
+        text: Literal[True],
+        check: bool = False,
+        output: bool = True,
+    ) -> Generator[Result[str]]: ...
+    def as_completed(
+        self,
+        jobs: Iterable[HasId],
+        timeout: Duration | None = None,
+        *,
+        text: bool = False,
+        check: bool = False,
+        output: bool = True,
+    ) -> Generator[Result[Any]]:
+        """Yield each job's result once, as it ends. `timeout` covers them all. Never kills."""
+        job_ids = [job.id for job in jobs]
+        groups = self._portal.iterate(
+            lambda aio: wait_for_ends(aio._backend, job_ids, timeout, output=output)
+        )
+        return (
+            collector.result(status, text=text, check=check)
+            for group in groups
+            for status, collector in group
+        )
+
+    def job(self, reference: str) -> Job:
+        """Find a job by its id, else its name (the newest), else a prefix of its id."""
+        return Job(self._portal, self._portal.call(lambda aio: aio.job(reference)))
+
+    def jobs(
+        self,
+        *,
+        states: Iterable[str] | None = None,
+        tags: Mapping[str, str] | None = None,
+        limit: int | None = None,
+    ) -> list[JobStatus]:
+        """The jobs in any of `states` that have all of `tags`, newest first."""
+        return self._portal.call(lambda aio: aio.jobs(states=states, tags=tags, limit=limit))
+
+    def workers(self) -> list[WorkerStatus]:
+        return self._portal.call(AsyncClient.workers)

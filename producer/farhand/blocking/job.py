@@ -1,0 +1,92 @@
+"""`AsyncJob`, for callers that block."""
+
+from collections.abc import Awaitable, Callable, Generator
+from typing import Any, Literal, TypeVar, overload
+
+from farhand.aio.client import AsyncClient
+from farhand.aio.job import AsyncJob, starting_point
+from farhand.blocking.portal import Portal
+from farhand.result import Result
+from farhand_protocol.events import Event
+from farhand_protocol.requests import Stream
+from farhand_protocol.status import JobStatus
+from farhand_protocol.units import Duration
+
+T = TypeVar("T")
+
+
+class Job:
+    """Get one from a `Client`. It holds no state of the job but its id."""
+
+    def __init__(self, portal: Portal, job: AsyncJob) -> None:
+        self.id = job.id
+        self._portal = portal
+        self._job = job
+
+    def __repr__(self) -> str:
+        return f"<Job {self.id}>"
+
+    def status(self) -> JobStatus:
+        return self._call(AsyncJob.status)
+
+    @overload
+    def wait(
+        self,
+        timeout: Duration | None = None,
+        *,
+        text: Literal[False] = False,
+        check: bool = False,
+        output: bool = True,
+    ) -> Result[bytes]: ...
+    @overload
+    def wait(
+        self,
+        timeout: Duration | None = None,
+        *,
+        text: Literal[True],
+        check: bool = False,
+        output: bool = True,
+    ) -> Result[str]: ...
+    def wait(
+        self,
+        timeout: Duration | None = None,
+        *,
+        text: bool = False,
+        check: bool = False,
+        output: bool = True,
+    ) -> Result[Any]:
+        """Wait for any final state. Never kills. With `output=False` no output is fetched."""
+        status, collector = self._call(lambda job: job._wait(timeout, output=output))
+        return collector.result(status, text=text, check=check)
+
+    def events(
+        self, *, since: str | None = None, follow: bool = False, attempt: int | None = None
+    ) -> Generator[Event]:
+        """The events after the cursor `since`, or from the start of `attempt`, or all of them."""
+        cursor = starting_point(since, attempt)
+        pages = self._portal.iterate(lambda client: self._on(client)._pages(cursor, follow))
+        return (event for page in pages for event in page.events)
+
+    def kill(self, grace: Duration | None = None) -> JobStatus:
+        """TERM, `grace`, then KILL. Returns when no process is left; an ended job is left as is."""
+        return self._call(lambda job: job.kill(grace))
+
+    def send_signal(self, signal: int | str) -> None:
+        """Signal the command's process group. Returns once the worker has done so."""
+        self._call(lambda job: job.send_signal(signal))
+
+    def break_pipe(self, stream: Stream = "stdout") -> None:
+        """Do what `| head` does when it has seen enough: close the stream and send SIGPIPE."""
+        self._call(lambda job: job.break_pipe(stream))
+
+    def remove(self) -> None:
+        """Delete an ended job and its output."""
+        self._call(AsyncJob.remove)
+
+    def _call(self, work: Callable[[AsyncJob], Awaitable[T]]) -> T:
+        return self._portal.call(lambda client: work(self._on(client)))
+
+    def _on(self, client: AsyncClient) -> AsyncJob:
+        if self._job._backend is not client._backend:  # This process is a fork.
+            self._job = AsyncJob(client._backend, self.id)
+        return self._job

@@ -1,0 +1,135 @@
+"""Runs an `AsyncClient` in a thread of its own, for callers that block."""
+
+import asyncio
+import os
+import threading
+import weakref
+from collections.abc import AsyncGenerator, Awaitable, Callable, Generator
+from contextlib import suppress
+from queue import SimpleQueue
+from typing import Any, TypeVar
+
+from farhand.aio.client import AsyncClient
+from farhand_protocol.errors import FarhandError
+
+T = TypeVar("T")
+
+_portals: "weakref.WeakSet[Portal]" = weakref.WeakSet()
+# A fork's child shares these sockets and their epoll with its parent. It may neither use them nor
+# let them be finalized, which would unregister the parent's.
+_inherited: list[object] = []
+
+
+class _Engine:
+    def __init__(self, client: AsyncClient) -> None:
+        self.client = client
+        self.pid = os.getpid()
+        self.loop = asyncio.new_event_loop()
+        self._stopping = asyncio.Event()
+        self.thread = threading.Thread(target=self._run, name="farhand", daemon=True)
+        self.thread.start()
+
+    def stop(self) -> None:
+        if self.pid == os.getpid():
+            self.loop.call_soon_threadsafe(self._stopping.set)
+            if threading.current_thread() is not self.thread:
+                self.thread.join()
+
+    def _run(self) -> None:
+        with asyncio.Runner(loop_factory=lambda: self.loop) as runner:
+            runner.run(self._serve())
+
+    async def _serve(self) -> None:
+        await self._stopping.wait()
+        await self.client.close()
+
+
+class Portal:
+    def __init__(self, url: str | None) -> None:
+        self._url = url if url is not None else os.environ.get("FARHAND_URL") or None
+        self._unused: AsyncClient | None = AsyncClient(self._url)  # A wrong URL shows at once.
+        self._engine: _Engine | None = None
+        self._lock = threading.Lock()
+        self._closed = False
+        _portals.add(self)
+
+    def call(self, work: Callable[[AsyncClient], Awaitable[T]]) -> T:
+        """An interrupt cancels the work, and waits for it to clean up unless another follows."""
+        done: SimpleQueue[asyncio.Task[T]] = SimpleQueue()
+        tasks: list[asyncio.Task[T]] = []
+
+        async def perform() -> T:
+            return await work(engine.client)
+
+        def begin() -> None:
+            tasks.append(engine.loop.create_task(perform()))
+            tasks[0].add_done_callback(done.put)
+
+        with self._lock:
+            engine = self._running_engine()
+            engine.loop.call_soon_threadsafe(begin)
+        try:
+            task = done.get()
+        except BaseException:
+            if not (tasks and tasks[0].done()):
+                engine.loop.call_soon_threadsafe(lambda: tasks[0].cancel())
+                done.get()
+            raise
+        if task.cancelled():
+            raise FarhandError("the client is closed")
+        return task.result()
+
+    def iterate(self, source: Callable[[AsyncClient], AsyncGenerator[T]]) -> Generator[T]:
+        opened: list[AsyncGenerator[T]] = []
+
+        def advance(client: AsyncClient) -> Awaitable[T | None]:
+            if not opened:
+                opened.append(source(client))
+            return anext(opened[0], None)
+
+        try:
+            while (item := self.call(advance)) is not None:
+                yield item
+        finally:
+            # Without waiting: the collector may run this in any thread, and at any moment.
+            if opened and (engine := self._engine):
+                with suppress(RuntimeError):
+                    engine.loop.call_soon_threadsafe(_close_soon, opened[0])
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+            engine, self._engine = self._engine, None
+        if engine:
+            self._finalizer()
+
+    def _running_engine(self) -> _Engine:
+        if self._closed:
+            raise FarhandError("the client is closed")
+        if self._engine is None:
+            client, self._unused = self._unused or AsyncClient(self._url), None
+            self._engine = _Engine(client)
+            self._finalizer = weakref.finalize(self, self._engine.stop)
+        return self._engine
+
+    def _start_afresh(self) -> None:
+        _inherited.append(self._engine)
+        self._engine, self._lock = None, threading.Lock()
+
+
+def _close_soon(generator: AsyncGenerator[Any]) -> None:
+    async def close() -> None:
+        with suppress(RuntimeError):  # It is still running, for a call that was abandoned.
+            await generator.aclose()
+
+    _closing.add(task := asyncio.create_task(close()))
+    task.add_done_callback(_closing.discard)
+
+
+def _after_fork() -> None:
+    for portal in _portals:
+        portal._start_afresh()
+
+
+_closing: set[asyncio.Task[None]] = set()
+os.register_at_fork(after_in_child=_after_fork)

@@ -1,0 +1,68 @@
+"""The `farhand` command. A verb imports what it needs only when it runs."""
+
+import logging
+import os
+import signal
+import sys
+from typing import NoReturn
+
+import click
+
+import farhand
+from farhand.cli import control, fleet, inspect, start
+from farhand.cli.exit_status import OWN_FAILURE, TIMED_OUT
+from farhand.cli.options import url_option
+from farhand.cli.screen import say
+
+_EXAMPLE = "Example: farhand run -- echo hello"
+
+
+@click.group(
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+    epilog=_EXAMPLE,
+)
+@click.version_option(farhand.__version__, message="farhand %(version)s")
+@url_option
+def cli() -> None:
+    """Run commands on any machine of a fleet as if they were local processes."""
+
+
+for verb in (*start.VERBS, *inspect.VERBS, *control.VERBS, *fleet.VERBS):
+    cli.add_command(verb)
+
+
+class _Warnings(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        say(record.getMessage())
+
+
+def main() -> NoReturn:
+    _open_standard_descriptors()
+    logging.getLogger("farhand").addHandler(_Warnings(logging.WARNING))
+    sys.exit(_run())
+
+
+def _run() -> int:
+    try:
+        return cli.main(prog_name="farhand", standalone_mode=False) or 0
+    except click.exceptions.NoArgsIsHelpError as error:
+        click.echo(error.format_message(), err=True)
+    except click.ClickException as error:
+        context = getattr(error, "ctx", None)
+        hint = f" (see `{context.command_path} --help`)" if context else ""
+        say(" ".join(error.format_message().split()) + hint)
+    except farhand.WaitTimeout as error:
+        say(str(error))
+        return TIMED_OUT
+    except farhand.FarhandError as error:
+        say(str(error))
+    except (click.Abort, KeyboardInterrupt):
+        return 128 + signal.SIGINT
+    return OWN_FAILURE
+
+
+def _open_standard_descriptors() -> None:
+    """With one of them closed, a socket would take its number and get a job's output."""
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
+        pass
+    os.close(descriptor)

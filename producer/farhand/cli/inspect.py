@@ -1,0 +1,124 @@
+"""The verbs that look at jobs and change nothing."""
+
+import os
+
+import click
+
+import farhand
+from farhand import State
+from farhand.cli.exit_status import exit_status, explain
+from farhand.cli.options import connect, job_argument, json_option, pairs_option, verb
+from farhand.cli.screen import (
+    STDOUT,
+    emit,
+    emit_fields,
+    emit_json,
+    emit_table,
+    say,
+    show_age,
+    show_command,
+    show_pairs,
+)
+
+_ROWS_ON_A_TERMINAL = 100
+
+
+@verb("farhand wait --timeout 1h $id")
+@job_argument("references", nargs=-1, required=True)
+@click.option("--any", "first_only", is_flag=True, help="Return when one has ended.")
+@click.option("--timeout", metavar="D", help="Give up after this long, with status 124.")
+@json_option
+def wait(references: tuple[str, ...], first_only: bool, timeout: str | None, as_json: bool) -> int:
+    """Wait for jobs to end, and exit with the highest of their statuses. Never kills."""
+    fleet = connect()
+    ended = []
+    for result in fleet.as_completed(map(fleet.job, references), timeout, output=False):
+        ended.append(result.status)
+        if explanation := explain(result.status):
+            say(explanation)
+        if first_only:
+            if not as_json:
+                emit(result.id + "\n")
+            break
+    if as_json:
+        emit_json([status.to_dict() for status in ended])
+    return max(map(exit_status, ended))
+
+
+@verb("farhand logs -f --tail 20 $id")
+@job_argument()
+@click.option("-f", "--follow", is_flag=True, help="Go on until the job ends.")
+@click.option("--tail", type=click.IntRange(0), metavar="N", help="Start N lines before the end.")
+@click.option("--attempt", type=click.IntRange(1), metavar="N", help="Default: the latest.")
+def logs(reference: str, follow: bool, tail: int | None, attempt: int | None) -> None:
+    """Print a job's stdout to stdout, and its stderr to stderr."""
+    from farhand.cli.logs import print_logs
+
+    print_logs(connect().job(reference), follow=follow, tail=tail, attempt=attempt)
+
+
+@verb("farhand events -f $id | jq .type")
+@job_argument()
+@click.option("-f", "--follow", is_flag=True, help="Go on until the job ends.")
+@click.option("--since", metavar="CURSOR", help="Start after the event that has this cursor.")
+@click.option("--json", is_flag=True, expose_value=False, help="Events are always JSON.")
+def events(reference: str, follow: bool, since: str | None) -> None:
+    """Print a job's events, one JSON object a line."""
+    for event in connect().job(reference).events(since=since, follow=follow):
+        emit_json(event.to_dict())
+
+
+@verb("farhand ps -a --tag team=web")
+@click.option("-a", "--all", "everything", is_flag=True, help="Ended jobs too.")
+@click.option(
+    "--state",
+    "states",
+    type=click.Choice([state.value for state in State]),
+    metavar="STATE",
+    multiple=True,
+    help="Only jobs in this state.",
+)
+@pairs_option("--tag", "tags", help="Only jobs with this tag.")
+@click.option("-n", "--limit", type=click.IntRange(1), metavar="N", help="Only the newest N.")
+@json_option
+def ps(
+    everything: bool,
+    states: tuple[str, ...],
+    tags: dict[str, str],
+    limit: int | None,
+    as_json: bool,
+) -> None:
+    """List the jobs that have not ended, newest first."""
+    wanted = states or [state for state in State if everything or not state.final]
+    screenful = limit is None and not as_json and os.isatty(STDOUT)
+    jobs = connect().jobs(
+        states=wanted, tags=tags, limit=_ROWS_ON_A_TERMINAL + 1 if screenful else limit
+    )
+    if as_json:
+        return emit_json([job.to_dict() for job in jobs])
+    shown = jobs[:_ROWS_ON_A_TERMINAL] if screenful else jobs
+    emit_table(("ID", "NAME", "STATE", "EXIT", "AGE", "WORKER", "COMMAND"), map(_row, shown))
+    if len(shown) < len(jobs):
+        say(f"these are the newest {len(shown)}; -n shows more")
+    return None
+
+
+def _row(job: "farhand.JobStatus") -> tuple[object, ...]:
+    ending, age = job.signal or job.exit_code, show_age(job.submitted_at)
+    return job.id, job.name, job.state, ending, age, job.worker, show_command(job.command)
+
+
+@verb("farhand show $id --json")
+@job_argument()
+@json_option
+def show(reference: str, as_json: bool) -> None:
+    """Print everything about a job but its output and variables."""
+    job = connect().job(reference).status()
+    if as_json:
+        emit_json(job.to_dict())
+    else:
+        readable = {"command": show_command(job.command), "tags": show_pairs(job.tags)}
+        emit_fields(job.to_dict() | readable)
+
+
+VERBS = (wait, logs, events, ps, show)

@@ -1,0 +1,63 @@
+"""The options of the verbs that start a job."""
+
+import os
+from collections.abc import Iterable
+
+import click
+
+from farhand.cli.options import F, pairs_option
+
+# Options end at the first word of the command.
+COMMAND_SETTINGS = {"allow_interspersed_args": False}
+
+
+def _parse_variables(
+    context: click.Context, parameter: click.Parameter, given: Iterable[str]
+) -> dict[str, str]:
+    variables = {}
+    for assignment in given:
+        name, equals, value = assignment.partition("=")
+        if not equals and name not in os.environ:
+            # Not quoted unless it looks like a name: it may be a secret that lost its `K=`.
+            shown = name if name.isidentifier() and name.isupper() else "the variable"
+            raise click.BadParameter(f"{shown} is not set here, so it cannot be forwarded")
+        variables[name] = value if equals else os.environ[name]
+    return variables
+
+
+_OPTIONS = [
+    click.option("-c", "shell", metavar="TEXT", help="Run shell text (bash, else sh)."),
+    click.option(
+        "-e",
+        "--env",
+        metavar="K=V",
+        multiple=True,
+        callback=_parse_variables,
+        help="Set a variable. A bare K forwards the caller's value.",
+    ),
+    click.option("--cwd", metavar="DIR", help="The directory to run in, on the worker."),
+    click.option("-q", "--queue", metavar="QUEUE", help="The queue. Default: default."),
+    click.option("--name", metavar="NAME", help="A name to find the job by."),
+    pairs_option("--tag", "tags", help="A tag to list or kill the job by."),
+    click.option(
+        "--idempotency-key", metavar="KEY", help="Use the job that has this key, if there is one."
+    ),
+    click.option("--timeout", metavar="D", help="End the job after this long: 90, 1.5s, 1h30m."),
+    click.option("--idle-timeout", metavar="D", help="End the job after this long without output."),
+    click.option("--grace", metavar="D", help="The time from TERM to KILL. Default: 5s."),
+    click.option("--front", is_flag=True, help="Go to the front of the queue."),
+    click.option("--max-output", metavar="SIZE", help="How much output is kept. Default: 16M."),
+    click.argument("argv", metavar="[--] CMD [ARG]...", nargs=-1, type=click.UNPROCESSED),
+]
+
+
+def job_options(function: F) -> F:
+    for option in reversed(_OPTIONS):
+        function = option(function)
+    return function
+
+
+def choose_command(shell: str | None, argv: tuple[str, ...]) -> str | list[str]:
+    if shell is not None and argv:
+        raise click.UsageError("give either -c TEXT or a command, not both")
+    return list(argv) if shell is None else shell

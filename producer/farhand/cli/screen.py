@@ -1,0 +1,120 @@
+"""Writing to the caller's stdout and stderr. Text from jobs is shown as text."""
+
+import json
+import os
+import select
+import shlex
+import signal
+import sys
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from datetime import UTC, datetime
+
+import click
+
+STDOUT, STDERR = 1, 2
+DESCRIPTORS = {"stdout": STDOUT, "stderr": STDERR}
+
+_COLOURS = {
+    **dict.fromkeys(["succeeded", "idle"], "green"),
+    **dict.fromkeys(["running", "busy"], "cyan"),
+    **dict.fromkeys(["failed", "timed_out", "lost", "unreachable"], "red"),
+    **dict.fromkeys(["killed", "paused", "draining", "suspended"], "yellow"),
+}
+
+
+def write_all(descriptor: int, data: bytes) -> None:
+    view = memoryview(data)
+    while view:
+        try:
+            view = view[os.write(descriptor, view) :]
+        except BlockingIOError:  # Whoever shares the descriptor has made it non-blocking.
+            select.select([], [descriptor], [])
+
+
+def emit(data: str | bytes, descriptor: int = STDOUT) -> None:
+    """Write a verb's data, and end as `cat` would if that fails."""
+    try:
+        write_all(descriptor, _encode(data))
+    except BrokenPipeError:
+        sys.exit(128 + signal.SIGPIPE)
+    except OSError as error:
+        raise click.ClickException(f"cannot write the output: {error.strerror}") from None
+
+
+def emit_json(value: object) -> None:
+    emit(json.dumps(value) + "\n")
+
+
+def notice(message: str) -> bytes:
+    return _encode(f"farhand: {printable(message)}\n")
+
+
+def say(message: str) -> None:
+    with suppress(OSError):
+        write_all(STDERR, notice(message))
+
+
+def printable(text: str) -> str:
+    return text if text.isprintable() else "".join(map(_escape, text))
+
+
+def _escape(character: str) -> str:
+    if "\udc80" <= character <= "\udcff":
+        return f"\\x{ord(character) - 0xDC00:02x}"
+    return character if character.isprintable() else ascii(character)[1:-1]
+
+
+def _encode(data: str | bytes) -> bytes:
+    if isinstance(data, bytes):
+        return data
+    return data.encode(sys.getfilesystemencoding(), "backslashreplace")
+
+
+def show_command(command: Sequence[str]) -> str:
+    match command:
+        case ["sh", "-c", text]:
+            return text
+    return shlex.join(command)
+
+
+def show_pairs(pairs: dict[str, str]) -> str:
+    return ",".join(f"{key}={value}" for key, value in pairs.items())
+
+
+def show_age(moment: datetime) -> str:
+    seconds = max((datetime.now(UTC) - moment).total_seconds(), 0)
+    for unit, length in (("d", 86400), ("h", 3600), ("m", 60)):
+        if seconds >= 2 * length:
+            return f"{seconds // length:.0f}{unit}"
+    return f"{seconds:.0f}s"
+
+
+def emit_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """On a terminal the STATE column is coloured, and lines are cut to its width."""
+    table = [
+        header,
+        *([printable("-" if cell in (None, "") else str(cell)) for cell in row] for row in rows),
+    ]
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    on_terminal = os.isatty(STDOUT)
+    room = (os.get_terminal_size(STDOUT).columns if on_terminal else 0) or sys.maxsize
+    room = max(room - sum(widths[:-1]) - 2 * len(widths[:-1]), 20)
+    coloured = on_terminal and not os.environ.get("NO_COLOR")
+    lines = []
+    for *cells, last in table:
+        padded = [
+            click.style(cell.ljust(width), fg=_COLOURS[cell])
+            if coloured and title == "STATE" and cell in _COLOURS
+            else cell.ljust(width)
+            for title, cell, width in zip(header, cells, widths, strict=False)
+        ]
+        lines.append("  ".join([*padded, last if len(last) <= room else last[: room - 3] + "..."]))
+    emit("\n".join(lines) + "\n")
+
+
+def emit_fields(fields: dict[str, object]) -> None:
+    width = max(map(len, fields))
+    for name, value in fields.items():
+        if value not in (None, ""):
+            emit(f"{name:{width}}  {printable(str(value))}\n")

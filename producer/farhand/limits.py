@@ -1,0 +1,25 @@
+"""A client's limits, which variables of the environment can change."""
+
+import os
+from typing import NamedTuple
+
+from farhand_protocol.units import KIB, parse_duration, parse_size
+
+SMALLEST_WINDOW = 64 * KIB
+
+
+class Limits(NamedTuple):
+    spec: int
+    unread: int
+    hold_timeout: float
+
+    @classmethod
+    def from_environment(cls) -> "Limits":
+        def setting(name: str, default: str) -> tuple[str, str]:
+            return os.environ.get(name) or default, name
+
+        return cls(
+            spec=parse_size(*setting("FARHAND_MAX_SPEC", "1M")),
+            unread=max(parse_size(*setting("FARHAND_MAX_UNREAD", "8M")), SMALLEST_WINDOW),
+            hold_timeout=parse_duration(*setting("FARHAND_HOLD_TIMEOUT", "30s")),
+        )

@@ -1,0 +1,1 @@
+"""The private Redis and worker that serve a client without a URL."""

@@ -1,0 +1,128 @@
+"""Starts, finds and stops the local cluster."""
+
+import asyncio
+import os
+import re
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+from farhand.local.home import Home
+from farhand.local.server import find_server
+from farhand_protocol import __version__
+from farhand_protocol.errors import FarhandError, RedisUnavailable
+from farhand_protocol.units import MIB
+
+# Loading a large append-only file, or ending jobs with a long grace, takes a while.
+_PATIENCE = 120.0
+_RETIRE_PATIENCE = 5.0
+_LOOK_EVERY = 0.01
+_LARGEST_LOG = 5 * MIB
+
+
+async def ensure_running(home: Home) -> None:
+    home.prepare()
+    if not home.is_open() or _is_outdated(home):
+        await asyncio.to_thread(start, home)
+
+
+def start(home: Home) -> None:
+    """Return when the cluster takes work. Of simultaneous callers, one gets the lock."""
+    home.prepare()
+    if home.is_open() and _is_outdated(home):
+        _ask_to_retire(home)
+    spawned = False
+    deadline = time.monotonic() + _PATIENCE
+    while not home.is_open():
+        if (lock := home.try_lock()) is not None:
+            try:
+                if spawned:
+                    raise _failure(home, "failed to start")
+                _spawn_supervisor(home, lock)
+                spawned = True
+            finally:
+                os.close(lock)
+        if time.monotonic() > deadline:
+            raise _failure(home, "does not answer")
+        time.sleep(_LOOK_EVERY)
+
+
+def stop(home: Home) -> bool:
+    """End its running jobs and return when it has gone. Return whether it was running."""
+    if not home.is_locked():
+        return False
+    # A supervisor that is just starting has not yet written down its pid.
+    _wait_until(
+        lambda: (
+            _signal(home, "pid", signal.SIGTERM)
+            or _signal(home, "server_pid", signal.SIGTERM)
+            or not home.is_locked()
+        ),
+        _PATIENCE,
+    )
+    old_pid = home.read_facts().get("pid")
+    if not _wait_until(
+        lambda: not home.is_locked() or home.read_facts().get("pid") != old_pid, _PATIENCE
+    ):
+        raise _failure(home, "does not stop")
+    return True
+
+
+def _spawn_supervisor(home: Home, lock: int) -> None:
+    server = find_server()
+    with suppress(OSError):
+        if home.log.stat().st_size > _LARGEST_LOG:
+            home.log.replace(home.log.with_suffix(".old"))
+    env = {k: v for k, v in os.environ.items() if k not in ("FARHAND_URL", "FARHAND_JOB_ID")}
+    with home.log.open("ab") as log:
+        subprocess.run(
+            [sys.executable, "-m", "farhand.local.supervisor", home.root, server, str(lock)],
+            env=env,
+            cwd=home.folder,
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            pass_fds=[lock],
+            start_new_session=True,
+        )
+
+
+def _is_outdated(home: Home) -> bool:
+    def numbers(version: str) -> list[int]:
+        return [int(part) for part in re.findall(r"\d+", version)]
+
+    return numbers(home.read_facts().get("version", __version__)) < numbers(__version__)
+
+
+def _ask_to_retire(home: Home) -> None:
+    """It leaves if it is idle. Otherwise it counts a refusal, and serves on."""
+    before = home.read_facts()
+    if _signal(home, "pid", signal.SIGUSR1):
+        _wait_until(lambda: home.read_facts() != before or not home.is_open(), _RETIRE_PATIENCE)
+
+
+def _signal(home: Home, which: str, number: int) -> bool:
+    import psutil
+
+    with suppress(psutil.Error, KeyError, OSError):
+        process = psutil.Process(home.read_facts()[which])
+        # The pid may be from before a reboot. Ours hold the lock and work in the folder.
+        holds_lock = any(file.path.endswith("cluster.lock") for file in process.open_files())
+        if holds_lock and os.path.samefile(process.cwd(), home.folder):
+            process.send_signal(number)
+            return True
+    return False
+
+
+def _wait_until(condition: Callable[[], bool], seconds: float) -> bool:
+    deadline = time.monotonic() + seconds
+    while not (met := condition()) and time.monotonic() < deadline:
+        time.sleep(_LOOK_EVERY)
+    return met
+
+
+def _failure(home: Home, what: str) -> FarhandError:
+    return RedisUnavailable(f"the local cluster {what}: {home.last_log_line()} (see {home.log})")

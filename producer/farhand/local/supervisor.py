@@ -1,0 +1,166 @@
+"""Keeps the local cluster's server and worker running until they are idle or told to stop.
+
+Arguments: the home, the server's program, and a descriptor that holds the home's lock.
+"""
+
+import asyncio
+import ctypes
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from farhand.local.home import Home, socket_url
+from farhand.local.server import server_command
+from farhand_protocol import __version__
+from farhand_protocol.address import Address
+from farhand_protocol.errors import FarhandError, RedisUnavailable
+from farhand_protocol.store.producer import ProducerStore
+from farhand_protocol.units import parse_duration
+
+_WORKER_NAME = "local"
+_PR_SET_PDEATHSIG = 1
+
+
+class Supervisor:
+    def __init__(self, home: Home, server_program: str, lock: int) -> None:
+        self._home = home
+        self._server_program = server_program
+        self._lock = lock
+        self._idle_after = parse_duration(
+            os.environ.get("FARHAND_LOCAL_IDLE") or "10m", "FARHAND_LOCAL_IDLE"
+        )
+        self._store = ProducerStore(Address(socket_url(home.server_socket)))
+        self._children: dict[str, subprocess.Popen[bytes]] = {}
+        self._facts: dict[str, Any] = {"worker_pid": home.read_facts().get("worker_pid")}
+        self._signals: set[int] = set()
+        self._wake = asyncio.Event()
+
+    async def serve(self) -> None:
+        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGCHLD):
+            asyncio.get_running_loop().add_signal_handler(number, self._note_signal, number)
+        self._home.door.unlink(missing_ok=True)
+        self._record(pid=os.getpid(), version=__version__, refusals=0)
+        try:
+            await self._start_what_is_missing()
+            self._open_door()
+            await self._watch()
+        finally:
+            self._home.door.unlink(missing_ok=True)
+            for name in ("worker", "server"):
+                if child := self._children.get(name):
+                    child.terminate()
+                    child.wait()
+
+    async def _watch(self) -> None:
+        last_count, idle_since = -1, time.monotonic()
+        # A cleaner of /tmp, or `rm -r`, may take the socket; nobody could ever reach us again.
+        while not self._signals & {signal.SIGTERM, signal.SIGINT} and self._home.door.is_symlink():
+            await self._start_what_is_missing()
+            with suppress(RedisUnavailable):
+                count, busy = await self._store.activity()
+                if busy or count != last_count or len(await self._store.workers()) > 1:
+                    last_count, idle_since = count, time.monotonic()
+                asked = signal.SIGUSR1 in self._signals
+                self._signals.discard(signal.SIGUSR1)
+                due = (asked and not busy) or time.monotonic() - idle_since >= self._idle_after
+                if due and await self._close_door_if_idle(count):
+                    return
+                if asked:
+                    self._record(refusals=self._facts["refusals"] + 1)
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._wake.wait(), min(self._idle_after / 4, 2))
+            self._wake.clear()
+
+    async def _close_door_if_idle(self, count: int) -> bool:
+        """With the door shut and everyone put out, no job can slip in behind the last look."""
+        self._home.door.unlink()
+        idle = False
+        try:
+            await self._store.disconnect_others()
+            idle = await self._store.activity() == (count, False)
+        finally:
+            if not idle:
+                self._open_door()
+        return idle
+
+    def _open_door(self) -> None:
+        self._home.door.symlink_to(self._home.server_socket.name)
+
+    async def _start_what_is_missing(self) -> None:
+        if not self._is_running("server"):
+            command = server_command(self._server_program, self._home.server_socket)
+            await self._start("server", command, signal.SIGTERM, self._server_answers)
+        if not self._is_running("worker"):
+            for worker_id in await self._own_workers():
+                await self._store.bury_worker(worker_id)
+            await self._start("worker", self._worker_command(), signal.SIGKILL, self._own_workers)
+
+    def _worker_command(self) -> list[str]:
+        return [
+            *(sys.executable, "-m", "farhand", "worker", "--name", _WORKER_NAME),
+            *("--url", socket_url(self._home.server_socket), "--drain-timeout", "0"),
+            *("--slots", os.environ.get("FARHAND_LOCAL_SLOTS") or "32"),
+            *("--workdir", str(self._home.root)),
+        ]
+
+    async def _start(
+        self,
+        name: str,
+        command: list[str],
+        if_we_die: int,
+        is_ready: Callable[[], Awaitable[object]],
+    ) -> None:
+        # The server holds the lock too, so that no second one ever opens the same file.
+        self._children[name] = subprocess.Popen(
+            command, pass_fds=[self._lock], preexec_fn=lambda: _follow_parent(if_we_die)
+        )
+        self._record(**{f"{name}_pid": self._children[name].pid})
+        while self._is_running(name):
+            with suppress(RedisUnavailable):
+                if await is_ready():
+                    return
+            await asyncio.sleep(0.01)
+        raise SystemExit(1)  # It has said why, and that should stay the log's last line.
+
+    async def _server_answers(self) -> bool:
+        return bool(await self._store.activity())
+
+    async def _own_workers(self) -> list[str]:
+        ours = _WORKER_NAME, self._facts["worker_pid"]
+        return [each.id for each in await self._store.workers() if (each.name, each.pid) == ours]
+
+    def _is_running(self, name: str) -> bool:
+        return name in self._children and self._children[name].poll() is None
+
+    def _record(self, **facts: object) -> None:
+        self._facts |= facts
+        self._home.write_facts(self._facts)
+
+    def _note_signal(self, number: int) -> None:
+        self._signals.add(number)
+        self._wake.set()
+
+
+def _follow_parent(number: int) -> None:
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(number))
+
+
+def main() -> None:
+    if os.fork():  # The client that started us must not be left with a child to reap.
+        os._exit(0)
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
+    try:
+        asyncio.run(Supervisor(Home(Path(sys.argv[1])), sys.argv[2], int(sys.argv[3])).serve())
+    except FarhandError as error:
+        sys.exit(str(error))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,145 @@
+"""A command and its options, checked and turned into a submission. No I/O with Redis."""
+
+import hashlib
+import json
+import os
+import shlex
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple, TypedDict
+
+import msgspec
+
+from farhand_protocol.environment import own_environment, own_umask
+from farhand_protocol.errors import InvalidInput
+from farhand_protocol.names import check_identifier, check_pairs, check_text, new_id
+from farhand_protocol.payload import encode_spec
+from farhand_protocol.spec import (
+    DEFAULT_GRACE,
+    DEFAULT_MAX_OUTPUT,
+    Inherited,
+    Spec,
+    Word,
+    from_word,
+)
+from farhand_protocol.submission import Record, Submission
+from farhand_protocol.units import Duration, Size, parse_duration, parse_size
+
+Command = str | Sequence[Word]
+
+
+class JobOptions(TypedDict, total=False):
+    """The keywords of `run`, `submit`, `stream` and `map`. None means the default."""
+
+    env: Mapping[str, Word] | None
+    cwd: Word | None
+    queue: str | None
+    name: str | None
+    tags: Mapping[str, str] | None
+    idempotency_key: str | None
+    timeout: Duration | None
+    idle_timeout: Duration | None
+    grace: Duration | None
+    front: bool
+    max_output: Size | None
+    merge_stderr: bool
+
+
+class Caller(NamedTuple):
+    """What a job inherits on the local cluster."""
+
+    cwd: str
+    inherited: Inherited
+
+    @classmethod
+    def capture(cls, home: str) -> "Caller":
+        # With FARHAND_HOME, a client inside the job finds this same cluster.
+        env = own_environment() | {"FARHAND_HOME": from_word(home, "FARHAND_HOME")}
+        return cls(from_word(_current_directory(), "the directory"), Inherited(env, own_umask()))
+
+
+def _current_directory() -> str:
+    """By the name that the shell gave it, which may pass through a link."""
+    try:
+        named = os.environ.get("PWD", "")
+        current = os.getcwd()
+    except FileNotFoundError:
+        raise InvalidInput("the current directory has been deleted") from None
+    return named if os.path.isabs(named) and os.path.realpath(named) == current else current
+
+
+def build_submission(
+    command: Command, options: JobOptions, caller: Caller | None, spec_limit: int
+) -> Submission:
+    if unknown := options.keys() - JobOptions.__optional_keys__:
+        raise TypeError(f"unknown job option {min(unknown)!r}")
+    spec = _build_spec(command, options, caller)
+    data = encode_spec(spec, spec_limit)
+    queue, name, tags = options.get("queue"), options.get("name"), options.get("tags")
+    record = Record(
+        queue="default" if queue is None else check_identifier(queue, "queue"),
+        command=json.dumps(spec.command),
+        name=None if name is None else check_text(name, "the name"),
+        tags=json.dumps(check_pairs(tags, "tag")) if tags else None,
+    )
+    if (key := options.get("idempotency_key")) is not None:
+        record = msgspec.structs.replace(
+            record,
+            idempotency_key=check_text(key, "the idempotency key"),
+            fingerprint=_fingerprint(spec, record),
+        )
+    description = (spec.shell or shlex.join(spec.command))[:200].encode(errors="replace").decode()
+    return Submission(new_id(), data, description, record, bool(options.get("front")))
+
+
+def _build_spec(command: Command, options: JobOptions, caller: Caller | None) -> Spec:
+    argv, shell = _split(command)
+    cwd = None if (given := options.get("cwd")) is None else from_word(given, "the directory")
+    if cwd == "":
+        raise InvalidInput("the directory is empty")
+    if caller:
+        cwd = os.path.join(caller.cwd, cwd) if cwd else caller.cwd
+    grace, max_output = options.get("grace"), options.get("max_output")
+    return Spec(
+        argv=argv,
+        shell=shell,
+        env=_variables(options.get("env") or {}),
+        cwd=cwd,
+        inherited=caller.inherited if caller else None,
+        timeout=_limit(options.get("timeout"), "timeout"),
+        idle_timeout=_limit(options.get("idle_timeout"), "idle timeout"),
+        grace=DEFAULT_GRACE if grace is None else parse_duration(grace, "grace", zero=True),
+        max_output=(
+            DEFAULT_MAX_OUTPUT if max_output is None else parse_size(max_output, "max output")
+        ),
+        merge_stderr=bool(options.get("merge_stderr")),
+    )
+
+
+def _split(command: Command) -> tuple[list[str] | None, str | None]:
+    if isinstance(command, str):
+        return None, from_word(command, "the shell text")
+    if isinstance(command, bytes | Mapping | set) or not isinstance(command, Iterable):
+        raise InvalidInput(
+            f"a command is shell text or a list of arguments, not {type(command).__name__}"
+        )
+    return [from_word(word, f"argument {index}") for index, word in enumerate(command)], None
+
+
+def _variables(env: Mapping[str, Word]) -> dict[str, str]:
+    if not isinstance(env, Mapping):
+        raise InvalidInput(f"env must be a mapping, not {type(env).__name__}")
+    return {
+        from_word(name, "a variable's name"): from_word(value, f"variable {name!r:.60}")
+        for name, value in env.items()
+    }
+
+
+def _limit(value: Duration | None, what: str) -> float | None:
+    return None if value is None else parse_duration(value, what)
+
+
+def _fingerprint(spec: Spec, record: Record) -> str:
+    # Without what differs from one shell to the next although the user asked for the same job.
+    asked = msgspec.structs.replace(spec, inherited=None, merge_stderr=False)
+    text = json.dumps(msgspec.to_builtins((asked, record)), sort_keys=True)
+    return hashlib.sha256(text.encode()).hexdigest()

@@ -1,0 +1,75 @@
+"""What an ended job came to."""
+
+from dataclasses import dataclass, field
+from typing import Any, AnyStr, Generic
+
+from farhand_protocol.errors import FarhandError
+from farhand_protocol.events import Event, Output
+from farhand_protocol.states import State
+from farhand_protocol.status import JobStatus
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result(Generic[AnyStr]):
+    """The outcome and output of a job's last attempt. `truncated`: some output is not here."""
+
+    id: str
+    state: State
+    reason: str | None
+    returncode: int | None
+    stdout: AnyStr
+    stderr: AnyStr
+    truncated: bool
+    status: JobStatus = field(repr=False)
+
+
+class JobFailed(FarhandError):
+    """Raised under `check=True` for a job that did not succeed."""
+
+    def __init__(self, result: Result[Any]) -> None:
+        super().__init__(result)  # So that it survives pickling.
+        self.result = result
+
+    def __str__(self) -> str:
+        status = self.result.status
+        code = status.exit_code and f"exit code {status.exit_code}"
+        cause = status.message or status.signal or code or status.reason
+        return f"job {status.id} {status.state}: {cause}"
+
+
+class Collector:
+    """Gathers the output of the latest attempt that it is shown."""
+
+    def __init__(self) -> None:
+        self._begin(attempt=0)
+
+    def _begin(self, attempt: int) -> None:
+        self._attempt = attempt
+        self._chunks: dict[str, list[bytes]] = {"stdout": [], "stderr": []}
+
+    def add(self, events: list[Event]) -> None:
+        for event in events:
+            if event.attempt != self._attempt:
+                self._begin(event.attempt)
+            if isinstance(event, Output):
+                self._chunks[event.stream].append(event.data)
+
+    def result(self, status: JobStatus, *, text: bool, check: bool) -> Result[Any]:
+        stdout, stderr = (b"".join(self._chunks[stream]) for stream in ("stdout", "stderr"))
+        result: Result[Any] = Result(
+            id=status.id,
+            state=status.state,
+            reason=status.reason,
+            returncode=status.returncode,
+            stdout=_present(stdout, text),
+            stderr=_present(stderr, text),
+            truncated=len(stdout) + len(stderr) < status.output_bytes,
+            status=status,
+        )
+        if check and status.state != State.SUCCEEDED:
+            raise JobFailed(result)
+        return result
+
+
+def _present(output: bytes, text: bool) -> Any:
+    return output.decode(errors="replace") if text else output
