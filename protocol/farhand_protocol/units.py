@@ -19,7 +19,7 @@ LARGEST = _BYTES_PER["t"]
 
 _NUMBER = r"(?:[0-9]{1,20}(?:\.[0-9]{0,20})?|\.[0-9]{1,20})"
 _DURATION_PART = re.compile(rf"({_NUMBER})(ms|s|m|h|d)")
-_SIZE = re.compile(rf"({_NUMBER}) ?(?:([kmgt])i?)?b?", re.IGNORECASE)
+_SIZE = re.compile(rf"({_NUMBER}) ?(?:([kmgt])i?)?b?", re.IGNORECASE | re.ASCII)
 
 
 def parse_duration(value: Duration, what: str, *, zero: bool = False) -> float:

@@ -72,7 +72,7 @@ class Keeper:
 
     def signal(self, number: int, on_answer: Callable[[bool], None]) -> None:
         self._signals.append(on_answer)
-        self._write(pack(("signal", number)))
+        self._write(pack(("signal", int(number))))
 
     def stop(self, grace: float) -> None:
         self._write(pack(("stop", grace)))

@@ -1,0 +1,89 @@
+"""A fleet for one test or one module."""
+
+import itertools
+import subprocess
+import sys
+from contextlib import ExitStack
+from pathlib import Path
+
+from farhand import Client
+from tests.support.proxy import Proxy
+from tests.support.servers import FARHAND, Server, Worker, clean_environment
+
+DURABLE = ("--appendonly", "yes", "--appendfsync", "always")
+
+
+def child(name, *arguments):
+    return [sys.executable, str(Path(__file__).parents[1] / "children" / f"{name}.py"), *arguments]
+
+
+def gate(path):
+    """Shell text that waits until the test creates `path`."""
+    return f"until [ -e {path} ]; do sleep 0.02; done"
+
+
+class Cli:
+    """Runs the real command."""
+
+    def __init__(self, stack, **env):
+        self._stack = stack
+        self.env = clean_environment(**env)
+
+    def __call__(self, *arguments, env=None, **keywords):
+        return self._finish([*FARHAND, *arguments], env, keywords)
+
+    def shell(self, text, env=None, **keywords):
+        path = f"{Path(FARHAND[0]).parent}:{self.env['PATH']}"
+        return self._finish(["bash", "-c", text], {"PATH": path} | (env or {}), keywords)
+
+    def start(self, *arguments, env=None, **keywords):
+        process = subprocess.Popen([*FARHAND, *arguments], **self._defaults(env) | keywords)
+        self._stack.enter_context(process)
+        self._stack.callback(process.kill)
+        return process
+
+    def _finish(self, command, env, keywords):
+        return subprocess.run(command, **self._defaults(env) | {"timeout": 90} | keywords)
+
+    def _defaults(self, env):
+        return {
+            "env": self.env | (env or {}),
+            "stdin": subprocess.DEVNULL,
+            "stdout": subprocess.PIPE,
+            "stderr": subprocess.PIPE,
+        }
+
+
+class Cluster(ExitStack):
+    def __init__(self, folder, *server_options, password=None):
+        super().__init__()
+        self.folder = folder
+        self._numbers = itertools.count(1)
+        self.server = Server(folder / "redis", *server_options, password=password)
+        self.callback(self.server.kill)
+        self.url = self.server.url
+        self.fleet = self.client()
+        self.cli = Cli(self, FARHAND_URL=self.url)
+
+    @property
+    def redis(self):
+        return self.server.redis
+
+    def client(self, url=None):
+        return self.enter_context(Client(url or self.url))
+
+    def proxy(self):
+        proxy = Proxy(self.server)
+        self.callback(proxy.close)
+        return proxy
+
+    def worker(self, *options, url=None, ready=True, **keywords):
+        name = f"w{next(self._numbers)}"
+        options = ("--name", name, "--slots", "4", *options)
+        worker = Worker(url or self.url, self.folder / name, *options, **keywords)
+        self.callback(lambda: print(worker.log[-5000:]))
+        self.callback(worker.kill)
+        return worker.wait_for_log("is ready") if ready else worker
+
+    def keys(self):
+        return sorted(key.decode() for key in self.redis.scan_iter(count=1000))

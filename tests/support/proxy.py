@@ -1,0 +1,106 @@
+"""A loopback TCP proxy that fails in the ways that networks do."""
+
+import socket
+import threading
+from contextlib import suppress
+
+from farhand_protocol.scripts import script
+
+
+class Proxy:
+    def __init__(self, server):
+        self._server = server
+        self._listener = socket.create_server(("127.0.0.1", 0))
+        self.port = self._listener.getsockname()[1]
+        self.url = server.url.replace(f":{server.port}", f":{self.port}")
+        self._lock = threading.Lock()
+        self._pairs = set()
+        self._refusing = self._stalling = False
+        self._trap = None
+        self.dropped = threading.Event()
+        threading.Thread(target=self._accept, daemon=True).start()
+
+    def cut(self):
+        """Close every connection, and every new one."""
+        self._refusing = True
+        for pair in tuple(self._pairs):
+            pair.close()
+
+    def stall(self, new_ones_too=False):
+        """Forward nothing more on the open connections, but leave them open."""
+        self._stalling = new_ones_too
+        for pair in tuple(self._pairs):
+            pair.stalled = True
+
+    def heal(self):
+        self._refusing = self._stalling = False
+
+    def drop_reply_to(self, name, containing=b""):
+        """Let the script run, then close its connection in place of a reply that holds this."""
+        lua = script(name)
+        self.dropped.clear()
+        self._trap = (lua.sha.encode(), lua.source.encode()[-300:]), containing
+
+    def close(self):
+        self.cut()
+        with suppress(OSError):
+            self._listener.shutdown(socket.SHUT_RDWR)
+        self._listener.close()
+
+    def _accept(self):
+        with suppress(OSError):
+            while True:
+                client, _ = self._listener.accept()
+                try:
+                    pair = _Pair(client, socket.create_connection(("127.0.0.1", self._server.port)))
+                except OSError:
+                    client.close()
+                    continue
+                self._pairs.add(pair)
+                pair.stalled = self._stalling
+                if self._refusing:
+                    pair.close()
+                for outbound in (True, False):
+                    threading.Thread(target=self._pump, args=(pair, outbound), daemon=True).start()
+
+    def _pump(self, pair, outbound):
+        source, target = (pair.client, pair.server) if outbound else (pair.server, pair.client)
+        with suppress(OSError):
+            while data := source.recv(1 << 18):
+                if pair.stalled:
+                    continue
+                if outbound:
+                    pair.unanswered += data
+                elif self._springs_trap(pair.unanswered, data):
+                    break
+                else:
+                    pair.unanswered = b""
+                target.sendall(data)
+        pair.close()
+        self._pairs.discard(pair)
+        source.close()
+
+    def _springs_trap(self, request, reply):
+        with self._lock:
+            if self._trap is None:
+                return False
+            markers, containing = self._trap
+            if containing not in reply or not any(marker in request for marker in markers):
+                return False
+            self._trap = None
+            self.dropped.set()
+            return True
+
+
+class _Pair:
+    def __init__(self, client, server):
+        self.client, self.server = client, server
+        self.stalled = False
+        self.unanswered = b""
+        for end in (client, server):
+            end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+
+    def close(self):
+        for end in (self.client, self.server):
+            with suppress(OSError):
+                end.shutdown(socket.SHUT_RDWR)

@@ -1,0 +1,65 @@
+"""Waiting for facts."""
+
+import re
+import time
+
+import psutil
+
+from farhand import Output
+
+PATIENCE = 30
+
+
+def until(condition, what="the condition", patience=PATIENCE):
+    """Return the first true value of `condition`."""
+    deadline = time.monotonic() + patience
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"gave up waiting for {what}"
+        time.sleep(0.02)
+    return value
+
+
+def wait_for_state(job, state):
+    until(lambda: job.status().state == state, f"{job} to be {state}")
+
+
+def wait_for_output(job, pattern):
+    """Return the match of `pattern` in the job's output."""
+    output = b""
+    for event in job.events(follow=True):
+        if isinstance(event, Output):
+            output += event.data
+            if found := re.search(pattern, output):
+                return found
+    raise AssertionError(f"{job} ended without printing {pattern!r}: {output!r}")
+
+
+def is_alive(process):
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def processes_of(job_id):
+    """Every live process that inherited this job's id, wherever it has gone in the tree."""
+    return [
+        process
+        for process in psutil.process_iter(["environ"])
+        if (process.info["environ"] or {}).get("FARHAND_JOB_ID") == job_id and is_alive(process)
+    ]
+
+
+def wait_for_processes(job, name, count):
+    def enough():
+        named = [each for each in processes_of(job.id) if _name(each) == name]
+        return named if len(named) >= count else None
+
+    return until(enough, f"{count} {name} processes")
+
+
+def _name(process):
+    try:
+        return process.name()
+    except psutil.NoSuchProcess:
+        return None

@@ -1,0 +1,152 @@
+"""Farhand with no URL and no set-up."""
+
+import json
+import os
+import stat
+from contextlib import ExitStack
+
+import psutil
+import pytest
+
+from farhand.local.home import Home
+from tests.support.cluster import Cli
+from tests.support.waiting import is_alive, processes_of, until
+
+
+@pytest.fixture
+def home(tmp_path):
+    return Home(tmp_path / "a home, with 100% of a path that is too long for any unix socket")
+
+
+@pytest.fixture
+def cli(home):
+    with ExitStack() as stack:
+        cli = Cli(stack, FARHAND_HOME=str(home.root))
+        yield cli
+        cli("local", "stop")
+
+
+def parts(home):
+    facts = home.read_facts()
+    return {name: psutil.Process(facts[name]) for name in ("pid", "server_pid", "worker_pid")}
+
+
+def start_sleeper(cli):
+    job_id = cli("submit", "sleep", "300").stdout.decode().strip()
+    until(lambda: processes_of(job_id))
+    return job_id
+
+
+def show(cli, job_id):
+    return json.loads(cli("show", job_id, "--json").stdout)
+
+
+def test_job_has_the_callers_directory_variables_and_umask(cli, tmp_path):
+    assert cli("run", "--", "echo", "hello", env={"ONLY_AT_START": "1"}).stdout == b"hello\n"
+    (tmp_path / "here/sub").mkdir(parents=True)
+    run = cli(
+        *("run", "--cwd", "sub", "-c", 'echo "$PWD $MINE $ONLY_AT_START"; umask'),
+        env={"MINE": "2"},
+        cwd=tmp_path / "here",
+        umask=0o027,
+    )
+    assert run.stdout.decode() == f"{tmp_path}/here/sub 2 \n0027\n"
+
+
+def test_python_adds_no_locale_to_the_job(cli):
+    run = cli.shell("unset LANG LC_ALL LC_CTYPE; farhand run printenv LC_CTYPE")
+    assert (run.returncode, run.stdout) == (1, b"")
+
+
+def test_it_is_private(cli, home):
+    cli("run", "true")
+    for folder in (home.root, home.folder, home.door.parent):
+        assert stat.S_IMODE(folder.stat().st_mode) == 0o700
+    assert parts(home)["server_pid"].net_connections("inet") == []
+
+
+def test_simultaneous_first_commands_start_one_cluster(cli, home):
+    runs = [cli.start("run", "echo", str(number)) for number in range(5)]
+    assert [run.communicate() for run in runs] == [(b"%d\n" % n, b"") for n in range(5)]
+    assert home.log.read_text().count("is ready") == 1
+    assert [each["slots"] for each in json.loads(cli("workers", "--json").stdout)] == [32]
+
+
+def test_status_starts_nothing_and_stop_keeps_jobs(cli, home):
+    assert json.loads(cli("local", "status", "--json").stdout)["state"] == "stopped"
+    assert not home.root.exists()
+    job_id = start_sleeper(cli)
+    assert json.loads(cli("local", "status", "--json").stdout)["state"] == "running"
+    processes = parts(home).values()
+    assert cli("local", "stop").returncode == 0
+    assert processes_of(job_id) == []
+    until(lambda: not any(map(is_alive, processes)))
+    assert show(cli, job_id)["reason"] == "worker_shutdown"
+
+
+@pytest.mark.parametrize(
+    ("victims", "state"),
+    [
+        (["server_pid"], "running"),
+        (["worker_pid"], "lost"),
+        (["pid"], "lost"),
+        (["pid", "server_pid", "worker_pid"], "lost"),
+    ],
+)
+def test_crashed_cluster_is_restarted(cli, home, victims, state):
+    job_id = start_sleeper(cli)
+    processes = parts(home)
+    for name in victims:
+        processes[name].suspend()
+    for name in victims:
+        processes[name].kill()
+    assert cli("run", "echo", "back").stdout == b"back\n"
+    assert show(cli, job_id)["state"] == state
+    assert bool(processes_of(job_id)) == (state == "running")
+
+
+def test_it_exits_when_idle_and_keeps_its_jobs(cli, home):
+    run = cli("run", "--name", "n", "-c", "sleep 2; echo kept", env={"FARHAND_LOCAL_IDLE": "0.5"})
+    assert run.returncode == 0
+    until(lambda: not home.is_locked(), "the cluster to exit")
+    assert cli("logs", "n").stdout == b"kept\n"
+
+
+def test_outdated_cluster_is_replaced_only_when_idle(cli, home):
+    def pretend_outdated():
+        home.write_facts(home.read_facts() | {"version": "0.0.1"})
+
+    job_id = start_sleeper(cli)
+    old = home.read_facts()["pid"]
+    pretend_outdated()
+    assert show(cli, job_id)["state"] == "running"
+    assert home.read_facts()["pid"] == old
+    cli("kill", job_id)
+    pretend_outdated()
+    assert cli("run", "echo", "new").stdout == b"new\n"
+    assert home.read_facts()["pid"] != old
+
+
+def test_job_can_use_the_cluster_that_runs_it(cli):
+    assert cli.shell("farhand run -- farhand run -- echo nested").stdout == b"nested\n"
+
+
+def test_job_on_a_fleet_starts_no_cluster(cli):
+    run = cli("run", "true", env={"FARHAND_HOME": "", "FARHAND_JOB_ID": "abcd"})
+    assert run.returncode == 125
+    assert b"FARHAND_URL or FARHAND_HOME" in run.stderr
+
+
+def test_missing_server_gets_an_install_line(cli, tmp_path):
+    (tmp_path / "apt-get").touch(0o755)
+    run = cli("run", "true", env={"PATH": str(tmp_path)})
+    assert run.returncode == 125
+    assert b"sudo apt-get install redis-server" in run.stderr
+
+
+def test_broken_server_is_reported(cli, tmp_path):
+    (tmp_path / "redis-server").write_text("#!/bin/sh\necho cannot load libfoo; exit 1")
+    (tmp_path / "redis-server").chmod(0o755)
+    run = cli("run", "true", env={"PATH": f"{tmp_path}:{os.environ['PATH']}"})
+    assert run.returncode == 125
+    assert b"failed to start: cannot load libfoo" in run.stderr
