@@ -48,7 +48,7 @@ def assert_refused(run, cause):
 )
 def test_bad_arguments(cluster, arguments, cause):
     assert_refused(cluster.cli(*arguments), cause)
-    assert cluster.keys() == []
+    assert cluster.stored_keys() == []
 
 
 def test_bad_references(cluster):
@@ -87,7 +87,7 @@ def test_bad_references(cluster):
 def test_one_bad_command_stops_a_whole_map(cluster, command, options, cause):
     with pytest.raises(InvalidInput, match=cause):
         cluster.fleet.map(["true", command], **options)
-    assert cluster.keys() == []
+    assert cluster.stored_keys() == []
 
 
 def test_misspelt_option(cluster):
@@ -157,7 +157,7 @@ def test_newer_storage_format(cluster):
     cluster.redis.set("farhand:format", 2)
     for verb in (["submit", "true"], ["worker"]):
         assert_refused(cluster.cli(*verb), "upgrade Farhand")
-    assert cluster.keys() == ["farhand:format"]
+    assert cluster.stored_keys() == ["farhand:format"]
 
 
 def test_redis_cluster_is_refused(tmp_path):

@@ -156,7 +156,7 @@ def test_remove_deletes_every_key_of_an_ended_job(cluster):
         "inbox",
         "queues",
     )
-    assert [key for key in cluster.keys() if not any(word in key for word in lasting)] == []
+    assert [key for key in cluster.stored_keys() if not any(word in key for word in lasting)] == []
     assert cluster.redis.get("farhand:usage") == b"0"
     with pytest.raises(JobNotFound):
         job.status()

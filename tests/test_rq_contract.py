@@ -128,7 +128,7 @@ def test_delete_and_empty(cluster):
     for job in (running, queued):
         with pytest.raises(JobNotFound):
             job.wait()
-    assert [key for key in cluster.keys() if running.id in key or queued.id in key] == []
+    assert [key for key in cluster.stored_keys() if running.id in key or queued.id in key] == []
 
 
 class Bomb:

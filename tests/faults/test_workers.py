@@ -28,7 +28,7 @@ def test_no_job_vanishes(cluster):
     assert run.wait() == 125
     assert b"was lost" in run.stderr.read()
     assert cluster.fleet.workers() == []
-    assert [key for key in cluster.keys() if "worker" in key or "inbox" in key] == []
+    assert [key for key in cluster.stored_keys() if "worker" in key or "inbox" in key] == []
 
 
 def test_dead_worker_is_spared_once_however_seldom_one_looks(cluster):
@@ -112,7 +112,7 @@ def test_finish_that_redis_forgot_leaves_no_job_running(cluster, tmp_path):
     cluster.worker()
     job = cluster.fleet.submit(gate(tmp_path / "go"))
     wait_for_state(job, "running")
-    keys = [key for key in cluster.keys() if job.id in key or ":owned:" in key]
+    keys = [key for key in cluster.stored_keys() if job.id in key or ":owned:" in key]
     replica = {key: cluster.redis.dump(key) for key in keys}
     (tmp_path / "go").touch()
     job.wait()

@@ -85,5 +85,5 @@ class Cluster(ExitStack):
         self.callback(worker.kill)
         return worker.wait_for_log("is ready") if ready else worker
 
-    def keys(self):
+    def stored_keys(self):
         return sorted(key.decode() for key in self.redis.scan_iter(count=1000))
