@@ -34,6 +34,9 @@ def test_submit_show_and_ps(cluster):
         "truncated": False,
         "output_bytes": 0,
         "leftovers": 0,
+        "on": {},
+        "retries_left": 0,
+        "due_at": None,
         **dict.fromkeys(["reason", "message", "exit_code", "signal", "worker"]),
         **dict.fromkeys(["started_at", "finished_at"]),
     }

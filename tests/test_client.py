@@ -151,6 +151,7 @@ def test_remove_deletes_every_key_of_an_ended_job(cluster):
         "sequence",
         "usage",
         "contact",
+        "upkeep",
         "lease",
         "idle",
         "inbox",

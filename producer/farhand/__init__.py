@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from farhand.aio.job import AsyncJob
     from farhand.blocking.client import Client
     from farhand.blocking.job import Job
+    from farhand.doctor import Check
     from farhand.options import JobOptions
     from farhand.result import JobFailed, Result
     from farhand_protocol.events import Event, Finished, Gap, Heartbeat, Output, Started
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
 __all__ = [
     "AsyncClient",
     "AsyncJob",
+    "Check",
     "Client",
     "Event",
     "FarhandError",
@@ -61,6 +63,7 @@ _LAZY = {
     "farhand.aio.job": ["AsyncJob"],
     "farhand.blocking.client": ["Client"],
     "farhand.blocking.job": ["Job"],
+    "farhand.doctor": ["Check"],
     "farhand.options": ["JobOptions"],
     "farhand.result": ["JobFailed", "Result"],
     "farhand_protocol.events": ["Event", "Finished", "Gap", "Heartbeat", "Output", "Started"],

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 import os
 import shlex
 from collections.abc import Iterable, Mapping, Sequence
@@ -11,7 +12,7 @@ import msgspec
 
 from farhand_protocol.environment import own_environment, own_umask
 from farhand_protocol.errors import InvalidInput
-from farhand_protocol.names import check_identifier, check_pairs, check_text, new_id
+from farhand_protocol.names import check_identifier, check_pairs, check_text, format_route, new_id
 from farhand_protocol.payload import encode_spec
 from farhand_protocol.spec import (
     DEFAULT_GRACE,
@@ -22,9 +23,11 @@ from farhand_protocol.spec import (
     from_word,
 )
 from farhand_protocol.submission import Record, Submission
-from farhand_protocol.units import Duration, Size, parse_duration, parse_size
+from farhand_protocol.units import Duration, Size, parse_count, parse_duration, parse_size
 
 Command = str | Sequence[Word]
+
+_MOST_RETRIES = 1000
 
 
 class JobOptions(TypedDict, total=False):
@@ -42,6 +45,10 @@ class JobOptions(TypedDict, total=False):
     front: bool
     max_output: Size | None
     merge_stderr: bool
+    on: Mapping[str, str] | None
+    retries: int | None
+    delay: Duration | None
+    queue_timeout: Duration | None
 
 
 class Caller(NamedTuple):
@@ -74,13 +81,7 @@ def build_submission(
         raise TypeError(f"unknown job option {min(unknown)!r}")
     spec = _build_spec(command, options, caller)
     data = encode_spec(spec, spec_limit)
-    queue, name, tags = options.get("queue"), options.get("name"), options.get("tags")
-    record = Record(
-        queue="default" if queue is None else check_identifier(queue, "queue"),
-        command=json.dumps(spec.command),
-        name=None if name is None else check_text(name, "the name"),
-        tags=json.dumps(check_pairs(tags, "tag")) if tags else None,
-    )
+    record = _build_record(spec, options)
     if (key := options.get("idempotency_key")) is not None:
         record = msgspec.structs.replace(
             record,
@@ -88,7 +89,27 @@ def build_submission(
             fingerprint=_fingerprint(spec, record),
         )
     description = (spec.shell or shlex.join(spec.command))[:200].encode(errors="replace").decode()
-    return Submission(new_id(), data, description, record, bool(options.get("front")))
+    delay = parse_duration(options.get("delay") or 0, "delay", zero=True)
+    return Submission(new_id(), data, description, record, _milliseconds(delay))
+
+
+def _build_record(spec: Spec, options: JobOptions) -> Record:
+    queue, name, tags = options.get("queue"), options.get("name"), options.get("tags")
+    queue_timeout = _limit(options.get("queue_timeout"), "queue timeout")
+    return Record(
+        queue="default" if queue is None else check_identifier(queue, "queue"),
+        command=json.dumps(spec.command),
+        name=None if name is None else check_text(name, "the name"),
+        tags=json.dumps(check_pairs(tags, "tag")) if tags else None,
+        route=format_route(options.get("on") or {}) or None,
+        front=+bool(options.get("front")),
+        retries=parse_count(options.get("retries") or 0, "retries", 0, _MOST_RETRIES),
+        queue_timeout=None if queue_timeout is None else _milliseconds(queue_timeout),
+    )
+
+
+def _milliseconds(seconds: float) -> int:
+    return math.ceil(seconds * 1000)
 
 
 def _build_spec(command: Command, options: JobOptions, caller: Caller | None) -> Spec:
@@ -141,5 +162,7 @@ def _limit(value: Duration | None, what: str) -> float | None:
 def _fingerprint(spec: Spec, record: Record) -> str:
     # Without what differs from one shell to the next although the user asked for the same job.
     asked = msgspec.structs.replace(spec, inherited=None, merge_stderr=False)
-    text = json.dumps(msgspec.to_builtins((asked, record)), sort_keys=True)
+    text = json.dumps(
+        msgspec.to_builtins((asked, msgspec.structs.replace(record, front=0))), sort_keys=True
+    )
     return hashlib.sha256(text.encode()).hexdigest()

@@ -4,14 +4,14 @@ import asyncio
 import re
 from collections.abc import Awaitable, Callable
 from typing import Any
-from urllib.parse import urlsplit
 
 from redis import exceptions
-from redis.asyncio.connection import AbstractConnection, Connection, parse_url
+from redis.asyncio.connection import AbstractConnection, Connection
 
 from farhand_protocol import keys
 from farhand_protocol.errors import FarhandError, InvalidInput
 from farhand_protocol.units import KIB
+from farhand_protocol.url import read_url
 
 CONNECT_TIMEOUT = 3.0
 OLDEST_SERVER = (6, 2)
@@ -28,14 +28,14 @@ _OWN_OPTIONS = {
     "socket_read_size": 64 * KIB,
     "driver_info": None,
 }
-_URL_FORMS = "redis://[USER:PASSWORD@]HOST[:PORT][/DB], rediss://... or unix:///PATH"
 
 
 class Address:
     """`revive` is awaited when nothing answers, to start a server that is ours to start."""
 
     def __init__(self, url: str, revive: Callable[[], Awaitable[None]] | None = None) -> None:
-        self._options: dict[str, Any] = _parse(url) | _OWN_OPTIONS
+        options, self._sentinels = read_url(url)
+        self._options: dict[str, Any] = options | _OWN_OPTIONS
         self._connection_class = self._options.pop("connection_class", Connection)
         self._revive = revive
         self.has_answered = False
@@ -48,6 +48,8 @@ class Address:
             raise InvalidInput("the Redis URL has an option with a wrong value") from None
 
     def __str__(self) -> str:
+        if self._sentinels:
+            return str(self._sentinels)
         options = self._options
         return options.get("path") or f"{options['host']}:{options.get('port', 6379)}"
 
@@ -64,7 +66,10 @@ class Address:
         return await self._open()
 
     async def _open(self) -> AbstractConnection:
-        connection: AbstractConnection = self._connection_class(**self._options)
+        options = self._options
+        if self._sentinels:
+            options = options | await self._sentinels.find_primary()
+        connection: AbstractConnection = self._connection_class(**options)
         try:
             async with asyncio.timeout(CONNECT_TIMEOUT):
                 await connection.connect()  # type: ignore[no-untyped-call]
@@ -87,33 +92,18 @@ class Address:
         server = dict(zip(hello[::2], hello[1::2], strict=True))
         if tuple(map(int, re.findall(rb"\d+", server.get(b"version", b"")))) < OLDEST_SERVER:
             raise FarhandError(f"the server at {self} is too old: Farhand needs Redis 6.2 or later")
+        if server[b"mode"] == b"sentinel":
+            raise FarhandError(f"the server at {self} is a Sentinel; use a redis+sentinel:// URL")
         if server[b"mode"] != b"standalone":
             raise FarhandError(
-                f"the server at {self} runs in {server[b'mode'].decode()} mode; "
+                f"the server at {self} is part of a cluster; "
                 "Farhand needs a single primary, and does not support Redis Cluster"
             )
+        if server[b"role"] != b"master":
+            raise exceptions.ConnectionError("it is a read-only replica")
         stored = await connection.read_response()
         if stored is not None and stored != b"%d" % keys.FORMAT_VERSION:
             raise FarhandError(
                 f"Redis at {self} holds storage format {stored.decode(errors='replace')!r:.20}, "
                 f"and this release reads format {keys.FORMAT_VERSION}: upgrade Farhand"
             )
-
-
-def _parse(url: str) -> dict[str, Any]:
-    # No message quotes the URL or the parser: in a malformed URL any part may be the password.
-    try:
-        options = dict(parse_url(url))
-        parts = urlsplit(url)
-    except (ValueError, TypeError, AttributeError):
-        raise InvalidInput(f"the Redis URL is malformed; write {_URL_FORMS}") from None
-    if parts.scheme == "unix":
-        complete = bool(parts.path) and not parts.hostname
-    else:
-        complete = bool(parts.hostname and re.fullmatch(r"/?\d*/?", parts.path))
-        complete = complete and not re.match(r"[^=]*@", parts.query)
-    if not complete or parts.fragment:
-        raise InvalidInput(
-            f"the Redis URL is malformed; write {_URL_FORMS}, and percent-encode the password"
-        )
-    return options

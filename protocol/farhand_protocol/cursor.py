@@ -103,7 +103,7 @@ class Cursor:
                 yield Heartbeat(**msgspec.structs.asdict(entry), **self._stamp(time))
             case FinishedEntry():
                 fields = msgspec.structs.asdict(entry)
-                del fields["stdout"], fields["stderr"]
+                del fields["stdout"], fields["stderr"], fields["unconfirmed"]
                 yield Finished(**fields, **self._stamp(time))
 
     def _catch_up(self, entry: OutputEntry | FinishedEntry, time: datetime) -> Iterator[Event]:

@@ -38,6 +38,7 @@ class Outcome(Struct, frozen=True, omit_defaults=True):
     exit_code: int | None = None
     signal: str | None = None
     leftovers: int = 0
+    unconfirmed: int = 0  # 1 if processes may still run, which forbids a retry.
 
 
 class FinishedEntry(Outcome, frozen=True, kw_only=True, tag="finished"):

@@ -17,6 +17,10 @@ class RedisFull(FarhandError):
     """Redis has no room for more data."""
 
 
+class CommandRefused(FarhandError):
+    """Redis answered with an error, such as a missing permission. Not public."""
+
+
 class JobNotFound(FarhandError, LookupError):
     """No job has this id, name or prefix, or the job's data has been deleted."""
 

@@ -37,7 +37,10 @@ RQ = {
 
 # Each RQ_KEY_PREFIX is a fleet of its own: shared records would point at jobs that one side lacks.
 _ROOT = "farhand:" if RQ_KEY_PREFIX == "rq" else f"{RQ_KEY_PREFIX}:farhand:"
-_SINGLE = ("format", "sequence", "usage", "contact", "ids", "ended", "idempotency", "leases")
+_SINGLE = (
+    *("format", "sequence", "usage", "upkeep", "contact"),
+    *("ids", "ended", "timers", "idempotency", "leases"),
+)
 _PER_JOB = ("job", "events", "tail", "beats", "holds", "requests")
 _PER_WORKER = ("worker", "owned", "inbox")
 _INDEXES = ("state", "name", "tag", "idle")

@@ -18,7 +18,7 @@ from redis import exceptions
 from redis.asyncio.connection import AbstractConnection
 
 from farhand_protocol.address import Address
-from farhand_protocol.errors import FarhandError, RedisFull, RedisUnavailable
+from farhand_protocol.errors import CommandRefused, FarhandError, RedisFull, RedisUnavailable
 from farhand_protocol.scripts import Script, script
 
 Argument = str | bytes | int | float
@@ -169,7 +169,7 @@ class Link:
                 f"Redis at {self._address} is full (maxmemory); "
                 "remove jobs with `farhand rm`, or give it more memory"
             )
-        return FarhandError(f"Redis at {self._address} refused a command: {message}")
+        return CommandRefused(f"Redis at {self._address} refused a command: {message}")
 
     def _give_up_where_due(self, fault: Exception, failures: int) -> None:
         error = RedisUnavailable(_describe(self._address, fault))

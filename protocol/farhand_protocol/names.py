@@ -12,6 +12,8 @@ MOST_PAIRS = 64
 
 # RQ splits a worker's queues at commas, and its keys at colons.
 _IDENTIFIER = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,127}")
+# A label becomes part of a queue's name, where '@', '+' and '=' have a meaning.
+_LABEL_PART = re.compile(r"[A-Za-z0-9_.:/-]{1,128}")
 _CONTROL_OR_SURROGATE = re.compile("[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
@@ -41,7 +43,7 @@ def check_text(value: str, what: str, *, empty: bool = False) -> str:
 
 
 def check_pairs(pairs: Mapping[str, str], what: str) -> dict[str, str]:
-    """Check tags or labels, and sort them so that equal sets are stored alike."""
+    """Check tags or labels as text, and sort them so that equal sets are stored alike."""
     if not isinstance(pairs, Mapping):
         raise InvalidInput(f"{what}s must be a mapping, not {type(pairs).__name__}")
     if len(pairs) > MOST_PAIRS:
@@ -51,3 +53,22 @@ def check_pairs(pairs: Mapping[str, str], what: str) -> dict[str, str]:
             raise InvalidInput(f"a {what}'s key cannot hold '=': {key!r:.60}")
         check_text(value, f"the value of {what} {key!r:.60}", empty=True)
     return dict(sorted(pairs.items()))
+
+
+def check_labels(labels: Mapping[str, str]) -> dict[str, str]:
+    checked = check_pairs(labels, "label")
+    for key, value in checked.items():
+        if not (_LABEL_PART.fullmatch(key) and _LABEL_PART.fullmatch(value)):
+            raise InvalidInput(
+                f"the label {f'{key}={value}'!r:.80} is not allowed; on each side use up to 128 "
+                "letters, digits, '_', '.', ':', '/' or '-'"
+            )
+    return checked
+
+
+def format_route(labels: Mapping[str, str]) -> str:
+    return "+".join(f"{key}={value}" for key, value in check_labels(labels).items())
+
+
+def parse_route(route: str) -> dict[str, str]:
+    return dict(pair.partition("=")[::2] for pair in route.split("+") if pair)

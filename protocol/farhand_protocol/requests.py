@@ -42,4 +42,8 @@ class Room(Struct, frozen=True, tag="room"):
     attempt: int
 
 
-Message = Delivery | Poke | Room
+class Drain(Struct, frozen=True, tag="drain"):
+    """Take no more jobs, and exit when the running ones have ended."""
+
+
+Message = Delivery | Poke | Room | Drain

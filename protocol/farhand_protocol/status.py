@@ -31,7 +31,10 @@ class JobStatus(Report, frozen=True, kw_only=True):
     queue: str
     command: list[str]
     tags: dict[str, str]
+    on: dict[str, str]
+    retries_left: int
     submitted_at: datetime
+    due_at: datetime | None
     started_at: datetime | None
     finished_at: datetime | None
     output_bytes: int

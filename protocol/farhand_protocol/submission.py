@@ -22,6 +22,10 @@ class Record(Struct, frozen=True, omit_defaults=True):
     tags: str | None = None
     idempotency_key: str | None = None
     fingerprint: str | None = None
+    route: str | None = None
+    front: int = 0
+    retries: int = 0
+    queue_timeout: int | None = None  # In milliseconds.
 
 
 class Submission(Struct, frozen=True):
@@ -29,4 +33,4 @@ class Submission(Struct, frozen=True):
     data: bytes
     description: str
     record: Record
-    front: bool = False
+    delay: int = 0  # In milliseconds.

@@ -49,7 +49,7 @@ def test_passing_refusals_leave_jobs_supervised(cluster, tmp_path):
     assert cluster.fleet.run("echo hi").stdout == b"hi\n"
     cluster.redis.replicaof("127.0.0.1", free_port())  # UNBLOCKED, then READONLY.
     (tmp_path / "go").touch()
-    worker.wait_for_log("READONLY")
+    worker.wait_for_log("read-only replica")
     cluster.redis.replicaof("NO", "ONE")
     assert run.stdout.read() == b"after\n"
     assert run.wait() == 0

@@ -38,6 +38,7 @@ class Attempt:
         self.id = claim.attempt
         self._store = store
         self._safe_until = safe_until
+        self._has_retries = claim.has_retries
         self._stop_reason: Outcome | None = None
         self._spec: Spec | None = None
         try:
@@ -55,7 +56,8 @@ class Attempt:
 
     async def run(
         self, launcher: Launcher, pool: KeeperPool, free_slot: Callable[[], None]
-    ) -> None:
+    ) -> tuple[Outcome, float]:
+        """Return the outcome, once it is stored, and the seconds that it took to come to it."""
         started = time.monotonic()
         log_start(self.id, self._spec)
         # A claim whose reply was held up may have been reaped since.
@@ -68,12 +70,16 @@ class Attempt:
             log.exception("job %s could not be run", self.id.job)
             outcome = outcomes.worker_error(error)
         self._replay_early_requests()
-        log_end(self.id, outcome, time.monotonic() - started)
+        seconds = time.monotonic() - started
+        log_end(self.id, outcome, seconds)
         await self.publisher.finish(outcome, free_slot)
+        return outcome, seconds
 
     def confirm(self, safe_until: float) -> None:
         """Redis has said that the attempt is still this worker's."""
         self._safe_until = safe_until
+        if self.keeper and self._has_retries:
+            self.keeper.move_fence(safe_until)
         self._news.set()
         self.publisher.regulate()
 
@@ -121,7 +127,9 @@ class Attempt:
         self.keeper, self._strays = keeper, pool.strays_of(keeper)
         timeouts = Timeouts(spec, self.publisher, self.stop)
         try:
-            running = keeper.run(launch, pipes.writers, inf, on_exit=timeouts.cancel)
+            # Once the lease may have run out, the next attempt may start somewhere else.
+            fence = self._safe_until if self._has_retries else inf
+            running = keeper.run(launch, pipes.writers, fence, on_exit=timeouts.cancel)
             pipes.close_writers()
             self._replay_early_requests()
             ending = await running

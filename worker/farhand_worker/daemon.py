@@ -3,7 +3,9 @@
 import asyncio
 import logging
 import os
+from collections.abc import Callable, Coroutine
 from contextlib import suppress
+from functools import partial
 
 import uvloop
 
@@ -11,11 +13,13 @@ from farhand_protocol.address import Address
 from farhand_protocol.errors import FarhandError
 from farhand_protocol.names import new_id
 from farhand_protocol.store.worker import WorkerStore
+from farhand_worker.duties.burst import drain_when_done
 from farhand_worker.duties.claims import claim_jobs
 from farhand_worker.duties.heartbeats import send_heartbeats
 from farhand_worker.duties.inbox import read_inbox
 from farhand_worker.duties.lease import keep_lease, renew
 from farhand_worker.duties.rq_commands import obey_rq
+from farhand_worker.duties.upkeep import keep_tidy
 from farhand_worker.launch import Launcher
 from farhand_worker.logs import configure_logging
 from farhand_worker.process.pool import KeeperPool
@@ -28,7 +32,7 @@ log = logging.getLogger("farhand")
 
 def run_worker(url: str, settings: Settings) -> None:
     """Return when the worker has been drained. Raises if Redis cannot be used at the start."""
-    configure_logging()
+    configure_logging(settings.log_format, settings.name)
     uvloop.run(_serve(Address(url), settings))
 
 
@@ -41,22 +45,31 @@ async def _serve(address: Address, settings: Settings) -> None:
     roster = Roster(store, settings, launcher, pool)
     handle_signals(roster)
     try:
+        duties: list[Callable[[], Coroutine[None, None, None]]] = [
+            partial(keep_lease, store, roster, settings),
+            partial(read_inbox, store, roster),
+            partial(claim_jobs, store, roster, settings),
+            partial(send_heartbeats, roster, settings.heartbeat),
+            partial(obey_rq, address, store, roster),
+            partial(keep_tidy, store, settings),
+        ]
+        if settings.burst:
+            duties.append(partial(drain_when_done, store, roster))
+        if settings.metrics:
+            from farhand_worker.duties.metrics import Metrics  # Slow to import.
+
+            metrics = Metrics(settings.metrics, roster, settings.slots)
+            duties.append(partial(metrics.count_queues, store))
         await renew(store, roster, settings)
         log.info(
             "worker %s is ready: %d slots for %s on %s",
             *(store.worker_id, settings.slots, ", ".join(settings.queues), address),
         )
         async with asyncio.TaskGroup() as group:
-            duties = [
-                group.create_task(keep_lease(store, roster, settings)),
-                group.create_task(read_inbox(store, roster)),
-                group.create_task(claim_jobs(store, roster, settings)),
-                group.create_task(send_heartbeats(roster, settings.heartbeat)),
-                group.create_task(obey_rq(address, store, roster)),
-            ]
+            tasks = [group.create_task(duty()) for duty in duties]
             await wait_until_drained(roster, settings.drain_timeout)
-            for duty in duties:
-                duty.cancel()
+            for task in tasks:
+                task.cancel()
         with suppress(FarhandError):  # The lease then runs out by itself.
             await store.leave()
         log.info("worker %s has stopped", store.worker_id)

@@ -14,6 +14,7 @@ class Launcher:
     def __init__(self, settings: Settings) -> None:
         self._worker_name = settings.name
         self._workdir = os.fsencode(settings.workdir)
+        self._account = settings.run_as
         self._shell = os.fsencode(shutil.which("bash") or "/bin/sh")
         # Farhand's own settings include the URL, and so the password.
         self.environment = _encode(
@@ -24,6 +25,10 @@ class Launcher:
         cwd = os.path.join(self._workdir, to_bytes(spec.cwd)) if spec.cwd else self._workdir
         env = _encode(spec.inherited.env) if spec.inherited else dict(self.environment)
         env[b"PWD"] = os.path.normpath(cwd)
+        user = None
+        if account := self._account:
+            env |= _encode(account.variables)
+            user = account.uid, account.gid, account.groups
         env |= _encode(spec.env)
         env |= {
             b"FARHAND_JOB_ID": to_bytes(attempt.job),
@@ -34,7 +39,7 @@ class Launcher:
         if spec.shell is not None:
             argv[0] = self._shell
         umask = spec.inherited.umask if spec.inherited else None
-        return Launch(argv, env, cwd, umask, self._shell, spec.grace)
+        return Launch(argv, env, cwd, umask, user, self._shell, spec.grace)
 
 
 def _encode(variables: dict[str, str]) -> dict[bytes, bytes]:

@@ -61,7 +61,8 @@ def _ended(ending: Ended, stop_reason: Outcome | None) -> Outcome:
             outcome = replace(outcome, exit_code=code, reason=reason)
     if ending.survivors:
         note = f"{ending.survivors} of its processes could not be killed"
-        outcome = replace(outcome, message="; ".join(filter(None, (outcome.message, note))))
+        message = "; ".join(filter(None, (outcome.message, note)))
+        outcome = replace(outcome, message=message, unconfirmed=1)
     return replace(outcome, leftovers=ending.leftovers)
 
 

@@ -2,7 +2,9 @@
 
 import asyncio
 import logging
+from collections.abc import Callable
 
+from farhand_protocol.entries import Outcome
 from farhand_protocol.store.worker import AttemptId, Claim, WorkerStore
 from farhand_protocol.units import MIB
 from farhand_worker import outcomes
@@ -29,6 +31,8 @@ class Roster:
         self.attempts: dict[AttemptId, Attempt] = {}
         self.free_slots = settings.slots
         self.last_claim = 0
+        self.renewed_at = 0.0
+        self.on_outcome: Callable[[Outcome, float], None] | None = None
         self.draining = asyncio.Event()
         self.aborting = asyncio.Event()
         self.claim_wanted = asyncio.Event()
@@ -70,7 +74,9 @@ class Roster:
 
     async def _see_through(self, attempt: Attempt) -> None:
         try:
-            await attempt.run(self._launcher, self._pool, self._free_slot)
+            outcome, seconds = await attempt.run(self._launcher, self._pool, self._free_slot)
+            if self.on_outcome:
+                self.on_outcome(outcome, seconds)
         finally:
             del self.attempts[attempt.id], self._tasks[attempt.id]
 

@@ -3,12 +3,13 @@
 import os
 import re
 import socket
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from farhand_protocol.errors import InvalidInput
-from farhand_protocol.names import check_identifier
-from farhand_protocol.units import parse_count, parse_duration
+from farhand_protocol.names import check_identifier, check_labels
+from farhand_protocol.units import MIB, parse_count, parse_duration, parse_size
+from farhand_worker.account import Account, find_account
 
 MOST_SLOTS = 10_000
 
@@ -22,6 +23,13 @@ class Settings:
     heartbeat: float
     workdir: str
     drain_timeout: float | None
+    labels: dict[str, str]
+    burst: bool
+    keep: float
+    max_data: int
+    run_as: Account | None
+    metrics: tuple[str, int] | None
+    log_format: str
 
     @classmethod
     def parse(
@@ -34,17 +42,36 @@ class Settings:
         heartbeat: str,
         workdir: str,
         drain_timeout: str | None,
+        labels: Mapping[str, str],
+        burst: bool,
+        keep: str,
+        max_data: str,
+        run_as: str | None,
+        metrics: str | None,
+        log_format: str,
     ) -> "Settings":
         if not os.path.isdir(workdir):
             raise InvalidInput(f"--workdir: {workdir!r} is not a directory")
+        name = check_identifier(_default_name() if name is None else name, "--name")
+        if "worker" in labels:
+            raise InvalidInput("--label: the label `worker` is the worker's name; use --name")
+        if (most_bytes := parse_size(max_data, "--max-data")) < MIB:
+            raise InvalidInput("--max-data: the size must be at least 1M")
         return cls(
-            name=check_identifier(_default_name() if name is None else name, "--name"),
+            name=name,
             slots=parse_count(_cores() if slots is None else slots, "--slots", 1, MOST_SLOTS),
             queues=tuple(dict.fromkeys(check_identifier(queue, "--queue") for queue in queues)),
             lease=_at_least(1, lease, "--lease"),
             heartbeat=_at_least(0.05, heartbeat, "--heartbeat"),
             workdir=os.path.abspath(workdir),
             drain_timeout=_optional(drain_timeout, "--drain-timeout"),
+            labels=check_labels({**labels, "worker": name}),
+            burst=burst,
+            keep=_at_least(1, keep, "--keep"),
+            max_data=most_bytes,
+            run_as=None if run_as is None else find_account(run_as),
+            metrics=None if metrics is None else _endpoint(metrics),
+            log_format=log_format,
         )
 
 
@@ -56,6 +83,13 @@ def _at_least(least: float, value: str, what: str) -> float:
 
 def _optional(value: str | None, what: str) -> float | None:
     return None if value is None else parse_duration(value, what, zero=True)
+
+
+def _endpoint(text: str) -> tuple[str, int]:
+    found = re.fullmatch(r"\[?(.+?)\]?:([0-9]{1,5})", text)
+    if not found or not 0 < int(found[2]) < 65536:
+        raise InvalidInput(f"--metrics: {text!r:.60} is not HOST:PORT (try 127.0.0.1:9100)")
+    return found[1], int(found[2])
 
 
 def _default_name() -> str:

@@ -14,8 +14,13 @@ log = logging.getLogger("farhand")
 
 
 def handle_signals(roster: Roster) -> None:
+    signalled = False
+
+    # Counted apart from `farhand drain`, after which a service manager's one TERM must not kill.
     def on_signal() -> None:
-        roster.abort() if roster.draining.is_set() else roster.drain()
+        nonlocal signalled
+        roster.abort() if signalled else roster.drain()
+        signalled = True
 
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, on_signal)

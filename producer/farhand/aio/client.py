@@ -7,10 +7,13 @@ from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Mapping
 from contextlib import aclosing, asynccontextmanager, suppress
 from typing import Any, Literal, Protocol, Self, Unpack, overload
 
+from msgspec.structs import replace
+
 from farhand.aio.backend import Backend
 from farhand.aio.hold import Holder
 from farhand.aio.job import AsyncJob
 from farhand.aio.waiting import wait_for_ends
+from farhand.doctor import Check, examine
 from farhand.options import Command, JobOptions, build_submission
 from farhand.result import Result
 from farhand_protocol.errors import FarhandError, InvalidInput, JobNotFound
@@ -183,6 +186,19 @@ class AsyncClient:
 
     async def workers(self) -> list[WorkerStatus]:
         return await self._backend.store.workers()
+
+    async def drain(self, worker: str) -> list[WorkerStatus]:
+        """Have the workers with this name or id finish their jobs and exit. Does not wait."""
+        chosen = [each for each in await self.workers() if worker in (each.name, each.id)]
+        if not chosen:
+            raise InvalidInput(f"no such worker: {worker!r:.80} (see `farhand workers`)")
+        for each in chosen:
+            await self._backend.store.drain(each.id)
+        return [replace(each, state="draining") for each in chosen]
+
+    async def doctor(self) -> list[Check]:
+        """Look for what would break Farhand's promises in this Redis and this fleet."""
+        return await examine(self._backend.store)
 
     def _build(self, commands: Iterable[Command], options: JobOptions) -> list[Submission]:
         caller, limit = self._backend.caller(), self._backend.limits.spec

@@ -24,6 +24,8 @@ _REFUSALS = {
     "ended": "it has ended",
     "not_started": "it has not started, and until then only INT, TERM, HUP, QUIT and KILL apply",
     "unsupported": "its worker's system has no such signal",
+    "unfinished": "it has not ended",
+    "unconfirmed": "nobody saw its last attempt end, and it may still run (--force overrides this)",
 }
 
 
@@ -94,6 +96,12 @@ class AsyncJob:
         if stream not in ("stdout", "stderr"):
             raise InvalidInput(f"{stream!r:.60} is not 'stdout' or 'stderr'")
         await self._request(BreakPipe(stream), f"close the {stream} of")
+
+    async def retry(self, *, force: bool = False) -> None:
+        """Queue another attempt of an ended job. A lost job may still run, so it needs `force`."""
+        answer = await self._backend.store.retry(self.id, force=force)
+        if answer != "applied":
+            raise RequestRefused(f"cannot retry job {self.id}: {_REFUSALS[answer]}")
 
     async def remove(self) -> None:
         """Delete an ended job and its output."""

@@ -8,6 +8,7 @@ from farhand.aio.client import AsyncClient, HasId
 from farhand.aio.waiting import wait_for_ends
 from farhand.blocking.job import Job
 from farhand.blocking.portal import Portal
+from farhand.doctor import Check
 from farhand.options import Command, JobOptions
 from farhand.result import Result
 from farhand_protocol.status import JobStatus, WorkerStatus
@@ -147,3 +148,11 @@ class Client:
 
     def workers(self) -> list[WorkerStatus]:
         return self._portal.call(AsyncClient.workers)
+
+    def drain(self, worker: str) -> list[WorkerStatus]:
+        """Have the workers with this name or id finish their jobs and exit. Does not wait."""
+        return self._portal.call(lambda aio: aio.drain(worker))
+
+    def doctor(self) -> list[Check]:
+        """Look for what would break Farhand's promises in this Redis and this fleet."""
+        return self._portal.call(AsyncClient.doctor)

@@ -79,6 +79,10 @@ class Job:
         """Do what `| head` does when it has seen enough: close the stream and send SIGPIPE."""
         self._call(lambda job: job.break_pipe(stream))
 
+    def retry(self, *, force: bool = False) -> None:
+        """Queue another attempt of an ended job. A lost job may still run, so it needs `force`."""
+        self._call(lambda job: job.retry(force=force))
+
     def remove(self) -> None:
         """Delete an ended job and its output."""
         self._call(AsyncJob.remove)

@@ -9,7 +9,7 @@ from typing import NoReturn
 import click
 
 import farhand
-from farhand.cli import control, fleet, inspect, start
+from farhand.cli import control, fleet, inspect, local, start, worker
 from farhand.cli.exit_status import OWN_FAILURE, TIMED_OUT
 from farhand.cli.options import url_option
 from farhand.cli.screen import say
@@ -27,7 +27,25 @@ def cli() -> None:
     """Run commands on any machine of a fleet as if they were local processes."""
 
 
-for verb in (*start.VERBS, *inspect.VERBS, *control.VERBS, *fleet.VERBS):
+@cli.command(epilog='\b\nExample:\n  eval "$(farhand completion bash)"')
+@click.argument("shell", type=click.Choice(["bash", "zsh", "fish"]))
+@click.pass_context
+def completion(context: click.Context, shell: str) -> None:
+    """Print the script that gives a shell completion."""
+    from click.shell_completion import shell_complete
+
+    root = context.find_root().command
+    shell_complete(root, {}, "farhand", "_FARHAND_COMPLETE", f"{shell}_source")
+
+
+for verb in (
+    *start.VERBS,
+    *inspect.VERBS,
+    *control.VERBS,
+    *fleet.VERBS,
+    worker.worker,
+    local.local,
+):
     cli.add_command(verb)
 
 

@@ -37,6 +37,14 @@ def send_signal(reference: str, name: str) -> None:
     connect().job(reference).send_signal(name)
 
 
+@verb("farhand retry $id && farhand wait $id")
+@job_argument("references", nargs=-1, required=True)
+@click.option("--force", is_flag=True, help="Also a lost job, which may still be running.")
+def retry(references: tuple[str, ...], force: bool) -> int:
+    """Queue another attempt of ended jobs."""
+    return _for_each(references, lambda job: job.retry(force=force))
+
+
 @verb("farhand rm $id")
 @job_argument("references", nargs=-1, required=True)
 def rm(references: tuple[str, ...]) -> int:
@@ -74,4 +82,4 @@ def _for_each(
     return OWN_FAILURE if errors else 0
 
 
-VERBS = (kill, send_signal, rm)
+VERBS = (kill, send_signal, retry, rm)

@@ -1,51 +1,15 @@
-"""The verbs for workers and the local cluster."""
+"""The verbs that look after a fleet."""
 
-from typing import Any
+import time
 
 import click
 
 import farhand
-from farhand.cli.options import connect, given_url, json_option, verb
-from farhand.cli.screen import emit_fields, emit_json, emit_table, say, show_pairs
+from farhand.cli.exit_status import OWN_FAILURE
+from farhand.cli.options import connect, json_option, verb
+from farhand.cli.screen import emit_json, emit_table, say, show_pairs
 
-
-@verb("FARHAND_URL=redis://redis.internal farhand worker --slots 8 -q default -q nightly")
-@click.option("--slots", type=int, metavar="N", help="Jobs at once. Default: one for each core.")
-@click.option(
-    "-q",
-    "--queue",
-    "queues",
-    metavar="QUEUE",
-    multiple=True,
-    default=["default"],
-    help="A queue to serve; earlier ones go first. Default: default.",
-)
-@click.option("--name", metavar="NAME", help="Default: the host's name.")
-@click.option("--workdir", metavar="DIR", default=".", help="Where jobs run. Default: here.")
-@click.option(
-    "--lease",
-    metavar="D",
-    default="30s",
-    help="How long it may be silent before its jobs are lost. Default: 30s.",
-)
-@click.option("--heartbeat", metavar="D", default="10s", help="Between heartbeats. Default: 10s.")
-@click.option(
-    "--drain-timeout",
-    metavar="D",
-    help="How long running jobs get after a first TERM or INT. Default: for ever.",
-)
-def worker(**options: Any) -> None:
-    """Run jobs on this machine. A first TERM or INT drains it, and a second ends its jobs."""
-    from farhand.local import cluster
-    from farhand.local.home import Home
-    from farhand_worker.daemon import run_worker
-    from farhand_worker.settings import Settings
-
-    settings = Settings.parse(**options)
-    if (url := given_url()) is None:
-        cluster.start(home := Home.find())
-        url = home.url
-    run_worker(url, settings)
+_LOOK_EVERY = 0.2
 
 
 @verb("farhand workers --json")
@@ -64,51 +28,35 @@ def _row(each: "farhand.WorkerStatus") -> tuple[object, ...]:
     return each.name, each.host, each.state, load, queues, show_pairs(each.labels)
 
 
-@click.group(epilog="\b\nExample:\n  farhand local status")
-def local() -> None:
-    """The private Redis and worker that are used when no URL is given."""
-
-
-@local.command(epilog="\b\nExample:\n  farhand local status --json")
+@verb("farhand drain --wait build-3")
+@click.argument("name", metavar="WORKER")
+@click.option("--wait", is_flag=True, help="Return only when it has gone.")
 @json_option
-def status(as_json: bool) -> None:
-    """Say whether the local cluster runs, and where. Starts nothing."""
-    from farhand.local.home import Home
-
-    home = Home.find()
-    running = home.is_open()
-    facts = home.read_facts() if running else {}
-    report = {
-        "state": "running" if running else "stopped",
-        "running": running,
-        "home": str(home.root),
-        "url": home.url if running else None,
-        "pid": facts.get("pid"),
-        "version": facts.get("version"),
-        "log": str(home.log),
-    }
-    emit_json(report) if as_json else emit_fields(report | {"running": None})
+def drain(name: str, wait: bool, as_json: bool) -> None:
+    """Have a worker take no more jobs, and exit when its own have ended."""
+    fleet = connect()
+    drained = fleet.drain(name)
+    ids = {each.id for each in drained}
+    while wait and ids & {each.id for each in fleet.workers()}:
+        time.sleep(_LOOK_EVERY)
+    if as_json:
+        emit_json([each.to_dict() for each in drained])
 
 
-@local.command(epilog="\b\nExample:\n  farhand local stop")
-def stop() -> None:
-    """End its running jobs and stop it. Ended and queued jobs are kept."""
-    from farhand.local import cluster
-    from farhand.local.home import Home
-
-    if not cluster.stop(Home.find()):
-        say("the local cluster is not running")
-
-
-@click.command(epilog='\b\nExample:\n  eval "$(farhand completion bash)"')
-@click.argument("shell", type=click.Choice(["bash", "zsh", "fish"]))
-@click.pass_context
-def completion(context: click.Context, shell: str) -> None:
-    """Print the script that gives a shell completion."""
-    from click.shell_completion import shell_complete
-
-    root = context.find_root().command
-    shell_complete(root, {}, "farhand", "_FARHAND_COMPLETE", f"{shell}_source")
+@verb("farhand doctor")
+@json_option
+def doctor(as_json: bool) -> int:
+    """Check Redis and the fleet. Exits with 1 if it finds an error."""
+    checks = connect().doctor()
+    if as_json:
+        emit_json([check.to_dict() for check in checks])
+    if checks[0].level == "error":
+        say(checks[0].message)
+        return OWN_FAILURE
+    if not as_json:
+        rows = ((check.name, check.level, check.message) for check in checks)
+        emit_table(("CHECK", "STATE", "FINDING"), rows, cut=False)
+    return int(any(check.level == "error" for check in checks))
 
 
-VERBS = (worker, workers, local, completion)
+VERBS = (workers, drain, doctor)

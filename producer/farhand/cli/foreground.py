@@ -8,6 +8,7 @@ import stat
 import time
 from collections.abc import Coroutine
 from contextlib import aclosing, suppress
+from datetime import UTC, datetime
 from typing import Any
 
 from farhand import (
@@ -19,6 +20,7 @@ from farhand import (
     Output,
     RedisUnavailable,
     RequestRefused,
+    Started,
     State,
 )
 from farhand.cli.exit_status import OWN_FAILURE, exit_status, explain
@@ -51,7 +53,7 @@ class Foreground:
         self._signalled_at: float | None = None
         self._killed_at: float | None = None
         self._early_exit: int | None = None
-        self._output_lost = False
+        self._output_lost = self._pipe_broken = False
 
     async def run(self, command: str | list[str], options: dict[str, Any]) -> int:
         for number in _FORWARDED:
@@ -88,8 +90,18 @@ class Foreground:
                     case Gap():
                         self._output_lost = True
                         self._say(f"{event.bytes} bytes of {event.stream} were dropped here")
+                    case Started(attempt=attempt) if attempt > 1:
+                        self._say(f"job {job.id}: attempt {attempt} has started on {event.worker}")
+                    case Finished(final=False):
+                        self._announce_retry(job, event)
                     case Finished(leftovers=leftovers) if leftovers and os.isatty(STDERR):
                         self._say(f"ended {leftovers} processes that the command left running")
+
+    def _announce_retry(self, job: AsyncJob, event: Finished) -> None:
+        if self._signalled_at is not None or self._pipe_broken:
+            return self._run_errand(self._kill(job))  # It ended because the user wanted it to.
+        cause = event.message or event.signal or f"exit code {event.exit_code}"
+        return self._say(f"job {job.id}: attempt {event.attempt} {event.state} ({cause}); retrying")
 
     def _on_signal(self, number: int) -> None:
         now, before = time.monotonic(), self._signalled_at
@@ -130,6 +142,7 @@ class Foreground:
     def _on_write_error(self, descriptor: int, error: OSError) -> None:
         assert self._job is not None
         if error.errno == errno.EPIPE:
+            self._pipe_broken = True
             self._run_errand(self._job.break_pipe("stdout" if descriptor == STDOUT else "stderr"))
         elif self._signalled_at is None:  # After a hang-up the terminal has gone, as expected.
             say(f"cannot write the output of job {self._job.id}: {error.strerror}")
@@ -137,7 +150,10 @@ class Foreground:
 
     async def _explain_delay(self, job: AsyncJob) -> None:
         await asyncio.sleep(_EXPLAIN_AFTER)
-        if (status := await job.status()).state == State.QUEUED:
+        while (status := await job.status()).due_at:
+            due_in = (status.due_at - datetime.now(UTC)).total_seconds()
+            await asyncio.sleep(max(due_in, 0) + _EXPLAIN_AFTER)
+        if status.state == State.QUEUED:
             cause = why_queued(status, await self._fleet.workers())
             self._say(f"job {job.id} is still queued: {cause}")
 

@@ -117,8 +117,8 @@ def show(reference: str, as_json: bool) -> None:
     if as_json:
         emit_json(job.to_dict())
     else:
-        readable = {"command": show_command(job.command), "tags": show_pairs(job.tags)}
-        emit_fields(job.to_dict() | readable)
+        pairs = {"tags": show_pairs(job.tags), "on": show_pairs(job.on)}
+        emit_fields(job.to_dict() | pairs | {"command": show_command(job.command)})
 
 
 VERBS = (wait, logs, events, ps, show)

@@ -37,6 +37,7 @@ _OPTIONS = [
     ),
     click.option("--cwd", metavar="DIR", help="The directory to run in, on the worker."),
     click.option("-q", "--queue", metavar="QUEUE", help="The queue. Default: default."),
+    pairs_option("--on", help="Run only on a worker that has this label."),
     click.option("--name", metavar="NAME", help="A name to find the job by."),
     pairs_option("--tag", "tags", help="A tag to list or kill the job by."),
     click.option(
@@ -44,6 +45,11 @@ _OPTIONS = [
     ),
     click.option("--timeout", metavar="D", help="End the job after this long: 90, 1.5s, 1h30m."),
     click.option("--idle-timeout", metavar="D", help="End the job after this long without output."),
+    click.option("--queue-timeout", metavar="D", help="Give up after this long in the queue."),
+    click.option("--delay", metavar="D", help="Queue the job only after this long."),
+    click.option(
+        "--retries", type=int, metavar="N", help="More attempts after a failure, timeout or loss."
+    ),
     click.option("--grace", metavar="D", help="The time from TERM to KILL. Default: 5s."),
     click.option("--front", is_flag=True, help="Go to the front of the queue."),
     click.option("--max-output", metavar="SIZE", help="How much output is kept. Default: 16M."),

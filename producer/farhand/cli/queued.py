@@ -1,23 +1,30 @@
 """Says why a job has not started."""
 
 from farhand import JobStatus, WorkerStatus
+from farhand.cli.screen import show_pairs
 
 
 def why_queued(job: JobStatus, workers: list[WorkerStatus]) -> str:
     online = [worker for worker in workers if worker.state != "unreachable"]
     serving = [worker for worker in online if job.queue in worker.queues]
-    taking = [worker for worker in serving if worker.state in ("idle", "busy")]
+    fitting = [worker for worker in serving if job.on.items() <= worker.labels.items()]
+    taking = [worker for worker in fitting if worker.state in ("idle", "busy")]
     if not online:
         return "no worker is online (start one with `farhand worker`)"
     if not serving:
         cause = f"no worker serves the queue {job.queue}"
-    elif any(worker.state == "suspended" for worker in serving):
+    elif not fitting:
+        labels = "label" if len(job.on) == 1 else "labels"
+        anywhere = any(job.on.items() <= worker.labels.items() for worker in online)
+        scope = f" of the queue {job.queue}" if anywhere else ""
+        cause = f"no worker{scope} has the {labels} {show_pairs(job.on)}"
+    elif any(worker.state == "suspended" for worker in fitting):
         return "the workers are suspended (see `rq resume`)"
     elif not taking:
-        cause = f"every worker of the queue {job.queue} is draining"
+        cause = "every worker that could take it is draining"
     else:
         slots = sum(worker.slots for worker in taking)
-        cause = f"the queue {job.queue} has {_count(slots, 'slot')}, and other jobs are ahead"
+        cause = f"other jobs are ahead of it for the {_count(slots, 'slot')} that it could use"
     return f"{cause} ({_count(len(online), 'worker')} online; see `farhand workers`)"
 
 

@@ -16,10 +16,10 @@ STDOUT, STDERR = 1, 2
 DESCRIPTORS = {"stdout": STDOUT, "stderr": STDERR}
 
 _COLOURS = {
-    **dict.fromkeys(["succeeded", "idle"], "green"),
+    **dict.fromkeys(["succeeded", "idle", "ok"], "green"),
     **dict.fromkeys(["running", "busy"], "cyan"),
-    **dict.fromkeys(["failed", "timed_out", "lost", "unreachable"], "red"),
-    **dict.fromkeys(["killed", "paused", "draining", "suspended"], "yellow"),
+    **dict.fromkeys(["failed", "timed_out", "lost", "unreachable", "error"], "red"),
+    **dict.fromkeys(["killed", "paused", "draining", "suspended", "warning"], "yellow"),
 }
 
 
@@ -90,7 +90,9 @@ def show_age(moment: datetime) -> str:
     return f"{seconds:.0f}s"
 
 
-def emit_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+def emit_table(
+    header: Sequence[str], rows: Iterable[Sequence[object]], *, cut: bool = True
+) -> None:
     """On a terminal the STATE column is coloured, and lines are cut to its width."""
     table = [
         header,
@@ -98,7 +100,7 @@ def emit_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     ]
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     on_terminal = os.isatty(STDOUT)
-    room = (os.get_terminal_size(STDOUT).columns if on_terminal else 0) or sys.maxsize
+    room = (os.get_terminal_size(STDOUT).columns if on_terminal and cut else 0) or sys.maxsize
     room = max(room - sum(widths[:-1]) - 2 * len(widths[:-1]), 20)
     coloured = on_terminal and not os.environ.get("NO_COLOR")
     lines = []

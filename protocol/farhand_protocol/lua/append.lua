@@ -11,7 +11,7 @@ if not is_owned(job, ARGV[2], ARGV[3]) then return nil end
 if squeeze then ignore_memory_limit() end
 store_batch(job, 5)
 local slowest, limit = read_holds(job)
-trim(job, squeeze and 0 or tonumber(job.tail_limit or 0), slowest)
+trim(job, squeeze and 0 or tail_allowance(job), slowest)
 announce(job)
 if not slowest then return -1 end
 

@@ -1,17 +1,19 @@
--- Gives a worker jobs for its free slots, from its queues in their order.
+-- Gives a worker jobs for its free slots, from its lanes in their order.
 -- In:  worker id, the claim's number (one higher for each new claim), free slots.
--- Out: for each job {id, attempt, RQ's `data`, 1 if a reader holds it}.
+-- Out: {ms until a timer is due or -1, then for each job {id, attempt, RQ's `data`,
+--      1 if a reader holds it, 1 if it has retries left}}.
 --#include lease
 
 local MOST_JOBS, MOST_POPS = 64, 1000
 
 local worker, number, free = read_worker(ARGV[1]), tonumber(ARGV[2]), tonumber(ARGV[3])
-local claimed = {}
+local claimed = {-1}
 if not worker or number < tonumber(worker.claim or 0) then return claimed end
 
 local function hand_over(job)
   claimed[#claimed + 1] = {job.id, tonumber(job.attempt),
-    call('HGET', RQ.job .. job.id, 'data') or '', call('EXISTS', KEY.holds .. job.id)}
+    call('HGET', RQ.job .. job.id, 'data') or '', call('EXISTS', KEY.holds .. job.id),
+    retries_left(job) > 0 and 1 or 0}
 end
 
 ignore_memory_limit()
@@ -37,15 +39,16 @@ end
 local state = worker_state(worker)
 if state == 'draining' or state == 'suspended' then free = 0 end
 
-local queues, left_behind, pops = cjson.decode(worker.queues), {}, 0
-for _, queue in ipairs(queues) do
-  local list = RQ.queue .. QUEUE_PREFIX .. queue
-  local waiting = call('LLEN', list)
-  call('ZREM', KEY.idle .. queue, worker.id)
+claimed[1] = run_timers() or -1
+
+local lanes, left_behind, pops = cjson.decode(worker.lanes), {}, 0
+for _, lane in ipairs(lanes) do call('ZREM', KEY.idle .. lane, worker.id) end
+for _, lane in ipairs(lanes) do
+  local waiting = call('LLEN', LANE_KEY .. lane)
   -- Leave the other idle workers their share, so that a burst spreads over the fleet.
-  local share = waiting > 0 and math.ceil(waiting / (1 + call('ZCARD', KEY.idle .. queue))) or 0
-  while share > 0 and waiting > 0 and free > 0 and #claimed < MOST_JOBS and pops < MOST_POPS do
-    local job = load_job(call('LPOP', list) or '')
+  local share = waiting > 0 and math.ceil(waiting / (1 + call('ZCARD', KEY.idle .. lane))) or 0
+  while share > 0 and waiting > 0 and free > 0 and #claimed <= MOST_JOBS and pops < MOST_POPS do
+    local job = load_job(call('LPOP', LANE_KEY .. lane) or '')
     waiting, pops = waiting - 1, pops + 1
     if job and job.state == 'queued' then
       start(job)
@@ -53,20 +56,16 @@ for _, queue in ipairs(queues) do
     end
   end
   if waiting > 0 then
-    left_behind[#left_behind + 1] = queue
-    -- A later queue must not get the slots that this one may still need.
+    left_behind[#left_behind + 1] = lane
+    -- A later lane must not get the slots that this one may still need.
     if free > 0 then break end
   end
 end
 
-for _, queue in ipairs(queues) do
-  if free > 0 then
-    call('ZADD', KEY.idle .. queue, free, worker.id)
-  else
-    call('ZREM', KEY.idle .. queue, worker.id)
-  end
+if free > 0 then
+  for _, lane in ipairs(lanes) do call('ZADD', KEY.idle .. lane, free, worker.id) end
 end
-for _, queue in ipairs(left_behind) do poke(queue) end
-call('HSET', RQ.worker .. worker.id, 'state',
-  state == 'idle' and #claimed > 0 and 'busy' or state)
+for _, lane in ipairs(left_behind) do poke(lane) end
+if state == 'idle' and #claimed > 1 then state = 'busy' end
+call('HSET', RQ.worker .. worker.id, 'state', state)
 return claimed

@@ -4,14 +4,11 @@
 --#include load
 
 local skipped, size = tonumber(ARGV[1]), tonumber(ARGV[2])
-local prefix = RQ.queue .. QUEUE_PREFIX
 
 local lists, total = {}, 0
-for _, list in ipairs(call('SMEMBERS', RQ.queues)) do
-  if list:sub(1, #prefix) == prefix then
-    lists[#lists + 1] = list
-    total = total + call('LLEN', list)
-  end
+for i, lane in ipairs(all_lanes()) do
+  lists[i] = LANE_KEY .. lane
+  total = total + call('LLEN', lists[i])
 end
 if total == call('ZCARD', KEY.state .. 'queued') then return 0 end
 

@@ -6,6 +6,7 @@
 local below, size = '(' .. ARGV[1], tonumber(ARGV[2])
 local states, tags = cjson.decode(ARGV[3]), cjson.decode(ARGV[4])
 reap()
+run_timers()
 
 local found = {}
 local function collect(index)

@@ -15,10 +15,10 @@ local function register()
 end
 
 -- Done every time, because `rq info` unregisters a worker whose hash has expired.
-local function register_in_rq(worker)
+local function register_in_rq(worker, lanes)
   local key, date, names = RQ.worker .. id, rq_now(), {}
-  for i, queue in ipairs(cjson.decode(worker.queues)) do
-    names[i] = QUEUE_PREFIX .. queue
+  for i, lane in ipairs(lanes) do
+    names[i] = QUEUE_PREFIX .. lane
     call('SADD', RQ.queue_workers .. names[i], key)
     call('SADD', RQ.queues, RQ.queue .. names[i])
   end
@@ -31,8 +31,17 @@ end
 
 ignore_memory_limit()
 local worker = register()
+local lanes = assign_lanes(worker, all_lanes())
 extend_lease(worker)
 reap()
+
+-- Loading gives a timer to what plain RQ has scheduled.
+for _, lane in ipairs(lanes) do
+  local scheduled = RQ.scheduled .. QUEUE_PREFIX .. lane
+  for _, job_id in ipairs(call('ZRANGEBYSCORE', scheduled, 0, now / 1000 + 1, 'LIMIT', 0, 200)) do
+    if not load_job(job_id) then call('ZREM', scheduled, job_id) end
+  end
+end
 
 local verdicts, running = {}, {}
 for i = 4, #ARGV, 2 do
@@ -57,5 +66,5 @@ for _, job_id in ipairs(call('SMEMBERS', KEY.owned .. id)) do
   end
 end
 
-register_in_rq(worker)
+register_in_rq(worker, lanes)
 return verdicts

@@ -4,14 +4,12 @@
 --#include lease
 
 local ENDS_A_QUEUED_JOB = {SIGINT = 1, SIGTERM = 1, SIGHUP = 1, SIGQUIT = 1, SIGKILL = 1}
-local REMEMBERED_FOR = 86400
 
 reap()
 local job, request_id, request = load_job(ARGV[1]), ARGV[2], cjson.decode(ARGV[3])
 if not job then return nil end
 
-local requests = KEY.requests .. job.id
-local known = call('HGET', requests, request_id)
+local known = call('HGET', KEY.requests .. job.id, request_id)
 -- While a request is pending, the attempt that it names is stored in place of an answer.
 if tonumber(known) then
   return job.owner and tonumber(known) == tonumber(job.attempt) and 'pending' or 'ended'
@@ -31,6 +29,5 @@ elseif ENDS_A_QUEUED_JOB[request.signal] then
 else
   return 'not_started'
 end
-call('HSET', requests, request_id, answer == 'pending' and job.attempt or answer)
-call('EXPIRE', requests, REMEMBERED_FOR)
+remember_request(job, request_id, answer == 'pending' and job.attempt or answer)
 return answer

@@ -1,11 +1,12 @@
 -- Puts a job on its queue and wakes a worker.
--- In:  id, RQ's `data`, description, the record as JSON, 1 for the front, a hold as JSON or ''.
--- Out: {'accepted', id}, or {'conflict', id} if the idempotency key belongs to a different job.
+-- In:  id, RQ's `data`, description, the record as JSON, a delay in ms, a hold as JSON or ''.
+-- Out: {'accepted', id}; {'conflict', id} if the idempotency key belongs to a different job;
+--      or {'full', the limit in bytes}.
 --#include load
 --#include output
 
-local id, data, description, record, front, hold = unpack(ARGV)
-record = cjson.decode(record)
+local id, data, description, record, delay, hold = unpack(ARGV)
+record, delay = cjson.decode(record), tonumber(delay)
 
 local function accept(job)
   if hold ~= '' then set_hold(job, cjson.decode(hold)) end
@@ -21,14 +22,15 @@ if record.idempotency_key then
     if earlier.fingerprint ~= record.fingerprint then return {'conflict', earlier.id} end
     return accept(earlier)
   end
-  call('HSET', KEY.idempotency, record.idempotency_key, id)
 end
 
-local job = create_job(id, 'queued', record, #data)
-local queue, date = rq_queue(job), rq_now()
-call('HSET', RQ.job .. id, 'data', data, 'description', description, 'origin', queue,
-  'status', 'queued', 'created_at', date, 'enqueued_at', date, 'timeout', -1)
-call('SADD', RQ.queues, RQ.queue .. queue)
-call(front == '1' and 'LPUSH' or 'RPUSH', RQ.queue .. queue, id)
-poke(job.queue)
+-- Running jobs' output may take the data up to its limit, and must not shut new jobs out.
+local most = call('HGET', KEY.upkeep, 'most') or '1073741824'
+if tonumber(call('GET', KEY.usage) or 0) > 1.1 * most then return {'full', most} end
+
+if record.idempotency_key then call('HSET', KEY.idempotency, record.idempotency_key, id) end
+local job = create_job(id, delay > 0 and 'waiting' or 'queued', record, #data)
+call('HSET', RQ.job .. id, 'data', data, 'description', description, 'origin', rq_queue(job),
+  'created_at', rq_now(), 'timeout', -1)
+if delay > 0 then schedule(job, delay) else enqueue(job) end
 return accept(job)

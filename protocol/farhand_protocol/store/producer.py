@@ -3,6 +3,7 @@
 import asyncio
 import json
 from collections.abc import AsyncGenerator, Collection, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from msgspec.json import encode
@@ -10,6 +11,7 @@ from msgspec.json import encode
 from farhand_protocol.address import Address
 from farhand_protocol.cursor import Stored
 from farhand_protocol.errors import (
+    CommandRefused,
     FarhandError,
     InvalidInput,
     JobNotFound,
@@ -19,12 +21,14 @@ from farhand_protocol.errors import (
 from farhand_protocol.keys import KEY
 from farhand_protocol.link import PATIENCE, Link
 from farhand_protocol.listener import Listener
+from farhand_protocol.names import new_id
 from farhand_protocol.requests import Request
 from farhand_protocol.spec import to_bytes
 from farhand_protocol.states import State
 from farhand_protocol.status import JobStatus, WorkerStatus
-from farhand_protocol.store.records import job_status, worker_status
+from farhand_protocol.store.records import Lane, job_status, lanes, worker_status
 from farhand_protocol.submission import Hold, Submission
+from farhand_protocol.units import format_size
 
 SHORTEST_PREFIX = 4
 # Redis serves nobody else while a script runs, so each takes a bounded number of jobs.
@@ -33,6 +37,7 @@ PAGE = 250
 
 class ProducerStore:
     def __init__(self, address: Address) -> None:
+        self.address = address
         self._control = Link(address)
         self._bulk = Link(address)  # Output has its own, so that a kill never waits behind it.
         self.listener = Listener(address)
@@ -63,7 +68,7 @@ class ProducerStore:
     def _submit(self, job: Submission, hold: Hold | None) -> asyncio.Future[Any]:
         record, held = encode(job.record), encode(hold) if hold else ""
         return self._control.run(
-            "submit", job.id, job.data, job.description, record, +job.front, held
+            "submit", job.id, job.data, job.description, record, job.delay, held
         )
 
     def _explain_submit(
@@ -126,12 +131,12 @@ class ProducerStore:
         self, job_id: str, request_id: str, request: Request, patience: float = PATIENCE
     ) -> str:
         """Return one of the answers that lua/request.lua lists."""
-        answer: bytes | None = await self._control.run(
-            "request", job_id, request_id, encode(request), patience=patience
-        )
-        if answer is None:
-            raise job_is_gone(job_id)
-        return answer.decode()
+        reply = self._control.run("request", job_id, request_id, encode(request), patience=patience)
+        return _answer(job_id, await reply)
+
+    async def retry(self, job_id: str, *, force: bool) -> str:
+        """Return one of the answers that lua/retry.lua lists."""
+        return _answer(job_id, await self._control.run("retry", job_id, new_id(), +force))
 
     async def remove(self, job_id: str) -> State | None:
         """Return the job's state if that forbids it."""
@@ -156,6 +161,24 @@ class ProducerStore:
         workers = map(worker_status, await self._control.run("workers"))
         return sorted(workers, key=lambda worker: worker.id)
 
+    async def drain(self, worker_id: str) -> None:
+        await self._control.run("drain", worker_id)
+
+    async def lanes(self) -> list[Lane]:
+        return lanes(await self._control.run("lanes", ""))
+
+    async def server_facts(self) -> dict[str, str]:
+        """The fields of INFO, and `appendfsync` and `usage`, as far as the server will tell."""
+        usage = await self._control.call("GET", KEY["usage"])
+        facts = {"usage": (usage or b"0").decode()}
+        with suppress(CommandRefused):
+            info = (await self._control.call("INFO")).decode(errors="replace")
+            facts |= dict(line.split(":", 1) for line in info.splitlines() if ":" in line)
+        with suppress(CommandRefused, ValueError):
+            _, policy = await self._control.call("CONFIG", "GET", "appendfsync")
+            facts["appendfsync"] = policy.decode()
+        return facts
+
     async def bury_worker(self, worker_id: str) -> None:
         """Reap a worker that is known to be dead, without waiting for its lease."""
         await self._control.run("leave", worker_id)
@@ -171,13 +194,24 @@ class ProducerStore:
         await self._control.call("CLIENT", "KILL", "TYPE", "normal", "SKIPME", "yes")
 
 
-def _accepted_id(job: Submission, verdict: bytes, job_id: bytes) -> str:
+def _accepted_id(job: Submission, verdict: bytes, subject: bytes) -> str:
+    if verdict == b"full":
+        raise RedisFull(
+            f"Farhand's data is past its limit of {format_size(int(subject))} (worker --max-data); "
+            "wait for jobs to end, or remove some"
+        )
     if verdict == b"conflict":
         raise InvalidInput(
             f"the idempotency key {job.record.idempotency_key!r} belongs to job "
-            f"{job_id.decode()}, which has a different spec"
+            f"{subject.decode()}, which has a different spec"
         )
-    return job_id.decode()
+    return subject.decode()
+
+
+def _answer(job_id: str, reply: bytes | None) -> str:
+    if reply is None:
+        raise job_is_gone(job_id)
+    return reply.decode()
 
 
 def job_is_gone(job_id: str) -> JobNotFound:

@@ -1,10 +1,12 @@
 """Reads the records that scripts return. Redis keeps every field as a string."""
 
 import json
+from typing import Any, NamedTuple
 
 import msgspec
 
 from farhand_protocol.errors import InvalidInput
+from farhand_protocol.names import parse_route
 from farhand_protocol.payload import decode_spec
 from farhand_protocol.states import State
 from farhand_protocol.status import JobStatus, WorkerStatus, from_milliseconds
@@ -19,6 +21,10 @@ class _Job(msgspec.Struct):
     command: str | None = None
     name: str | None = None
     tags: str | None = None
+    route: str = ""
+    retries: int = 0
+    retried: int = 0
+    due_at: int | None = None
     worker: str | None = None
     started_at: int | None = None
     finished_at: int | None = None
@@ -65,7 +71,10 @@ def job_status(record: bytes, data: bytes) -> JobStatus:
         queue=job.queue,
         command=json.loads(job.command) if job.command else _command_in(data),
         tags=json.loads(job.tags) if job.tags else {},
+        on=parse_route(job.route),
+        retries_left=job.retries - job.retried,
         submitted_at=from_milliseconds(job.submitted_at),
+        due_at=from_milliseconds(job.due_at) if job.due_at else None,
         started_at=from_milliseconds(job.started_at) if job.started_at else None,
         finished_at=from_milliseconds(job.finished_at) if job.finished_at else None,
         output_bytes=job.stdout + job.stderr,
@@ -96,3 +105,19 @@ def worker_status(record: bytes) -> WorkerStatus:
         version=worker.version,
         seen_at=from_milliseconds(worker.renewed_at),
     )
+
+
+class Lane(NamedTuple):
+    """One RQ queue: see lua/include/lanes.lua."""
+
+    name: str
+    queued: int
+    retrying: bool
+    served: bool
+
+
+def lanes(rows: list[list[Any]]) -> list[Lane]:
+    return [
+        Lane(name.decode(errors="replace"), queued, bool(retrying), bool(served))
+        for name, queued, retrying, served in rows
+    ]

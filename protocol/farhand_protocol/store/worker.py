@@ -15,6 +15,7 @@ from farhand_protocol.link import FOREVER, REPLY_TIMEOUT, Argument, Link
 from farhand_protocol.names import new_id
 from farhand_protocol.requests import Kill, Message
 from farhand_protocol.spec import from_bytes, to_bytes
+from farhand_protocol.store.records import Lane, lanes
 from farhand_protocol.units import KIB
 
 # A batch up to this size travels with claims and finishes.
@@ -46,6 +47,7 @@ class Claim(NamedTuple):
     attempt: AttemptId
     data: bytes
     held: bool
+    has_retries: bool
 
 
 Verdict = Literal["keep", "drop"] | Kill
@@ -80,12 +82,26 @@ class WorkerStore:
     async def leave(self) -> None:
         await self._lease.run("leave", self.worker_id, patience=0)
 
-    async def claim(self, number: int, free_slots: int) -> list[Claim]:
-        jobs = await self._jobs.run("claim", self.worker_id, number, free_slots, patience=FOREVER)
-        return [
-            Claim(AttemptId(from_bytes(job), attempt), data, bool(held))
-            for job, attempt, data, held in jobs
+    async def claim(self, number: int, free_slots: int) -> tuple[list[Claim], float | None]:
+        """Return the jobs, and the seconds until some job's timer is due."""
+        reply = self._jobs.run("claim", self.worker_id, number, free_slots, patience=FOREVER)
+        due_in, *jobs = await reply
+        claims = [
+            Claim(AttemptId(from_bytes(job), attempt), data, bool(held), bool(has_retries))
+            for job, attempt, data, held, has_retries in jobs
         ]
+        return claims, due_in / 1000 if due_in >= 0 else None
+
+    async def lanes(self) -> list[Lane]:
+        return lanes(await self._jobs.run("lanes", self.worker_id, patience=FOREVER))
+
+    async def tidy(self, keep: float, most_bytes: int) -> None:
+        """One round of upkeep."""
+        passed = 0
+        while passed >= 0:
+            passed = await self._bulk.run(
+                "upkeep", int(keep * 1000), most_bytes, passed, patience=FOREVER
+            )
 
     async def append(self, attempt: AttemptId, batch: Batch, *, squeeze: bool) -> int | None:
         """Return the reply of lua/append.lua."""

@@ -13,6 +13,8 @@ log = logging.getLogger("farhand")
 
 
 async def claim_jobs(store: WorkerStore, roster: Roster, settings: Settings) -> None:
+    loop = asyncio.get_running_loop()
+    alarm: asyncio.TimerHandle | None = None
     while True:
         await roster.claim_wanted.wait()
         roster.claim_wanted.clear()
@@ -22,8 +24,13 @@ async def claim_jobs(store: WorkerStore, roster: Roster, settings: Settings) -> 
         if wanted:
             roster.claim_answered.clear()
         try:
-            for claim in await store.claim(roster.last_claim + 1, wanted):
+            claims, due_in = await store.claim(roster.last_claim + 1, wanted)
+            for claim in claims:
                 roster.start(claim, deadline)
+            if alarm:
+                alarm.cancel()
+            if due_in is not None and roster.free_slots:
+                alarm = loop.call_later(due_in + 0.001, roster.claim_wanted.set)
         except FarhandError as error:
             log.warning("cannot claim jobs: %s", error)
             await asyncio.sleep(1)

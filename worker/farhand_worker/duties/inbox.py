@@ -4,7 +4,7 @@ import asyncio
 import logging
 
 from farhand_protocol.errors import FarhandError
-from farhand_protocol.requests import Delivery, Message, Poke, Room
+from farhand_protocol.requests import Delivery, Drain, Message, Poke, Room
 from farhand_protocol.store.worker import AttemptId, WorkerStore
 from farhand_worker.roster import Roster
 
@@ -25,6 +25,8 @@ async def _act_on(message: Message, roster: Roster) -> None:
     match message:
         case Poke():
             roster.claim_wanted.set()
+        case Drain():
+            roster.drain()
         case Room(job=job, attempt=number):
             if attempt := roster.attempts.get(AttemptId(job, number)):
                 attempt.publisher.note_room()

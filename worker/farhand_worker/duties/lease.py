@@ -52,11 +52,12 @@ async def renew(store: WorkerStore, roster: Roster, settings: Settings) -> None:
         version=__version__,
         slots=settings.slots,
         queues=settings.queues,
-        labels={"worker": settings.name},
+        labels=settings.labels,
         lease=int(settings.lease * 1000),
         draining=+roster.draining.is_set(),
     )
     verdicts = await store.renew(description, roster.last_claim, [each.id for each in attempts])
+    roster.renewed_at = time.monotonic()
     for attempt, verdict in zip(attempts, verdicts, strict=True):
         if verdict == "drop":
             attempt.disown()

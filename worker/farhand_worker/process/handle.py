@@ -17,6 +17,7 @@ class Launch(NamedTuple):
     env: dict[bytes, bytes]
     cwd: bytes
     umask: int | None
+    user: tuple[int, int, list[int]] | None  # Its uid, gid and groups.
     shell: bytes
     grace: float
 

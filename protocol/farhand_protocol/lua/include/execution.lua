@@ -1,11 +1,12 @@
 -- Who runs an attempt: the owner in the record, and the execution that RQ's tools show.
---#include job
+--#include queue
 
 local function execution_id(job)
   return job.id .. ':' .. job.attempt
 end
 
 local function take_ownership(job, worker, claim_number)
+  clear_timer(job)
   set_state(job, 'running',
     {owner = worker.id, worker = worker.name, claim = claim_number, started_at = now})
   call('SADD', KEY.owned .. worker.id, job.id)
@@ -28,12 +29,4 @@ local function end_ownership(job)
   call('ZREM', RQ.started .. rq_queue(job), execution)
   call('DEL', RQ.execution .. execution, RQ.executions .. job.id)
   unset(job, 'owner', 'claim', 'starved')
-end
-
--- Takes a job that is not running out of whatever it waits in.
-local function withdraw(job)
-  local queue = rq_queue(job)
-  if job.state == 'queued' then call('LREM', RQ.queue .. queue, 1, job.id) end
-  call('ZREM', RQ.scheduled .. queue, job.id)
-  call('ZREM', RQ.deferred .. queue, job.id)
 end

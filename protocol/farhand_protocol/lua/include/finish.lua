@@ -2,6 +2,8 @@
 --#include execution
 
 local LAST_NUMBER = '9999999999999'
+local RETRIED = {failed = true, timed_out = true, lost = true}
+local FIRST_BACKOFF, LONGEST_BACKOFF = 1000, 60000
 local RQ_RESULT_TYPE = {finished = 1, failed = 2, stopped = 3}
 
 local function rq_status_for(job)
@@ -32,39 +34,61 @@ end
 
 -- A stream reserves 4 KB for entries to come. A copy does not.
 local function compact_events(job)
-  if (job.stdout or 0) + (job.stderr or 0) < 4096 and call('XLEN', KEY.events .. job.id) < 100 then
+  if (job.stdout or 0) + (job.stderr or 0) < 4096 and tonumber(job.attempt) == 1 then
     call('COPY', KEY.events .. job.id, KEY.events, 'REPLACE')
     call('RENAME', KEY.events, KEY.events .. job.id)
   end
 end
 
--- `outcome` has a state, and may have a reason, message, exit_code, signal and leftovers.
-local function finish(job, outcome)
-  if job.kill and (outcome.state == 'lost' or outcome.state == 'killed') then
-    outcome.state, outcome.reason = 'killed', job.kill
-  end
-  if job.owner then end_ownership(job) else withdraw(job) end
-
-  local entry = {type = 'finished', final = true,
-    stdout = tonumber(job.stdout or 0), stderr = tonumber(job.stderr or 0)}
-  for name, value in pairs(outcome) do entry[name] = value end
-  add_entry(job, LAST_NUMBER, cjson.encode(entry))
-  compact_events(job)
-
-  outcome.finished_at = now
-  set_state(job, outcome.state, outcome)
-  call('ZADD', KEY.ended, now, job.id)
-  finish_in_rq(job)
-  announce(job, true)
-end
-
 local function begin_next_attempt(job, state)
-  unset(job, 'reason', 'message', 'exit_code', 'signal', 'leftovers', 'worker', 'started_at',
-    'finished_at', 'kill', 'kill_grace', 'number', 'stdout', 'stderr', 'truncated', 'tail_limit')
+  unset(job, 'reason', 'message', 'exit_code', 'signal', 'leftovers', 'unconfirmed', 'worker',
+    'started_at', 'finished_at', 'kill', 'kill_grace', 'number', 'stdout', 'stderr', 'truncated',
+    'tail_limit')
   call('DEL', KEY.tail .. job.id, KEY.beats .. job.id)
+  call('HDEL', RQ.job .. job.id, 'exc_info', 'ended_at')
   call('ZREM', KEY.ended, job.id)
   for _, registry in ipairs({RQ.finished, RQ.failed, RQ.canceled}) do
     call('ZREM', registry .. rq_queue(job), job.id)
   end
   set_state(job, state, {attempt = job.attempt + 1})
+end
+
+local function deserves_retry(job, outcome)
+  return job.owner ~= nil and retries_left(job) > 0 and not job.kill and RETRIED[outcome.state]
+    and outcome.reason ~= 'bad_spec' and not outcome.unconfirmed
+end
+
+-- From half to all of a time that doubles. Older servers seed math.random alike for every script.
+local function backoff(job)
+  local jitter = tonumber(redis.sha1hex(job.id .. job.attempt):sub(1, 4), 16) / 65535
+  local longest = math.min(FIRST_BACKOFF * 2 ^ (job.retried - 1), LONGEST_BACKOFF)
+  return math.floor(longest * (1 + jitter) / 2)
+end
+
+-- `outcome` has a state, and may have a reason, message, exit_code, signal and leftovers.
+-- It is `unconfirmed` if the attempt's processes may still be running.
+local function finish(job, outcome)
+  if job.kill and (outcome.state == 'lost' or outcome.state == 'killed') then
+    outcome.state, outcome.reason = 'killed', job.kill
+  end
+  local retry = deserves_retry(job, outcome)
+  if job.owner then end_ownership(job) else withdraw(job) end
+
+  local entry = {type = 'finished', final = not retry,
+    stdout = tonumber(job.stdout or 0), stderr = tonumber(job.stderr or 0)}
+  for name, value in pairs(outcome) do entry[name] = value end
+  add_entry(job, LAST_NUMBER, cjson.encode(entry))
+
+  if retry then
+    save(job, {retried = (job.retried or 0) + 1})
+    begin_next_attempt(job, 'waiting')
+    schedule(job, backoff(job))
+  else
+    compact_events(job)
+    outcome.finished_at = now
+    set_state(job, outcome.state, outcome)
+    call('ZADD', KEY.ended, now, job.id)
+    finish_in_rq(job)
+  end
+  announce(job, true)
 end

@@ -11,7 +11,7 @@ local function forget(job)
   end
   if job.idempotency_key then call('HDEL', KEY.idempotency, job.idempotency_key) end
   call('DEL', KEY.job .. id, KEY.events .. id, KEY.tail .. id, KEY.beats .. id, KEY.holds .. id,
-    KEY.requests .. id, RQ.job .. id, RQ.results .. id)
+    KEY.requests .. id, RQ.job .. id, RQ.job .. id .. ':dependents', RQ.results .. id)
   call('DECRBY', KEY.usage, job.size)
   announce(job, true)
 end

@@ -19,9 +19,9 @@ local function is_silent(worker_id)
   return not renewed_at or now - renewed_at > SILENT_AFTER
 end
 
--- Wakes the worker of this queue that has the most free slots, and counts one of them as taken.
-local function poke(queue)
-  local idle = KEY.idle .. queue
+-- Wakes the worker of this lane that has the most free slots, and counts one of them as taken.
+local function poke(lane)
+  local idle = KEY.idle .. lane
   while true do
     local worker_id, free = unpack(call('ZREVRANGE', idle, 0, 0, 'WITHSCORES'))
     if not worker_id then return end

@@ -3,7 +3,7 @@
 
 local UNFINISHED = {waiting = true, queued = true, running = true, paused = true}
 -- What a job costs Redis apart from its spec and its output, in bytes.
-local JOB_OVERHEAD = 3000
+local JOB_OVERHEAD = 4000
 
 local function read_job(id)
   local job = read_hash(KEY.job .. id)
@@ -34,8 +34,16 @@ local function is_owned(job, worker_id, attempt)
   return job ~= nil and job.owner == worker_id and tonumber(job.attempt) == tonumber(attempt)
 end
 
+local function lane_of(job)
+  return job.route and job.queue .. '@' .. job.route or job.queue
+end
+
 local function rq_queue(job)
-  return QUEUE_PREFIX .. job.queue
+  return QUEUE_PREFIX .. lane_of(job)
+end
+
+local function retries_left(job)
+  return (job.retries or 0) - (job.retried or 0)
 end
 
 local function index_keys(job)
@@ -68,6 +76,11 @@ end
 local function add_entry(job, number, header, data)
   call('XADD', KEY.events .. job.id, job.attempt .. '-' .. number,
     'time', now, 'event', header, 'data', data or '')
+end
+
+local function remember_request(job, request_id, answer)
+  call('HSET', KEY.requests .. job.id, request_id, answer)
+  call('EXPIRE', KEY.requests .. job.id, 86400)
 end
 
 -- Wakes followers, and if the job has `settled` something, waiters too.

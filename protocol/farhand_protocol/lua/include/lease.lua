@@ -1,12 +1,6 @@
 -- Workers' leases, and what happens when one runs out.
 --#include load
 
-local function read_worker(id)
-  local worker = read_hash(KEY.worker .. id)
-  if worker then worker.id = id end
-  return worker
-end
-
 local function extend_lease(worker)
   call('ZADD', KEY.leases, now + worker.lease, worker.id)
   call('HSET', KEY.worker .. worker.id, 'renewed_at', now, 'spared', 0)
@@ -22,12 +16,13 @@ local function remove_worker(id, message)
   for _, job_id in ipairs(call('SMEMBERS', KEY.owned .. id)) do
     local job = load_job(job_id)
     if job and job.owner == id then
-      finish(job, {state = 'lost', reason = 'worker_lost', message = message})
+      -- Only the keeper of a job with retries left has killed it by now.
+      finish(job, {state = 'lost', reason = 'worker_lost', message = message,
+        unconfirmed = retries_left(job) <= 0 and 1 or nil})
     end
   end
-  for _, queue in ipairs(cjson.decode(call('HGET', KEY.worker .. id, 'queues') or '[]')) do
-    call('ZREM', KEY.idle .. queue, id)
-    call('SREM', RQ.queue_workers .. QUEUE_PREFIX .. queue, RQ.worker .. id)
+  for _, lane in ipairs(cjson.decode(call('HGET', KEY.worker .. id, 'lanes') or '[]')) do
+    leave_lane(id, lane)
   end
   call('SREM', RQ.workers, RQ.worker .. id)
   call('ZREM', KEY.leases, id)

@@ -1,4 +1,4 @@
--- Reads a job, after catching up with what RQ's own tools have done to it.
+-- Reads a job, after catching up with its timer and with what RQ's own tools have done to it.
 --#include kill
 --#include forget
 
@@ -10,8 +10,14 @@ local STATE_FOR_RQ = {
 -- Gives a record to a job that plain RQ enqueued, or whose record was evicted.
 local function adopt(id, origin, status)
   call('DEL', KEY.events .. id, KEY.tail .. id, KEY.beats .. id)
-  return create_job(id, STATE_FOR_RQ[status] or 'waiting',
-    {queue = origin:sub(#QUEUE_PREFIX + 1), adopted = 1}, call('HSTRLEN', RQ.job .. id, 'data'))
+  local queue, route = origin:sub(#QUEUE_PREFIX + 1):match('^([^@]*)@?(.*)$')
+  local fields = {queue = queue, route = route ~= '' and route or nil, adopted = 1,
+    retries = tonumber(call('HGET', RQ.job .. id, 'retries_left'))}
+  local job = create_job(id, STATE_FOR_RQ[status] or 'waiting', fields,
+    call('HSTRLEN', RQ.job .. id, 'data') + call('HSTRLEN', RQ.job .. id, 'description') + 4096)
+  local due = status == 'scheduled' and call('ZSCORE', RQ.scheduled .. origin, id)
+  if due then set_timer(job, 'due_at', math.floor(math.min(due * 1000, 9e12))) end
+  return job
 end
 
 local function follow_rq(job, status)
@@ -19,7 +25,9 @@ local function follow_rq(job, status)
   if not UNFINISHED[job.state] then
     if state then
       ignore_memory_limit()
+      unset(job, 'retried')
       begin_next_attempt(job, state)
+      if state == 'queued' then note_queued(job) end
     end
   elseif status == 'canceled' then
     if not job.kill then
@@ -28,9 +36,21 @@ local function follow_rq(job, status)
     end
   elseif not job.owner and state ~= job.state then
     ignore_memory_limit()
+    if state == 'queued' then return note_queued(job) end
     if state then return set_state(job, state, {}) end
     finish(job, {state = 'lost', reason = 'record_lost',
       message = 'a plain RQ worker took the job, or Redis evicted its record'})
+  end
+end
+
+local function obey_timer(job)
+  if job.due_at and tonumber(job.due_at) <= now then
+    ignore_memory_limit()
+    enqueue(job)
+  elseif job.expires_at and tonumber(job.expires_at) <= now then
+    ignore_memory_limit()
+    finish(job, {state = 'timed_out', reason = 'queue_timeout',
+      message = string.format('no worker took it within %gs', job.queue_timeout / 1000)})
   end
 end
 
@@ -47,5 +67,18 @@ local function load_job(id)
   end
   job = job or adopt(id, origin, status)
   follow_rq(job, status)
+  obey_timer(job)
   return job
+end
+
+-- Returns the time until the next timer is due, or nil without one.
+local function run_timers()
+  for _ = 1, 200 do
+    local id, at = unpack(call('ZRANGE', KEY.timers, 0, 0, 'WITHSCORES'))
+    if not id or tonumber(at) > now then return id and at - now end
+    ignore_memory_limit()
+    call('ZREM', KEY.timers, id)
+    load_job(id)
+  end
+  return 0
 end

@@ -3,7 +3,12 @@
 
 local MOST_TAIL_ENTRIES = 250000
 local MOST_BEATS = 360
-local ENTRY_OVERHEAD = 100
+local SMALLEST_TAIL = 65536
+
+-- What an entry costs Redis. Only a full one fills its allocation.
+local function entry_cost(size)
+  return 150 + math.floor(size * (size < 65000 and 1.25 or 1.01))
+end
 
 local function written(job)
   return (job.stdout or 0) + (job.stderr or 0)
@@ -44,7 +49,7 @@ local function trim(job, tail_limit, slowest)
     if slowest and from + size > slowest then break end
     call('LPOP', tail)
     call('XDEL', KEY.events .. job.id, job.attempt .. '-' .. number)
-    freed, count = freed + size + ENTRY_OVERHEAD, count - 1
+    freed, count = freed + entry_cost(tonumber(size)), count - 1
   end
   if freed > 0 then
     save(job, {truncated = 1})
@@ -62,12 +67,12 @@ local function store_batch(job, first)
   for i = first + 5, #ARGV, 5 do
     local entry, shelf, from, data = ARGV[i], ARGV[i + 1], ARGV[i + 2], ARGV[i + 4]
     add_entry(job, entry, ARGV[i + 3], data)
-    added = added + #data + ENTRY_OVERHEAD
+    added = added + entry_cost(#data)
     if shelf == 'tail' then
       call('RPUSH', KEY.tail .. job.id, entry .. ' ' .. from .. ' ' .. #data)
     elseif shelf == 'beats' and call('RPUSH', KEY.beats .. job.id, entry) > MOST_BEATS then
       call('XDEL', KEY.events .. job.id, job.attempt .. '-' .. call('LPOP', KEY.beats .. job.id))
-      added = added - ENTRY_OVERHEAD
+      added = added - entry_cost(0)
     end
   end
   save(job, {number = number, stdout = ARGV[first + 1], stderr = ARGV[first + 2],
@@ -75,8 +80,18 @@ local function store_batch(job, first)
   add_size(job, added)
 end
 
+-- The job's own limit, less whatever all of Farhand's data is over its budget.
+local function tail_allowance(job)
+  local limit = tonumber(job.tail_limit or 0)
+  if written(job) <= SMALLEST_TAIL then return limit end
+  local over = (call('GET', KEY.usage) or 0) - (call('HGET', KEY.upkeep, 'budget') or math.huge)
+  local oldest = over > 0 and call('LINDEX', KEY.tail .. job.id, 0)
+  if not oldest then return limit end
+  return math.min(limit, math.max(written(job) - oldest:match(' (%d+)') - over, SMALLEST_TAIL))
+end
+
 local function trim_to_limit(job)
   if job.tail_limit and call('EXISTS', KEY.tail .. job.id) == 1 then
-    trim(job, tonumber(job.tail_limit), (read_holds(job)))
+    trim(job, tail_allowance(job), (read_holds(job)))
   end
 end

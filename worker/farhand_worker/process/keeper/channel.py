@@ -1,7 +1,7 @@
 """Messages between the worker and a keeper: tuples, marshalled, each behind its length.
 
 Worker to keeper:
-    ("run", argv, env, cwd, umask, shell, grace, fence), with the job's stdout and stderr attached
+    ("run", argv, env, cwd, umask, user, shell, grace, fence), with the job's pipes attached
     ("signal", number)      answered by ("signalled", whether the command was there to get it)
     ("stop", grace)         TERM now, KILL after `grace` seconds
     ("fence", time)         kill the job when time.monotonic() passes this

@@ -147,13 +147,13 @@ def serve(connection: socket.socket, *, portable: bool) -> None:
 
 
 def _run(worker: Worker, make_tree: type[Tree], order: Message) -> bool:
-    _, argv, env, cwd, umask, shell, grace, fence = order
+    _, argv, env, cwd, umask, user, shell, grace, fence = order
     descriptors, worker.receiver.descriptors = worker.receiver.descriptors, []
     try:
         if time.monotonic() >= fence:
             worker.tell("ended", None, False, True, 0, 0)
             return True
-        leader = spawn(argv, env, cwd, umask, shell, descriptors)
+        leader = spawn(argv, env, cwd, umask, user, shell, descriptors)
     except OSError as error:
         culprit = "cwd" if isinstance(error, BadDirectory) else "program"
         worker.tell("unstartable", culprit, error.errno)

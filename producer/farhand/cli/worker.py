@@ -1,0 +1,61 @@
+"""`farhand worker`."""
+
+from typing import Any
+from urllib.parse import unquote
+
+import click
+
+from farhand.cli.options import given_url, pairs_option, verb
+
+
+@verb("FARHAND_URL=redis://redis.internal farhand worker --slots 8 -q default -q nightly")
+@click.option("--slots", type=int, metavar="N", help="Jobs at once. Default: one for each core.")
+@click.option(
+    "-q",
+    "--queue",
+    "queues",
+    metavar="QUEUE",
+    multiple=True,
+    default=["default"],
+    help="A queue to serve; earlier ones go first. Default: default.",
+)
+@click.option("--name", metavar="NAME", help="Default: the host's name.")
+@click.option("--workdir", metavar="DIR", default=".", help="Where jobs run. Default: here.")
+@click.option(
+    "--lease",
+    metavar="D",
+    default="30s",
+    help="How long it may be silent before its jobs are lost. Default: 30s.",
+)
+@click.option("--heartbeat", metavar="D", default="10s", help="Between heartbeats. Default: 10s.")
+@click.option(
+    "--drain-timeout",
+    metavar="D",
+    help="How long running jobs get after a first TERM or INT. Default: for ever.",
+)
+@pairs_option("--label", "labels", help="A label that jobs can ask for with --on.")
+@click.option("--burst", is_flag=True, help="Exit when its queues are empty.")
+@click.option("--run-as", metavar="USER", help="Run jobs as this user. Needs root.")
+@click.option("--keep", metavar="D", default="7d", help="How long ended jobs stay. Default: 7d.")
+@click.option(
+    "--max-data", metavar="SIZE", default="1G", help="The most for all jobs in Redis. Default: 1G."
+)
+@click.option("--metrics", metavar="HOST:PORT", help="Serve Prometheus metrics here.")
+@click.option(
+    "--log-format", type=click.Choice(["text", "json"]), default="text", help="Default: text."
+)
+def worker(**options: Any) -> None:
+    """Run jobs on this machine. A first TERM or INT drains it, and a second ends its jobs."""
+    from farhand.local import cluster
+    from farhand.local.home import Home
+    from farhand_worker.daemon import run_worker
+    from farhand_worker.settings import Settings
+
+    settings = Settings.parse(**options)
+    typed_url = unquote(click.get_current_context().meta.get("url", ""))
+    if settings.run_as and ("@" in typed_url or "password" in typed_url):
+        raise click.UsageError("with --run-as, jobs could read --url in `ps`; set FARHAND_URL")
+    if (url := given_url()) is None:
+        cluster.start(home := Home.find())
+        url = home.url
+    run_worker(url, settings)

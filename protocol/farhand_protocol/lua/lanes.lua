@@ -1,0 +1,32 @@
+-- Says how much waits in each lane.
+-- In:  a worker's id for the lanes that it serves, or '' for all.
+-- Out: for each lane {its name, queued jobs, 1 if a retry is backing off, 1 if a worker serves it}.
+--#include finish
+
+local worker = read_worker(ARGV[1])
+
+local function has_retry(lane)
+  local horizon = (now + LONGEST_BACKOFF) / 1000
+  local scheduled = RQ.scheduled .. QUEUE_PREFIX .. lane
+  for _, id in ipairs(call('ZRANGEBYSCORE', scheduled, '-inf', horizon, 'LIMIT', 0, 1000)) do
+    if call('HEXISTS', KEY.job .. id, 'retried') == 1 then return 1 end
+  end
+  return 0
+end
+
+local served = {}
+if not worker then
+  for _, id in ipairs(call('ZRANGE', KEY.leases, 0, -1)) do
+    local lanes, draining = unpack(call('HMGET', KEY.worker .. id, 'lanes', 'draining'))
+    if lanes and not draining and not is_silent(id) then
+      for _, lane in ipairs(cjson.decode(lanes)) do served[lane] = true end
+    end
+  end
+end
+
+local report = {}
+for i, lane in ipairs(worker and cjson.decode(worker.lanes) or all_lanes()) do
+  report[i] = {lane, call('LLEN', LANE_KEY .. lane), has_retry(lane),
+    (worker or served[lane]) and 1 or 0}
+end
+return report

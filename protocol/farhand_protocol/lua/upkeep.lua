@@ -1,0 +1,81 @@
+-- Keeps Farhand's data within its limits, and clears up after RQ's tools.
+-- In:  how long ended jobs are kept in ms, the most bytes for all jobs, how many of the oldest
+--      ended jobs this round has already passed over.
+-- Out: that count for another call, or -1 when the round is done.
+--#include load
+--#include output
+
+local PAGE = 200
+-- Old jobs go before the budget is reached, so that running jobs' tails seldom have to shrink.
+local EVICT_ABOVE = 0.9
+-- Whoever submitted a job should get the chance to ask how it ended.
+local FRESH_FOR, FRESH_UP_TO = 60000, 65536
+
+local keep, most, passed = tonumber(ARGV[1]), tonumber(ARGV[2]), tonumber(ARGV[3])
+
+local function find_budget()
+  local info = redis.pcall('INFO', 'memory')
+  local maxmemory = type(info) == 'string' and tonumber(info:match('\nmaxmemory:(%d+)')) or 0
+  if maxmemory == 0 then return most end
+  local empty_server = tonumber(info:match('used_memory_startup:(%d+)') or 0)
+  return math.min(most, math.floor(0.8 * math.max(maxmemory - empty_server, 0)))
+end
+
+local function is_wanted(job)
+  local readers = call('PUBSUB', 'NUMSUB', KEY.news .. job.id, KEY.settled .. job.id)
+  return readers[2] + readers[4] > 0 or read_holds(job) ~= nil
+end
+
+local function evict(budget)
+  local ended = call('ZRANGE', KEY.ended, passed, passed + PAGE - 1, 'WITHSCORES')
+  for i = 1, #ended, 2 do
+    local age = now - ended[i + 1]
+    local over = tonumber(call('GET', KEY.usage) or 0) > EVICT_ABOVE * budget
+    if age < keep and not over then return -1 end
+    local job = load_job(ended[i])
+    if not job or UNFINISHED[job.state] then
+      call('ZREM', KEY.ended, ended[i])
+    elseif is_wanted(job) or age < math.min(keep, FRESH_FOR) and job.size + 0 <= FRESH_UP_TO then
+      passed = passed + 1
+    else
+      forget(job)
+    end
+  end
+  return #ended == 2 * PAGE and passed or -1
+end
+
+-- Visits every job in turn, for those that RQ deleted and those whose reader has vanished.
+local function sweep(after)
+  local ids = call('ZRANGEBYLEX', KEY.ids, '(' .. after, '+', 'LIMIT', 0, PAGE)
+  for _, id in ipairs(ids) do
+    local job = load_job(id)
+    if not job then
+      for _, index in ipairs({KEY.ids, KEY.timers}) do call('ZREM', index, id) end
+    elseif not job.owner and call('EXISTS', KEY.holds .. id) == 1 then
+      read_holds(job)
+      trim_to_limit(job)
+    end
+  end
+  return #ids == PAGE and ids[PAGE] or ''
+end
+
+local function close_empty_lanes()
+  for _, lane in ipairs(all_lanes()) do
+    local queue = QUEUE_PREFIX .. lane
+    local in_use = call('EXISTS', RQ.queue .. queue, RQ.started .. queue, RQ.finished .. queue,
+      RQ.failed .. queue, RQ.canceled .. queue, RQ.scheduled .. queue, RQ.deferred .. queue) > 0
+    local declared = not lane:find('@') and call('EXISTS', RQ.queue_workers .. queue) == 1
+    if not in_use and not declared then call('SREM', RQ.queues, RQ.queue .. queue) end
+  end
+end
+
+ignore_memory_limit()
+local budget = find_budget()
+-- One sweep a second serves the whole fleet.
+local swept_at, swept_to = unpack(call('HMGET', KEY.upkeep, 'swept_at', 'swept_to'))
+if math.abs(now - (swept_at or 0)) >= 900 then
+  call('HSET', KEY.upkeep, 'swept_at', now, 'swept_to', sweep(swept_to or ''),
+    'budget', budget, 'most', most)
+  close_empty_lanes()
+end
+return evict(budget)

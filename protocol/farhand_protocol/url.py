@@ -1,0 +1,61 @@
+"""Reads a Redis URL.
+
+No message quotes the URL or a parser's error: in a malformed URL any part may be the password.
+"""
+
+import re
+from typing import Any
+from urllib.parse import unquote, urlsplit
+
+from redis.asyncio.connection import parse_url
+
+from farhand_protocol.errors import InvalidInput
+from farhand_protocol.sentinels import Sentinels
+
+_PLAIN_FORMS = "redis://[USER:PASSWORD@]HOST[:PORT][/DB], rediss://... or unix:///PATH"
+_SENTINEL_FORM = "redis+sentinel://[USER:PASSWORD@]HOST[:PORT],.../SERVICE[/DB]"
+_SENTINEL_URL = re.compile(
+    r"(?P<scheme>rediss?)\+sentinel://(?P<login>[^/?#]*@)?(?P<hosts>[^/?#@]+)"
+    r"/(?P<service>[^/?#@]+)(?P<rest>(/\d*)?(\?.*)?)"
+)
+_SENTINEL_PORT = 26379
+
+
+def read_url(url: str) -> tuple[dict[str, Any], Sentinels | None]:
+    """Return the keywords for a connection, and the Sentinels that know its host and port."""
+    through_sentinel = isinstance(url, str) and "+sentinel://" in url
+    try:
+        return _read_sentinel(url) if through_sentinel else (_read_plain(url), None)
+    except (ValueError, TypeError, AttributeError):
+        form = _SENTINEL_FORM if through_sentinel else _PLAIN_FORMS
+        raise InvalidInput(
+            f"the Redis URL is malformed; write {form}, and percent-encode the password"
+        ) from None
+
+
+def _read_plain(url: str) -> dict[str, Any]:
+    parts = urlsplit(url)
+    if parts.scheme == "unix":
+        complete = bool(parts.path) and not parts.hostname
+    else:
+        complete = bool(parts.hostname and re.fullmatch(r"/?\d*/?", parts.path))
+    if not complete or parts.fragment or re.match(r"[^=]*@", parts.query):
+        raise ValueError
+    return dict(parse_url(url))
+
+
+def _read_sentinel(url: str) -> tuple[dict[str, Any], Sentinels]:
+    if not (found := _SENTINEL_URL.fullmatch(url)):
+        raise ValueError
+    options = _read_plain(f"{found['scheme']}://{found['login'] or ''}primary{found['rest']}")
+    own_options = {name: value for name, value in options.items() if name.startswith("ssl_")}
+    own_options["ssl"] = found["scheme"] == "rediss"
+    for name in ("username", "password"):
+        own_options[name] = options.pop(f"sentinel_{name}", None)
+    endpoints = []
+    for host in found["hosts"].split(","):
+        parts = urlsplit(f"//{host}")
+        if not parts.hostname:
+            raise ValueError
+        endpoints.append((parts.hostname, parts.port or _SENTINEL_PORT))
+    return options, Sentinels(unquote(found["service"]), endpoints, own_options)

@@ -1,0 +1,21 @@
+"""Stops a worker when there is nothing left for it to do."""
+
+import asyncio
+from contextlib import suppress
+
+from farhand_protocol.errors import FarhandError
+from farhand_protocol.store.worker import WorkerStore
+from farhand_worker.roster import Roster
+
+_LOOK_EVERY = 0.1
+
+
+async def drain_when_done(store: WorkerStore, roster: Roster) -> None:
+    while True:
+        await asyncio.sleep(_LOOK_EVERY)
+        await roster.wait_until_empty()
+        with suppress(FarhandError):  # The other duties report it.
+            # On the link that claims use, so a job is either still in a lane or in the roster.
+            lanes = await store.lanes()
+            if not roster.attempts and not any(lane.queued or lane.retrying for lane in lanes):
+                return roster.drain()

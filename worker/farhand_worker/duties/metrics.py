@@ -1,0 +1,78 @@
+"""Serves the worker's figures to Prometheus."""
+
+import asyncio
+import time
+from contextlib import suppress
+
+from prometheus_client import (
+    CollectorRegistry,
+    Counter,
+    Gauge,
+    Histogram,
+    ProcessCollector,
+    start_http_server,
+)
+
+from farhand_protocol.entries import Outcome
+from farhand_protocol.errors import FarhandError, InvalidInput
+from farhand_protocol.states import State
+from farhand_protocol.store.worker import WorkerStore
+from farhand_worker.roster import Roster
+
+_BUCKETS = (0.01, 0.1, 1, 10, 60, 300, 1800, 3600, 6 * 3600, 24 * 3600)
+_COUNT_QUEUES_EVERY = 1.0
+
+
+class Metrics:
+    """Listens from the moment that it is made, in a thread that ends with the worker."""
+
+    def __init__(self, endpoint: tuple[str, int], roster: Roster, slots: int) -> None:
+        registry = CollectorRegistry()
+        ProcessCollector(registry=registry)
+        for name, meaning, read in (
+            ("slots", "Jobs that the worker can run at once", lambda: slots),
+            ("running_jobs", "Jobs that it runs", lambda: slots - roster.free_slots),
+            ("draining", "1 if it takes no more jobs", roster.draining.is_set),
+            (
+                "lease_age_seconds",
+                "Time since it last renewed its lease",
+                lambda: time.monotonic() - roster.renewed_at,
+            ),
+        ):
+            Gauge(f"farhand_{name}", meaning, registry=registry).set_function(read)
+        self._queued = Gauge(
+            "farhand_queued_jobs", "Jobs in a queue that it serves", ["queue"], registry=registry
+        )
+        self._attempts = Counter(
+            "farhand_attempts", "Attempts that have ended here", ["state"], registry=registry
+        )
+        self._seconds = Histogram(
+            "farhand_attempt_seconds", "How long they ran", buckets=_BUCKETS, registry=registry
+        )
+        for state in State:
+            if state.final:
+                self._attempts.labels(state)  # So that the first of each is an increase from 0.
+        roster.on_outcome = self._count
+        host, port = endpoint
+        try:
+            start_http_server(port, host, registry)
+        except OSError as error:
+            raise InvalidInput(
+                f"--metrics: cannot listen on {host}:{port}: {error.strerror}"
+            ) from None
+
+    async def count_queues(self, store: WorkerStore) -> None:
+        shown: set[str] = set()
+        while True:
+            with suppress(FarhandError):  # The other duties report it.
+                queued = {lane.name: lane.queued for lane in await store.lanes()}
+                for name in shown - queued.keys():
+                    self._queued.remove(name)
+                for name, count in queued.items():
+                    self._queued.labels(name).set(count)
+                shown = set(queued)
+            await asyncio.sleep(_COUNT_QUEUES_EVERY)
+
+    def _count(self, outcome: Outcome, seconds: float) -> None:
+        self._attempts.labels(outcome.state).inc()
+        self._seconds.observe(seconds)
