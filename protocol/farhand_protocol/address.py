@@ -43,7 +43,9 @@ class Address:
             self._connection_class(**self._options)
         except TypeError as error:
             option = str(error).rpartition(" ")[2]
-            raise InvalidInput(f"the Redis URL has an unknown option: {option}") from None
+            raise InvalidInput(
+                f"the Redis URL has an option that its scheme lacks: {option}"
+            ) from None
         except (ValueError, exceptions.RedisError):
             raise InvalidInput("the Redis URL has an option with a wrong value") from None
 

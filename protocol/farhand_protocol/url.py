@@ -5,7 +5,7 @@ No message quotes the URL or a parser's error: in a malformed URL any part may b
 
 import re
 from typing import Any
-from urllib.parse import unquote, urlsplit
+from urllib.parse import parse_qs, unquote, urlsplit
 
 from redis.asyncio.connection import parse_url
 
@@ -19,6 +19,11 @@ _SENTINEL_URL = re.compile(
     r"/(?P<service>[^/?#@]+)(?P<rest>(/\d*)?(\?.*)?)"
 )
 _SENTINEL_PORT = 26379
+_OPTIONS = {
+    *("db", "username", "password", "client_name", "sentinel_username", "sentinel_password"),
+    *("ssl_ca_certs", "ssl_ca_path", "ssl_certfile", "ssl_keyfile", "ssl_password"),
+    *("ssl_cert_reqs", "ssl_check_hostname"),
+}
 
 
 def read_url(url: str) -> tuple[dict[str, Any], Sentinels | None]:
@@ -26,6 +31,8 @@ def read_url(url: str) -> tuple[dict[str, Any], Sentinels | None]:
     through_sentinel = isinstance(url, str) and "+sentinel://" in url
     try:
         return _read_sentinel(url) if through_sentinel else (_read_plain(url), None)
+    except InvalidInput:
+        raise
     except (ValueError, TypeError, AttributeError):
         form = _SENTINEL_FORM if through_sentinel else _PLAIN_FORMS
         raise InvalidInput(
@@ -41,6 +48,8 @@ def _read_plain(url: str) -> dict[str, Any]:
         complete = bool(parts.hostname and re.fullmatch(r"/?\d*/?", parts.path))
     if not complete or parts.fragment or re.match(r"[^=]*@", parts.query):
         raise ValueError
+    if not parse_qs(parts.query).keys() <= _OPTIONS:
+        raise InvalidInput("the Redis URL has an unknown option; docs/operations.md lists them")
     return dict(parse_url(url))
 
 

@@ -1,4 +1,4 @@
-"""Names the way in which an attempt ended. No I/O."""
+"""Names the way in which an attempt ended."""
 
 import errno
 import os
@@ -73,7 +73,11 @@ def _unstartable(failure: Unstartable, launch: Launch) -> Outcome:
         return Outcome(State.FAILED, "bad_cwd", message)
     program = _quote(launch.argv[0])
     if failure.errno == errno.ENOENT:
-        return Outcome(State.FAILED, "not_found", f"{program}: command not found", 127)
+        is_there = b"/" in launch.argv[0] and os.path.isfile(
+            os.path.join(launch.cwd, launch.argv[0])
+        )
+        missing = "its interpreter was" if is_there else "command"
+        return Outcome(State.FAILED, "not_found", f"{program}: {missing} not found", 127)
     return Outcome(State.FAILED, "cannot_execute", f"cannot execute {program}: {cause}", 126)
 
 

@@ -23,6 +23,7 @@ class Backend:
         else:
             address = Address(url)
         self.store = ProducerStore(address)
+        self.held_jobs: set[str] = set()
         self.watcher = Watcher(self.store.listener)
 
     def caller(self) -> Caller | None:

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from farhand.aio.backend import Backend
 from farhand.aio.hold import Holder
 from farhand.aio.job import AsyncJob
-from farhand.aio.waiting import wait_for_ends
+from farhand.aio.waiting import refuse_held, wait_for_ends
 from farhand.doctor import Check, examine
 from farhand.options import Command, JobOptions, build_submission
 from farhand.result import Result
@@ -154,7 +154,8 @@ class AsyncClient:
         output: bool = True,
     ) -> AsyncGenerator[Result[Any]]:
         """Yield each job's result once, as it ends. `timeout` covers them all. Never kills."""
-        ends = wait_for_ends(self._backend, [job.id for job in jobs], timeout, output=output)
+        job_ids = refuse_held(self._backend, [job.id for job in jobs])
+        ends = wait_for_ends(self._backend, job_ids, timeout, output=output)
         async with aclosing(ends):
             async for group in ends:
                 for status, collector in group:

@@ -20,6 +20,7 @@ class Holder:
         limits = backend.limits
         self.hold = Hold(new_id(), limits.unread, int(limits.hold_timeout * 1000))
         self._store = backend.store
+        self._held_jobs = backend.held_jobs
         self._renew_every = limits.hold_timeout / _RENEWALS_A_TERM
         self._job_id = ""
         self._timer: asyncio.TimerHandle | None = None
@@ -27,6 +28,7 @@ class Holder:
     def begin(self, job_id: str) -> None:
         """Call once the hold is stored."""
         self._job_id = job_id
+        self._held_jobs.add(job_id)
         self._renew_later()
 
     def advance(self, cursor: Cursor) -> None:
@@ -39,6 +41,7 @@ class Holder:
         if self._timer:
             self._timer.cancel()
             self._timer = None
+            self._held_jobs.discard(self._job_id)
             self._send(release=True)
 
     def _renew_later(self) -> None:

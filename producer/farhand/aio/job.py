@@ -84,7 +84,7 @@ class AsyncJob:
         """TERM, `grace`, then KILL. Returns when no process is left; an ended job is left as is."""
         seconds = None if grace is None else parse_duration(grace, "grace", zero=True)
         await self._backend.store.request(self.id, new_id(), Kill(seconds))
-        return (await self._wait(None, output=False))[0]
+        return (await self._await_end(None, output=False))[0]
 
     async def send_signal(self, signal: int | str) -> None:
         """Signal the command's process group. Returns once the worker has done so."""
@@ -120,8 +120,13 @@ class AsyncJob:
             raise RequestRefused(f"cannot {verb} job {self.id}: {_REFUSALS.get(answer, answer)}")
 
     async def _wait(self, timeout: Duration | None, *, output: bool) -> tuple[JobStatus, Collector]:
-        if self._holder and output:
-            return await self._read_to_end(parse_timeout(timeout))
+        if self._holder:
+            return await self._read_to_end(parse_timeout(timeout), output=output)
+        return await self._await_end(timeout, output=output)
+
+    async def _await_end(
+        self, timeout: Duration | None, *, output: bool
+    ) -> tuple[JobStatus, Collector]:
         async with aclosing(
             wait_for_ends(self._backend, [self.id], timeout, output=output)
         ) as ends:
@@ -129,13 +134,15 @@ class AsyncJob:
         self._seen_to_end = True
         return ended
 
-    async def _read_to_end(self, seconds: float | None) -> tuple[JobStatus, Collector]:
+    async def _read_to_end(
+        self, seconds: float | None, *, output: bool
+    ) -> tuple[JobStatus, Collector]:
         """A job that is held back for us would never end if we only waited."""
         collector = Collector()
         try:
             async with asyncio.timeout(seconds), aclosing(self._pages(Cursor(), True)) as pages:
                 async for page in pages:
-                    collector.add(page.events)
+                    collector.add(page.events if output else [])
         except TimeoutError:
             raise wait_timeout([self.id], seconds) from None
         return page.status, collector

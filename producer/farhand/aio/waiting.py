@@ -8,7 +8,7 @@ from farhand.aio.reading import read_pages
 from farhand.aio.watch import Watch
 from farhand.result import Collector
 from farhand_protocol.cursor import Cursor
-from farhand_protocol.errors import FarhandError, WaitTimeout
+from farhand_protocol.errors import FarhandError, InvalidInput, WaitTimeout
 from farhand_protocol.link import FOREVER
 from farhand_protocol.status import JobStatus
 from farhand_protocol.store.producer import PAGE, job_is_gone
@@ -28,6 +28,14 @@ def parse_timeout(timeout: Duration | None) -> float | None:
 def wait_timeout(job_ids: list[str], seconds: float | None) -> WaitTimeout:
     jobs = f"job {job_ids[0]} has" if len(job_ids) == 1 else f"{len(job_ids)} jobs have"
     return WaitTimeout(f"{jobs} not ended after {seconds:g}s")
+
+
+def refuse_held(backend: Backend, job_ids: list[str]) -> list[str]:
+    if held := backend.held_jobs.intersection(job_ids):
+        raise InvalidInput(
+            f"job {min(held)} is held back until its stream is read: use its `wait` or `events`"
+        )
+    return job_ids
 
 
 async def wait_for_ends(

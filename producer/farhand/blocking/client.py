@@ -5,7 +5,7 @@ from contextlib import AsyncExitStack, contextmanager
 from typing import Any, Literal, Self, Unpack, overload
 
 from farhand.aio.client import AsyncClient, HasId
-from farhand.aio.waiting import wait_for_ends
+from farhand.aio.waiting import refuse_held, wait_for_ends
 from farhand.blocking.job import Job
 from farhand.blocking.portal import Portal
 from farhand.doctor import Check
@@ -124,7 +124,9 @@ class Client:
         """Yield each job's result once, as it ends. `timeout` covers them all. Never kills."""
         job_ids = [job.id for job in jobs]
         groups = self._portal.iterate(
-            lambda aio: wait_for_ends(aio._backend, job_ids, timeout, output=output)
+            lambda aio: wait_for_ends(
+                aio._backend, refuse_held(aio._backend, job_ids), timeout, output=output
+            )
         )
         return (
             collector.result(status, text=text, check=check)

@@ -4,13 +4,14 @@ import logging
 import os
 import signal
 import sys
+from contextlib import suppress
 from typing import NoReturn
 
 import click
 
 import farhand
 from farhand.cli import control, fleet, inspect, local, start, worker
-from farhand.cli.exit_status import OWN_FAILURE, TIMED_OUT
+from farhand.cli.exit_status import OWN_FAILURE
 from farhand.cli.options import url_option
 from farhand.cli.screen import say
 
@@ -69,14 +70,20 @@ def _run() -> int:
         context = getattr(error, "ctx", None)
         hint = f" (see `{context.command_path} --help`)" if context else ""
         say(" ".join(error.format_message().split()) + hint)
-    except farhand.WaitTimeout as error:
-        say(str(error))
-        return TIMED_OUT
     except farhand.FarhandError as error:
         say(str(error))
     except (click.Abort, KeyboardInterrupt):
-        return 128 + signal.SIGINT
+        return _end_interrupted()
     return OWN_FAILURE
+
+
+def _end_interrupted() -> int:
+    # After Ctrl-C a shell leaves its loop or script only if the command died of the signal.
+    with suppress(OSError), open("/dev/tty", "rb", buffering=0) as terminal:
+        if os.tcgetpgrp(terminal.fileno()) == os.getpgrp() and os.getsid(0) != os.getpid():
+            signal.signal(signal.SIGINT, signal.SIG_DFL)
+            signal.raise_signal(signal.SIGINT)
+    return 128 + signal.SIGINT
 
 
 def _open_standard_descriptors() -> None:

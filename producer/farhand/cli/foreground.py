@@ -3,6 +3,7 @@
 import asyncio
 import errno
 import os
+import select
 import signal
 import stat
 import time
@@ -10,6 +11,8 @@ from collections.abc import Coroutine
 from contextlib import aclosing, suppress
 from datetime import UTC, datetime
 from typing import Any
+
+import click
 
 from farhand import (
     AsyncClient,
@@ -38,7 +41,11 @@ _BLOCKED_PATIENCE = 2.0
 def run_in_foreground(url: str | None, command: str | list[str], options: dict[str, Any]) -> int:
     async def run() -> int:
         async with AsyncClient(url) as fleet:
-            return await Foreground(fleet).run(command, options)
+            foreground = Foreground(fleet)
+            status = await foreground.run(command, options)
+        if foreground.last_signal == signal.SIGINT and status == 128 + signal.SIGINT:
+            raise click.Abort
+        return status
 
     return asyncio.run(run())
 
@@ -50,6 +57,7 @@ class Foreground:
         self._sink = Sink(self._on_write_error)
         self._main = asyncio.current_task()
         self._errands: set[asyncio.Task[None]] = set()
+        self.last_signal: int | None = None
         self._signalled_at: float | None = None
         self._killed_at: float | None = None
         self._early_exit: int | None = None
@@ -98,21 +106,26 @@ class Foreground:
                         self._say(f"ended {leftovers} processes that the command left running")
 
     def _announce_retry(self, job: AsyncJob, event: Finished) -> None:
-        if self._signalled_at is not None or self._pipe_broken:
-            return self._run_errand(self._kill(job))  # It ended because the user wanted it to.
+        # If the user ended the attempt, the same must end the job while it waits for the next.
+        if self.last_signal or self._pipe_broken:
+            return self._run_errand(job.send_signal(self.last_signal or signal.SIGTERM))
         cause = event.message or event.signal or f"exit code {event.exit_code}"
         return self._say(f"job {job.id}: attempt {event.attempt} {event.state} ({cause}); retrying")
 
     def _on_signal(self, number: int) -> None:
         now, before = time.monotonic(), self._signalled_at
         self._signalled_at = now
-        if self._job is None:
+        soon = before is not None and now - before < _SECOND_SIGNAL_WITHIN
+        repeated, self.last_signal = number == self.last_signal, number
+        if soon and repeated and number == signal.SIGHUP:
+            pass  # A closing terminal sends two: the shell's and the kernel's.
+        elif self._job is None:
             self._leave(128 + number)
         elif self._killed_at is not None:
             if now - self._killed_at > _SECOND_SIGNAL_WITHIN:
                 say(f"job {self._job.id} has not confirmed its end")
                 os._exit(OWN_FAILURE)
-        elif before is not None and now - before < _SECOND_SIGNAL_WITHIN:
+        elif soon:
             self._killed_at = now
             self._run_errand(self._kill(self._job))
         else:
@@ -126,11 +139,14 @@ class Foreground:
                     break
                 except RedisUnavailable:
                     await asyncio.sleep(1)
-        # A local process would not outlive the signal because its reader is slow.
-        status = (await job.wait(output=False)).status
-        while self._sink.blocked_for < _BLOCKED_PATIENCE:
-            await asyncio.sleep(0.1)
-        self._leave(exit_status(status) or OWN_FAILURE)
+        # A local process would not outlive a fatal signal because its reader is slow.
+        status = (await (await self._fleet.job(job.id)).wait(output=False)).status
+        if status.signal:
+            while self._sink.blocked_for < _BLOCKED_PATIENCE:
+                await asyncio.sleep(0.1)
+            if select.select([], [STDERR], [], 0)[1]:
+                say(f"job {job.id} died of {status.signal}; `farhand logs` has the unread output")
+            self._leave(exit_status(status))
 
     async def _kill(self, job: AsyncJob) -> None:
         try:

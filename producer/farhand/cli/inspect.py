@@ -6,7 +6,7 @@ import click
 
 import farhand
 from farhand import State
-from farhand.cli.exit_status import exit_status, explain
+from farhand.cli.exit_status import TIMED_OUT, exit_status, explain
 from farhand.cli.options import connect, job_argument, json_option, pairs_option, verb
 from farhand.cli.screen import (
     STDOUT,
@@ -32,16 +32,22 @@ def wait(references: tuple[str, ...], first_only: bool, timeout: str | None, as_
     """Wait for jobs to end, and exit with the highest of their statuses. Never kills."""
     fleet = connect()
     ended = []
-    for result in fleet.as_completed(map(fleet.job, references), timeout, output=False):
-        ended.append(result.status)
-        if explanation := explain(result.status):
-            say(explanation)
-        if first_only:
-            if not as_json:
-                emit(result.id + "\n")
-            break
-    if as_json:
-        emit_json([status.to_dict() for status in ended])
+    jobs = [fleet.job(reference) for reference in references]
+    try:
+        for result in fleet.as_completed(jobs, timeout, output=False):
+            ended.append(result.status)
+            if explanation := explain(result.status):
+                say(explanation)
+            if first_only:
+                break
+    except farhand.WaitTimeout as error:
+        say(str(error))
+        return TIMED_OUT
+    finally:
+        if as_json:
+            emit_json([status.to_dict() for status in ended])
+    if first_only and not as_json:
+        emit(ended[0].id + "\n")
     return max(map(exit_status, ended))
 
 

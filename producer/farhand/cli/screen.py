@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import select
 import shlex
 import signal
@@ -15,6 +16,7 @@ import click
 STDOUT, STDERR = 1, 2
 DESCRIPTORS = {"stdout": STDOUT, "stderr": STDERR}
 
+_CREDENTIALS = re.compile(r"(?<=://)(?!\[USER)\S+(?=@)|(?<=password=)[^\s&]+")
 _COLOURS = {
     **dict.fromkeys(["succeeded", "idle", "ok"], "green"),
     **dict.fromkeys(["running", "busy"], "cyan"),
@@ -47,7 +49,8 @@ def emit_json(value: object) -> None:
 
 
 def notice(message: str) -> bytes:
-    return _encode(f"farhand: {printable(message)}\n")
+    # A usage error quotes what was typed, which may be a URL in the wrong place.
+    return _encode(f"farhand: {printable(_CREDENTIALS.sub('***', message))}\n")
 
 
 def say(message: str) -> None:

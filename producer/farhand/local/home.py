@@ -97,8 +97,15 @@ class Home:
 
     def last_log_line(self) -> str:
         with suppress(OSError, IndexError), self.log.open("rb") as log:
-            log.seek(max(self.log.stat().st_size - 1000, 0))
-            return log.read().decode(errors="replace").strip().splitlines()[-1]
+            log.seek(max(self.log.stat().st_size - 2000, 0))
+            lines = log.read().decode(errors="replace").strip().splitlines()
+            # The server says goodbye after a worker that could not start has said why.
+            ours = [
+                line.removeprefix("farhand: ")
+                for line in lines[-8:]
+                if line.startswith("farhand: ")
+            ]
+            return (ours or lines)[-1]
         return "its log is empty"
 
 

@@ -159,7 +159,7 @@ def main() -> None:
     try:
         asyncio.run(Supervisor(Home(Path(sys.argv[1])), sys.argv[2], int(sys.argv[3])).serve())
     except FarhandError as error:
-        sys.exit(str(error))
+        sys.exit(f"farhand: {error}")
 
 
 if __name__ == "__main__":
