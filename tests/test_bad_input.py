@@ -41,6 +41,13 @@ def assert_refused(run, cause):
         (["logs", b"\xff\xff\xff\xff"], "no such job"),
         (["kill"], "either jobs or --tag"),
         (["ps", "--state", "asleep"], "asleep"),
+        (["submit", "--retries", "-1", "true"], "retries: -1 is not a whole number"),
+        (["submit", "--delay", "soon", "true"], "delay: 'soon' is not a duration"),
+        (["submit", "--on", "a=b+c", "true"], "the label 'a=b+c' is not allowed"),
+        (["drain", "nobody"], "no such worker"),
+        (["worker", "--label", "worker=x"], "use --name"),
+        (["worker", "--run-as", "no-such-user"], "there is no user"),
+        (["worker", "--metrics", "9100"], "is not HOST:PORT"),
         (["worker", "--slots", "0"], "--slots"),
         (["worker", "--lease", "1ms"], "--lease"),
         (["worker", "--workdir", "/no/such"], "'/no/such' is not a directory"),
@@ -112,6 +119,10 @@ def test_longest_argument_runs(fleet):
         "redis://:hunter2@127.0.0.1:99999",
         "redis://:hunter2@127.0.0.1:1/zero",
         "redis://:hunter2@127.0.0.1:1?nonsense=1",
+        "redis://:hunter2@127.0.0.1:1?retry=1",
+        "redis://:hunter2@127.0.0.1:1?ssl_ca_certs=x",
+        "redis+sentinel://:hunter2@127.0.0.1:1",
+        "redis+sentinel://:hunter2@127.0.0.1:x/service",
     ],
 )
 def test_malformed_url(url):
@@ -161,6 +172,6 @@ def test_newer_storage_format(cluster):
 
 
 def test_redis_cluster_is_refused(tmp_path):
-    port = str(free_port())
-    with Cluster(tmp_path, "--cluster-enabled", "yes", "--cluster-port", port) as cluster:
+    # Its bus is on the port plus 10,000, which older servers cannot be told to change.
+    with Cluster(tmp_path, "--cluster-enabled", "yes") as cluster:
         assert_refused(cluster.cli("submit", "true"), "does not support Redis Cluster")

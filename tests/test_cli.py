@@ -12,6 +12,7 @@ import pytest
 import farhand
 from farhand.cli import cli as root
 from tests.support.cluster import child, gate
+from tests.support.servers import allow_interrupts
 from tests.support.waiting import until, wait_for_output, wait_for_state
 
 
@@ -65,7 +66,9 @@ def test_wait_any_and_timeout_never_kill(cli, fleet):
     slow, quick = fleet.map(["sleep 300", "exit 3"])
     first = cli("wait", "--any", slow.id, quick.id)
     assert (first.returncode, first.stdout) == (3, f"{quick.id}\n".encode())
-    assert cli("wait", "--timeout", "0.1", slow.id).returncode == 124
+    expired = cli("wait", "--json", "--timeout", "0.1", slow.id, quick.id)
+    assert expired.returncode == 124
+    assert [job["id"] for job in json.loads(expired.stdout)] == [quick.id]
     assert slow.status().state == "running"
     slow.kill()
 
@@ -93,7 +96,7 @@ def test_logs_follow_and_interrupt(cli, fleet, tmp_path):
     job = fleet.submit(f"seq 3; {gate(tmp_path / 'go')}; echo out; echo err >&2; exit 5")
     wait_for_output(job, b"3")
     stays = cli.start("logs", "-f", "--tail", "1", job.id)
-    leaves = cli.start("logs", "-f", job.id, preexec_fn=lambda: signal.signal(2, signal.SIG_DFL))
+    leaves = cli.start("logs", "-f", job.id, preexec_fn=allow_interrupts)
     assert (stays.stdout.readline(), leaves.stdout.readline()) == (b"3\n", b"1\n")
     leaves.send_signal(signal.SIGINT)
     assert leaves.wait() == 130
@@ -172,6 +175,8 @@ def test_secrets_stay_out_of_sight(shared):
         *(cli(*words, "--json") for words in (["show", job_id], ["ps", "-a"], ["workers"])),
         cli("run", "-e", "=s3cret-value", "true"),
         cli("run", "-e", "s3cret-value", "true"),
+        cli("worker", shared.url),
+        cli(shared.url),
         cli("run", "-e", "TOKEN=s3cret-value", "no-such-program"),
         cli("run", "-c", "cat /proc/$PPID/environ /proc/$PPID/cmdline"),
     ]

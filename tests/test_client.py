@@ -26,6 +26,7 @@ from farhand import (
     WaitTimeout,
 )
 from tests.support.cluster import child, gate
+from tests.support.servers import allow_interrupts
 from tests.support.waiting import processes_of, until, wait_for_output, wait_for_state
 
 
@@ -189,13 +190,20 @@ def test_leaving_a_stream_kills_the_job(fleet):
     assert job.status().state == "killed"
 
 
+def test_waiting_for_a_streamed_job_cannot_deadlock(fleet):
+    with fleet.stream(["head", "-c", "20M", "/dev/zero"]) as job:
+        with pytest.raises(InvalidInput, match="held back"):
+            next(fleet.as_completed([job]))
+        assert job.wait(output=False).state == "succeeded"
+
+
 def test_interrupting_run_kills_the_job(shared):
     program = "import farhand; farhand.Client().run('sleep 300', name='interrupted')"
     with subprocess.Popen(
         [sys.executable, "-c", program],
         env=shared.cli.env,
         stderr=subprocess.PIPE,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+        preexec_fn=allow_interrupts,
     ) as caller:
         running = shared.fleet.jobs
         until(lambda: any(job.name == "interrupted" for job in running(states=["running"])))

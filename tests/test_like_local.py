@@ -6,9 +6,11 @@ import signal
 import subprocess
 import sys
 
+import pexpect
 import pytest
 
-from tests.support.cluster import child
+from tests.support.cluster import child, gate
+from tests.support.servers import FARHAND, allow_interrupts
 from tests.support.waiting import processes_of, until
 
 
@@ -170,3 +172,41 @@ def test_job_outlives_a_killed_run(cli, fleet):
     run.wait()
     assert job.status().state == "running"
     assert job.kill().state == "killed"
+
+
+def test_two_hang_ups_are_one_closing_terminal(cli, tmp_path):
+    cleanup = f"echo cleaning; {gate(tmp_path / 'go')}; exit 9"
+    run = cli.start("run", "-c", f"trap '{cleanup}' HUP; echo armed; sleep 300 & wait")
+    assert run.stdout.readline() == b"armed\n"
+    run.send_signal(signal.SIGHUP)
+    assert run.stdout.readline() == b"cleaning\n"
+    run.send_signal(signal.SIGHUP)
+    assert cli("run", "touch", tmp_path / "go").returncode == 0
+    assert run.wait() == 9
+
+
+def test_signal_that_the_job_survives_costs_no_output(cli, fleet, tmp_path):
+    script = f"trap 'seq 100000; exit 1' INT; echo $FARHAND_JOB_ID; {gate(tmp_path / 'never')}"
+    run = cli.start("run", "-c", script)
+    job = fleet.job(run.stdout.readline().decode().strip())
+    run.send_signal(signal.SIGINT)
+    job.wait()
+    with pytest.raises(subprocess.TimeoutExpired):
+        run.wait(3)  # Longer than it waits for a reader after a fatal signal.
+    assert run.stdout.read().endswith(b"\n100000\n")
+    assert run.wait() == 1
+
+
+def test_ctrl_c_ends_the_shells_loop(cli):
+    loop = f"for i in 1 2; do {FARHAND[0]} run -c 'echo armed; sleep 300'; done"
+    with pexpect.spawn("bash", ["-c", loop], env=cli.env, preexec_fn=allow_interrupts) as shell:
+        shell.expect("armed")
+        shell.sendintr()
+        assert shell.expect([pexpect.EOF, "armed"]) == 0
+
+
+def test_missing_interpreter_is_named(cli, tmp_path):
+    (tmp_path / "tool").write_text("#!/no/such/shell")
+    (tmp_path / "tool").chmod(0o755)
+    run = cli("run", tmp_path / "tool")
+    assert (run.returncode, b"its interpreter was not found" in run.stderr) == (127, True)

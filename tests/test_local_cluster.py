@@ -150,3 +150,9 @@ def test_broken_server_is_reported(cli, tmp_path):
     run = cli("run", "true", env={"PATH": f"{tmp_path}:{os.environ['PATH']}"})
     assert run.returncode == 125
     assert b"failed to start: cannot load libfoo" in run.stderr
+
+
+def test_bad_setting_is_reported(cli):
+    run = cli("run", "true", env={"FARHAND_LOCAL_SLOTS": "many"})
+    assert run.returncode == 125
+    assert b"'many'" in run.stderr

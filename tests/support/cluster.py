@@ -51,6 +51,7 @@ class Cli:
             "stdin": subprocess.DEVNULL,
             "stdout": subprocess.PIPE,
             "stderr": subprocess.PIPE,
+            "start_new_session": True,  # Away from the terminal of whoever runs the tests.
         }
 
 

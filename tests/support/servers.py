@@ -23,10 +23,20 @@ def clean_environment(**extra):
     return inherited | extra
 
 
+def allow_interrupts():
+    """For a child's `preexec_fn`: tests that run in the background inherit SIGINT ignored."""
+    for number in (signal.SIGINT, signal.SIGQUIT):
+        signal.signal(number, signal.SIG_DFL)
+
+
 def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         return probe.getsockname()[1]
+
+
+def server_program():
+    return os.environ.get("TEST_REDIS_SERVER") or find_server()
 
 
 class Server:
@@ -48,15 +58,18 @@ class Server:
         self.redis = redis.Redis(
             "127.0.0.1", port, password=self.password, protocol=2, retry=Retry(NoBackoff(), 0)
         )
-        program = os.environ.get("TEST_REDIS_SERVER") or find_server()
+        listen = ["--port", str(port), "--bind", "127.0.0.1"]
         with (self.folder / "redis.log").open("ab") as log:
             self.process = subprocess.Popen(
-                [program, "--port", str(port), "--bind", "127.0.0.1", "--save", "", *self.options],
+                self._command(listen),
                 cwd=self.folder,
                 stdout=log,
             )
         until(lambda: self.process.poll() is not None or self._is_ready(), "Redis to answer")
         return self.process.poll() is None
+
+    def _command(self, listen):
+        return [server_program(), *listen, "--save", "", *self.options]
 
     def _is_ready(self):
         with suppress(redis.RedisError):
@@ -71,6 +84,12 @@ class Server:
         self.process.kill()
         self.process.wait()
         self.redis.close()
+
+
+class Sentinel(Server):
+    def _command(self, listen):
+        (self.folder / "sentinel.conf").write_text("\n".join(self.options))
+        return [server_program(), "sentinel.conf", "--sentinel", *listen]
 
 
 class Worker:

@@ -3,13 +3,14 @@
 --      Squeezing is for a full Redis: it goes past maxmemory, and keeps only what is still unread.
 -- Out: nil if the attempt is not this worker's; else how many more bytes its readers have room
 --      for, or -1 if nobody holds it.
---#include output
+--#include evict
 
 local job, squeeze = read_job(ARGV[1]), ARGV[4] == '1'
 if not is_owned(job, ARGV[2], ARGV[3]) then return nil end
 
 if squeeze then ignore_memory_limit() end
 store_batch(job, 5)
+if written(job) > SMALLEST_TAIL then make_room() end
 local slowest, limit = read_holds(job)
 trim(job, squeeze and 0 or tail_allowance(job), slowest)
 announce(job)

@@ -2,8 +2,7 @@
 -- In:  id, RQ's `data`, description, the record as JSON, a delay in ms, a hold as JSON or ''.
 -- Out: {'accepted', id}; {'conflict', id} if the idempotency key belongs to a different job;
 --      or {'full', the limit in bytes}.
---#include load
---#include output
+--#include evict
 
 local id, data, description, record, delay, hold = unpack(ARGV)
 record, delay = cjson.decode(record), tonumber(delay)
@@ -33,4 +32,5 @@ local job = create_job(id, delay > 0 and 'waiting' or 'queued', record, #data)
 call('HSET', RQ.job .. id, 'data', data, 'description', description, 'origin', rq_queue(job),
   'created_at', rq_now(), 'timeout', -1)
 if delay > 0 then schedule(job, delay) else enqueue(job) end
+make_room()
 return accept(job)

@@ -2,14 +2,9 @@
 -- In:  how long ended jobs are kept in ms, the most bytes for all jobs, how many of the oldest
 --      ended jobs this round has already passed over.
 -- Out: that count for another call, or -1 when the round is done.
---#include load
---#include output
+--#include evict
 
 local PAGE = 200
--- Old jobs go before the budget is reached, so that running jobs' tails seldom have to shrink.
-local EVICT_ABOVE = 0.9
--- Whoever submitted a job should get the chance to ask how it ended.
-local FRESH_FOR, FRESH_UP_TO = 60000, 65536
 
 local keep, most, passed = tonumber(ARGV[1]), tonumber(ARGV[2]), tonumber(ARGV[3])
 
@@ -19,29 +14,6 @@ local function find_budget()
   if maxmemory == 0 then return most end
   local empty_server = tonumber(info:match('used_memory_startup:(%d+)') or 0)
   return math.min(most, math.floor(0.8 * math.max(maxmemory - empty_server, 0)))
-end
-
-local function is_wanted(job)
-  local readers = call('PUBSUB', 'NUMSUB', KEY.news .. job.id, KEY.settled .. job.id)
-  return readers[2] + readers[4] > 0 or read_holds(job) ~= nil
-end
-
-local function evict(budget)
-  local ended = call('ZRANGE', KEY.ended, passed, passed + PAGE - 1, 'WITHSCORES')
-  for i = 1, #ended, 2 do
-    local age = now - ended[i + 1]
-    local over = tonumber(call('GET', KEY.usage) or 0) > EVICT_ABOVE * budget
-    if age < keep and not over then return -1 end
-    local job = load_job(ended[i])
-    if not job or UNFINISHED[job.state] then
-      call('ZREM', KEY.ended, ended[i])
-    elseif is_wanted(job) or age < math.min(keep, FRESH_FOR) and job.size + 0 <= FRESH_UP_TO then
-      passed = passed + 1
-    else
-      forget(job)
-    end
-  end
-  return #ended == 2 * PAGE and passed or -1
 end
 
 -- Visits every job in turn, for those that RQ deleted and those whose reader has vanished.
@@ -78,4 +50,4 @@ if math.abs(now - (swept_at or 0)) >= 900 then
     'budget', budget, 'most', most)
   close_empty_lanes()
 end
-return evict(budget)
+return evict(keep, budget, passed, PAGE)

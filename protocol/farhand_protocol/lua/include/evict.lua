@@ -1,0 +1,42 @@
+-- Deletes the oldest ended jobs.
+--#include load
+--#include output
+
+-- Old jobs go before the budget is reached, so that running jobs' tails seldom have to shrink.
+local EVICT_ABOVE = 0.9
+-- Whoever submitted a job should get the chance to ask how it ended.
+local FRESH_FOR, FRESH_UP_TO = 60000, 65536
+
+local function is_crowded(budget)
+  return tonumber(call('GET', KEY.usage) or 0) > EVICT_ABOVE * budget
+end
+
+local function is_wanted(job)
+  local readers = call('PUBSUB', 'NUMSUB', KEY.news .. job.id, KEY.settled .. job.id)
+  return readers[2] + readers[4] > 0 or read_holds(job) ~= nil
+end
+
+-- Looks at `count` jobs after the oldest `passed`. Returns how many have now been passed over, or
+-- -1 if there is no need to go on.
+local function evict(keep, budget, passed, count)
+  local ended = call('ZRANGE', KEY.ended, passed, passed + count - 1, 'WITHSCORES')
+  for i = 1, #ended, 2 do
+    local age = now - ended[i + 1]
+    if age < keep and not is_crowded(budget) then return -1 end
+    local job = load_job(ended[i])
+    if not job or UNFINISHED[job.state] then
+      call('ZREM', KEY.ended, ended[i])
+    elseif is_wanted(job) or age < math.min(keep, FRESH_FOR) and job.size + 0 <= FRESH_UP_TO then
+      passed = passed + 1
+    else
+      forget(job)
+    end
+  end
+  return #ended == 2 * count and passed or -1
+end
+
+-- For a script that has just added data, which can come faster than the upkeep.
+local function make_room()
+  local budget = call('HGET', KEY.upkeep, 'budget')
+  if budget and is_crowded(budget) then evict(math.huge, budget, 0, 8) end
+end

@@ -1,0 +1,186 @@
+"""TLS, ACLs, Sentinel, another user, and a wrong clock."""
+
+import json
+import os
+import pwd
+import re
+import shlex
+import tempfile
+from pathlib import Path
+
+import pytest
+import trustme
+
+import farhand_protocol
+from tests.support.cluster import DURABLE, Cluster, child, gate
+from tests.support.servers import Sentinel, Server, free_port
+from tests.support.waiting import processes_of, until, wait_for_output, wait_for_processes
+
+ROOT = Path(__file__).parents[1]
+needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can change user")
+
+
+def test_tls_with_client_certificates(tmp_path):
+    authority, port = trustme.CA(), free_port()
+    ca, pem = tmp_path / "ca.pem", tmp_path / "both.pem"
+    authority.cert_pem.write_to_path(ca)
+    authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(pem)
+    options = ["--tls-port", str(port), "--tls-ca-cert-file", ca]
+    with Cluster(tmp_path, *options, "--tls-cert-file", pem, "--tls-key-file", pem) as cluster:
+        bare = f"rediss://127.0.0.1:{port}"
+        url = f"{bare}?ssl_ca_certs={ca}&ssl_certfile={pem}&ssl_keyfile={pem}"
+        cluster.worker(url=url)
+        run = cluster.cli("--url", url, "run", "head", "-c", "20M", "/dev/zero")
+        assert (run.returncode, len(run.stdout), run.stderr) == (0, 20 << 20, b"")
+        for wrong, cause in [
+            (bare, b"certificate verify failed"),
+            (f"{bare}?ssl_ca_certs={ca}", b"cannot reach"),
+            (f"{bare}?ssl_ca_certs=/no/such", b"No such file"),
+            (f"redis://127.0.0.1:{port}", b"cannot reach"),
+        ]:
+            refused = cluster.cli("--url", wrong, "ps")
+            assert (refused.returncode, len(refused.stderr.splitlines())) == (125, 1)
+            assert cause in refused.stderr
+
+
+def documented_acl():
+    page = (ROOT / "docs/operations.md").read_text()
+    return shlex.split(
+        re.search(r"ACL SETUSER.*?(?=\n```)", page, re.DOTALL)[0].replace("\\\n", "")
+    )
+
+
+def test_documented_acl_is_exactly_what_the_code_calls():
+    folder = Path(farhand_protocol.__file__).parent
+    lua = "".join(path.read_text() for path in folder.rglob("*.lua"))
+    in_scripts = {name.lower() for name in re.findall(r"call\((?:[\w.]+ and )?'([A-Z]+)'", lua)}
+    direct = {"eval", "evalsha", "select", "xread", "xrange", "subscribe", "unsubscribe", "ping"}
+    granted = {word[1:].split("|")[0] for word in documented_acl() if word.startswith("+")}
+    assert granted == in_scripts | direct
+
+
+def test_documented_acl_is_enough(cluster):
+    cluster.redis.execute_command(*documented_acl())
+    url = f"redis://farhand:PASSWORD@127.0.0.1:{cluster.server.port}/3"
+    worker = cluster.worker("--keep", "3s", "--heartbeat", "0.1", url=url)
+    fleet = cluster.client(url)
+    options = {"name": "n", "tags": {"a": "b"}, "on": {"worker": "w1"}, "idempotency_key": "k"}
+    assert fleet.run("seq 99999; false", retries=1, max_output="1k", **options).returncode == 1
+    job = fleet.submit(child("reports_signals"), front=True, delay=0.1, queue_timeout="1h")
+    wait_for_output(job, b"armed")
+    job.send_signal("USR1")
+    job.kill()
+    job.retry()
+    job.kill()
+    fleet.job(job.id[:5]).remove()
+    until(lambda: not fleet.jobs())
+    fleet.drain("w1")
+    assert worker.process.wait() == 0
+    assert cluster.redis.acl_log() == []
+    assert "WARNING" not in worker.log
+    assert "error" not in {check.level for check in fleet.doctor()}
+
+
+def test_missing_right_is_named(cluster):
+    cluster.redis.execute_command(*documented_acl(), "-eval")
+    run = cluster.cli("--url", f"redis://farhand:PASSWORD@127.0.0.1:{cluster.server.port}", "ps")
+    assert (run.returncode, b"'eval' command" in run.stderr) == (125, True)
+
+
+def test_jobs_outlive_a_sentinel_failover(tmp_path):
+    fast_sync = ("--masterauth", "pw", "--repl-diskless-sync-delay", "0")
+    with Cluster(tmp_path, *DURABLE, *fast_sync, password="pw") as cluster:
+        primary = cluster.server
+        follow = ("--replicaof", "127.0.0.1", str(primary.port))
+        replica = Server(tmp_path / "replica", *fast_sync, *follow, password="pw")
+        cluster.callback(replica.kill)
+        until(lambda: replica.redis.info()["master_link_status"] == "up")
+        sentinel = Sentinel(
+            tmp_path / "sentinel",
+            f"sentinel monitor fleet 127.0.0.1 {primary.port} 1",
+            "sentinel auth-pass fleet pw",
+            "sentinel down-after-milliseconds fleet 2000",
+            "sentinel failover-timeout fleet 5000",
+        )
+        cluster.callback(sentinel.kill)
+        sentinel.redis.execute_command("ACL", "SETUSER", "asker", "on", ">spw", "+@all")
+        until(lambda: sentinel.redis.sentinel_slaves("fleet"))
+        hosts = f"127.0.0.1:{free_port()},127.0.0.1:{sentinel.port}"
+        url = f"redis+sentinel://:pw@{hosts}/fleet?sentinel_username=asker&sentinel_password=spw"
+
+        cluster.worker(url=url)
+        fleet = cluster.client(url)
+        sleeper = fleet.submit(["sleep", "300"])
+        run = cluster.cli.start(
+            "--url", url, "run", "-c", f"echo a; {gate(tmp_path / 'go')}; echo b"
+        )
+        assert run.stdout.readline() == b"a\n"
+        written = primary.redis.info()["master_repl_offset"]
+        until(lambda: replica.redis.info()["slave_repl_offset"] >= written)
+        primary.kill()
+        (tmp_path / "go").touch()
+
+        assert (run.stdout.read(), run.wait()) == (b"b\n", 0)
+        assert replica.redis.info()["role"] == "master"
+        assert sleeper.kill().signal == "SIGTERM"
+        assert fleet.run("echo after").stdout == b"after\n"
+        for wrong, cause in [
+            (url.replace("/fleet", "/other"), b"no such service"),
+            (url.replace("=spw", "=hunter2"), b"refused the login"),
+            (sentinel.url, b"is a Sentinel"),
+        ]:
+            refused = cluster.cli("--url", wrong, "ps")
+            assert (refused.returncode, cause in refused.stderr) == (125, True)
+            assert b"hunter2" not in refused.stderr
+
+
+@needs_root
+def test_run_as_keeps_the_job_away_from_the_worker(tmp_path):
+    nobody = pwd.getpwnam("nobody")
+    with Cluster(tmp_path, password="s3cret") as cluster, tempfile.TemporaryDirectory() as closed:
+        worker = cluster.worker("--run-as", "nobody", "--workdir", "/")
+        fleet, pid = cluster.fleet, worker.process.pid
+        identity = fleet.run("echo $(id -u) $(id -G) $HOME $USER > /dev/stdout", text=True)
+        assert identity.stdout.split() == [*map(str, nobody[2:4]), nobody.pw_dir, "nobody"]
+        for forbidden in (f"kill -0 {pid}", "kill -0 $PPID", f"cat /proc/{pid}/environ"):
+            assert fleet.run(forbidden).returncode == 1
+        assert b"s3cret" not in fleet.run(f"env; cat /proc/{pid}/cmdline").stdout
+        Path(closed, "inside").mkdir(0o777)
+        assert fleet.run("true", cwd=f"{closed}/inside").reason == "bad_cwd"
+        job = fleet.submit("(setsid sleep 300 &); sleep 300; :")
+        wait_for_processes(job, "sleep", 2)
+        job.kill()
+        assert processes_of(job.id) == []
+        refused = cluster.cli("worker", "--run-as", "nobody", "--url", cluster.url)
+        assert (refused.returncode, b"set FARHAND_URL" in refused.stderr) == (125, True)
+
+
+@pytest.mark.parametrize("minutes", [-10, 10])
+def test_wrong_clock_on_a_worker_has_no_effect(cluster, tmp_path, minutes):
+    (tmp_path / "sitecustomize.py").write_text(
+        f"import time\nreal = time.time\ntime.time = lambda: real() + {minutes * 60}\n"
+        "time.time_ns = lambda: int(time.time() * 1e9)"
+    )
+    other = cluster.worker("--lease", "3", "-q", "other")
+    worker = cluster.worker(
+        "--lease", "3", "--log-format", "json", env={"PYTHONPATH": str(tmp_path)}
+    )
+    status = cluster.fleet.run("sleep 4", timeout=60, retries=1).status
+    assert (status.state, status.attempt) == ("succeeded", 1)
+    assert 4 <= (status.finished_at - status.submitted_at).total_seconds() < 60
+    assert len(cluster.fleet.workers()) == 2
+    wrong_time = json.loads(worker.log.splitlines()[0])["time"]
+    assert wrong_time[:16] != other.log[:16]
+
+
+def test_systemd_unit_starts_a_worker_that_can_drain(cluster, tmp_path):
+    unit = dict(
+        line.split("=", 1)
+        for line in (ROOT / "examples/farhand-worker.service").read_text().splitlines()
+        if "=" in line and not line.startswith("#")
+    )
+    assert unit["KillMode"] == "mixed"
+    _, _, *options = shlex.split(unit["ExecStart"])
+    worker = cluster.worker(*options)
+    worker.process.terminate()
+    assert worker.process.wait() == 0
