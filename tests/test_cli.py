@@ -36,6 +36,8 @@ def test_submit_show_and_ps(cluster):
         "output_bytes": 0,
         "leftovers": 0,
         "on": {},
+        "stdin": False,
+        "tty": False,
         "retries_left": 0,
         "due_at": None,
         **dict.fromkeys(["reason", "message", "exit_code", "signal", "worker"]),

@@ -54,7 +54,17 @@ def test_documented_acl_is_exactly_what_the_code_calls():
     folder = Path(farhand_protocol.__file__).parent
     lua = "".join(path.read_text() for path in folder.rglob("*.lua"))
     in_scripts = {name.lower() for name in re.findall(r"call\((?:[\w.]+ and )?'([A-Z]+)'", lua)}
-    direct = {"eval", "evalsha", "select", "xread", "xrange", "subscribe", "unsubscribe", "ping"}
+    direct = {
+        "eval",
+        "evalsha",
+        "select",
+        "xread",
+        "xrange",
+        "xrevrange",
+        "subscribe",
+        "unsubscribe",
+        "ping",
+    }
     granted = {word[1:].split("|")[0] for word in documented_acl() if word.startswith("+")}
     assert granted == in_scripts | direct
 
@@ -72,6 +82,8 @@ def test_documented_acl_is_enough(cluster):
     job.kill()
     job.retry()
     job.kill()
+    assert next(job.events(tail=1)).attempt == 2
+    assert fleet.run("wc -c", input=bytes(200_000)).stdout == b"200000\n"
     fleet.job(job.id[:5]).remove()
     until(lambda: not fleet.jobs())
     fleet.drain("w1")

@@ -55,6 +55,7 @@ def test_no_key_is_left_without_an_owner(cluster):
     fleet.submit("seq 9999; false", retries=1, max_output=100, on={"worker": "w2"})
     fleet.submit("true", queue="nobody", queue_timeout=0.1, idempotency_key="k")
     fleet.submit("true", delay="1h").kill()
+    fleet.run("true", input=bytes(200_000))
     vanishing = cluster.cli.start("run", "seq", "2000000", env={"FARHAND_HOLD_TIMEOUT": "0.5"})
     vanishing.stdout.read(1)
     vanishing.kill()

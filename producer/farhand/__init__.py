@@ -26,7 +26,17 @@ if TYPE_CHECKING:
     from farhand.doctor import Check
     from farhand.options import JobOptions
     from farhand.result import JobFailed, Result
-    from farhand_protocol.events import Event, Finished, Gap, Heartbeat, Output, Started
+    from farhand_protocol.events import (
+        Event,
+        Finished,
+        Gap,
+        Heartbeat,
+        Notice,
+        Output,
+        Paused,
+        Resumed,
+        Started,
+    )
     from farhand_protocol.status import JobStatus, WorkerStatus
 
 __all__ = [
@@ -45,11 +55,14 @@ __all__ = [
     "JobNotFound",
     "JobOptions",
     "JobStatus",
+    "Notice",
     "Output",
+    "Paused",
     "RedisFull",
     "RedisUnavailable",
     "RequestRefused",
     "Result",
+    "Resumed",
     "Started",
     "State",
     "WaitTimeout",
@@ -66,7 +79,10 @@ _LAZY = {
     "farhand.doctor": ["Check"],
     "farhand.options": ["JobOptions"],
     "farhand.result": ["JobFailed", "Result"],
-    "farhand_protocol.events": ["Event", "Finished", "Gap", "Heartbeat", "Output", "Started"],
+    "farhand_protocol.events": [
+        *("Event", "Finished", "Gap", "Heartbeat", "Notice"),
+        *("Output", "Paused", "Resumed", "Started"),
+    ],
     "farhand_protocol.status": ["JobStatus", "WorkerStatus"],
 }
 

@@ -19,6 +19,7 @@ from farhand_protocol.spec import (
     DEFAULT_MAX_OUTPUT,
     Inherited,
     Spec,
+    Tty,
     Word,
     from_word,
 )
@@ -45,6 +46,9 @@ class JobOptions(TypedDict, total=False):
     front: bool
     max_output: Size | None
     merge_stderr: bool
+    stdin: bool
+    tty: bool
+    tty_size: tuple[int, int] | None
     on: Mapping[str, str] | None
     retries: int | None
     delay: Duration | None
@@ -96,12 +100,16 @@ def build_submission(
 def _build_record(spec: Spec, options: JobOptions) -> Record:
     queue, name, tags = options.get("queue"), options.get("name"), options.get("tags")
     queue_timeout = _limit(options.get("queue_timeout"), "queue timeout")
+    if spec.stdin and options.get("retries"):
+        raise InvalidInput("a job that reads input (-i) cannot have retries: input is read once")
     return Record(
         queue="default" if queue is None else check_identifier(queue, "queue"),
         command=json.dumps(spec.command),
         name=None if name is None else check_text(name, "the name"),
         tags=json.dumps(check_pairs(tags, "tag")) if tags else None,
         route=format_route(options.get("on") or {}) or None,
+        stdin=+spec.stdin,
+        tty=+bool(spec.tty),
         front=+bool(options.get("front")),
         retries=parse_count(options.get("retries") or 0, "retries", 0, _MOST_RETRIES),
         queue_timeout=None if queue_timeout is None else _milliseconds(queue_timeout),
@@ -133,7 +141,30 @@ def _build_spec(command: Command, options: JobOptions, caller: Caller | None) ->
             DEFAULT_MAX_OUTPUT if max_output is None else parse_size(max_output, "max output")
         ),
         merge_stderr=bool(options.get("merge_stderr")),
+        stdin=_flag(options.get("stdin"), "stdin"),
+        tty=_terminal(options.get("tty_size")) if _flag(options.get("tty"), "tty") else None,
     )
+
+
+def _flag(value: object, what: str) -> bool:
+    # Someone who knows `subprocess` may pass a file or DEVNULL, which would count as true.
+    if not isinstance(value, bool | None):
+        raise InvalidInput(f"{what} must be True or False, not {type(value).__name__}")
+    return bool(value)
+
+
+def _terminal(size: tuple[int, int] | None) -> Tty:
+    term = from_word(os.environ.get("TERM") or "xterm", "TERM")
+    match size:
+        case None:
+            return Tty(term=term)
+        case (rows, columns):
+            return Tty(*check_terminal_size(rows, columns), term)
+    raise InvalidInput("tty_size must be (rows, columns)")
+
+
+def check_terminal_size(rows: int, columns: int) -> tuple[int, int]:
+    return parse_count(rows, "rows", 1, 65535), parse_count(columns, "columns", 1, 65535)
 
 
 def _split(command: Command) -> tuple[list[str] | None, str | None]:
@@ -161,7 +192,7 @@ def _limit(value: Duration | None, what: str) -> float | None:
 
 def _fingerprint(spec: Spec, record: Record) -> str:
     # Without what differs from one shell to the next although the user asked for the same job.
-    asked = msgspec.structs.replace(spec, inherited=None, merge_stderr=False)
+    asked = msgspec.structs.replace(spec, inherited=None, merge_stderr=False, tty=None)
     text = json.dumps(
         msgspec.to_builtins((asked, msgspec.structs.replace(record, front=0))), sort_keys=True
     )

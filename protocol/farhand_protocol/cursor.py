@@ -12,22 +12,24 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from farhand_protocol.entries import (
-    LAST_NUMBER,
-    Entry,
-    FinishedEntry,
-    HeartbeatEntry,
-    OutputEntry,
-    StartedEntry,
-)
+from farhand_protocol import entries, events
+from farhand_protocol.entries import LAST_NUMBER, Entry, FinishedEntry, OutputEntry
 from farhand_protocol.errors import InvalidInput
-from farhand_protocol.events import Event, Finished, Gap, Heartbeat, Output, Started
+from farhand_protocol.events import Event, Gap, Output
 from farhand_protocol.requests import Stream
 from farhand_protocol.status import from_milliseconds
 
 _STREAMS: tuple[Stream, Stream] = ("stdout", "stderr")
 _COUNT, _HEX = r"(\d{1,15})", r"((?:[0-9a-f]{2}){0,3})"
 _CURSOR = re.compile("-".join([_COUNT] * 4) + rf"(?:-{_HEX}x{_HEX})?", re.ASCII)
+# The entries that become an event with the same fields.
+_PLAIN: dict[type, type[Event]] = {
+    entries.StartedEntry: events.Started,
+    entries.HeartbeatEntry: events.Heartbeat,
+    entries.PausedEntry: events.Paused,
+    entries.ResumedEntry: events.Resumed,
+    entries.NoticeEntry: events.Notice,
+}
 _decode_entry = msgspec.json.Decoder(Entry).decode
 
 
@@ -64,6 +66,15 @@ class Cursor:
         }
         return cursor
 
+    @classmethod
+    def before(cls, output: Stored) -> "Cursor":
+        """The place just before an entry of output. What came earlier is no gap."""
+        entry = msgspec.json.decode(output.header, type=OutputEntry)
+        cursor = cls(output.attempt)
+        cursor._next_number = output.number
+        cursor._offsets = {"stdout": entry.stdout, "stderr": entry.stderr}
+        return cursor
+
     def __str__(self) -> str:
         text = f"{self.next_id}-{self._offsets['stdout']}-{self._offsets['stderr']}"
         if any(self._carried.values()):
@@ -95,16 +106,14 @@ class Cursor:
             yield from self._catch_up(entry, time)
         self._next_number = stored.number + 1
         match entry:
-            case StartedEntry():
-                yield Started(worker=entry.worker, **self._stamp(time))
             case OutputEntry():
                 yield self._output(entry.stream, stored.data, time)
-            case HeartbeatEntry():
-                yield Heartbeat(**msgspec.structs.asdict(entry), **self._stamp(time))
             case FinishedEntry():
                 fields = msgspec.structs.asdict(entry)
                 del fields["stdout"], fields["stderr"], fields["unconfirmed"]
-                yield Finished(**fields, **self._stamp(time))
+                yield events.Finished(**fields, **self._stamp(time))
+            case msgspec.Struct():
+                yield _PLAIN[type(entry)](**msgspec.structs.asdict(entry), **self._stamp(time))
 
     def _catch_up(self, entry: OutputEntry | FinishedEntry, time: datetime) -> Iterator[Event]:
         for stream, written in zip(_STREAMS, (entry.stdout, entry.stderr), strict=True):

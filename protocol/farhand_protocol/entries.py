@@ -31,6 +31,24 @@ class HeartbeatEntry(Struct, frozen=True, tag="heartbeat"):
     activity: str
 
 
+class PausedEntry(Struct, frozen=True, tag="paused"):
+    signal: str
+    requested: bool  # False if the job stopped itself, or its terminal did.
+
+
+class ResumedEntry(Struct, frozen=True, tag="resumed"):
+    pass
+
+
+class NoticeEntry(Struct, frozen=True, tag="notice"):
+    message: str
+
+
+# An entry that has its place in the output, but does not wait behind it for a slow reader.
+Mark = PausedEntry | ResumedEntry | NoticeEntry
+Shelf = Literal["head", "tail", "beats", "paused", "resumed", "notice"]
+
+
 class Outcome(Struct, frozen=True, omit_defaults=True):
     state: State
     reason: str | None = None
@@ -47,14 +65,14 @@ class FinishedEntry(Outcome, frozen=True, kw_only=True, tag="finished"):
     stderr: int
 
 
-Entry = StartedEntry | OutputEntry | HeartbeatEntry | FinishedEntry
+Entry = StartedEntry | OutputEntry | HeartbeatEntry | Mark | FinishedEntry
 
 
 class Draft(NamedTuple):
     """An entry on its way to Redis. Its `shelf` decides how long it is kept."""
 
     number: int
-    shelf: Literal["head", "tail", "beats"]
+    shelf: Shelf
     entry: Entry
     data: bytes = b""
 

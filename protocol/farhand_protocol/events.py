@@ -63,6 +63,21 @@ class Heartbeat(Event, frozen=True, kw_only=True):
     activity: str
 
 
+class Paused(Event, frozen=True, kw_only=True):
+    type: ClassVar[str] = "paused"
+    signal: str
+    requested: bool
+
+
+class Resumed(Event, frozen=True, kw_only=True):
+    type: ClassVar[str] = "resumed"
+
+
+class Notice(Event, frozen=True, kw_only=True):
+    type: ClassVar[str] = "notice"
+    message: str
+
+
 class Finished(Event, frozen=True, kw_only=True):
     type: ClassVar[str] = "finished"
     final: bool

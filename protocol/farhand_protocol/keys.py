@@ -41,7 +41,7 @@ _SINGLE = (
     *("format", "sequence", "usage", "upkeep", "contact"),
     *("ids", "ended", "timers", "idempotency", "leases"),
 )
-_PER_JOB = ("job", "events", "tail", "beats", "holds", "requests")
+_PER_JOB = ("job", "events", "tail", "beats", "holds", "requests", "input")
 _PER_WORKER = ("worker", "owned", "inbox")
 _INDEXES = ("state", "name", "tag", "idle")
 _CHANNELS = ("news", "settled")

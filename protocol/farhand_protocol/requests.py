@@ -4,6 +4,8 @@ from typing import Literal
 
 from msgspec import Struct
 
+from farhand_protocol.spec import TerminalLength
+
 Stream = Literal["stdout", "stderr"]
 
 
@@ -19,7 +21,26 @@ class BreakPipe(Struct, frozen=True, tag="break_pipe"):
     stream: Stream
 
 
-Request = Kill | Signal | BreakPipe
+class Pause(Struct, frozen=True, tag="pause"):
+    pass
+
+
+class Resume(Struct, frozen=True, tag="resume"):
+    pass
+
+
+class Resize(Struct, frozen=True, tag="resize"):
+    rows: TerminalLength
+    columns: TerminalLength
+
+
+class CheckLongLine(Struct, frozen=True, tag="check_long_line"):
+    """Refused if the job's terminal would now cut a long line."""
+
+
+# What needs running processes, and gets an answer from the worker.
+Order = Signal | BreakPipe | Pause | Resume | Resize | CheckLongLine
+Request = Kill | Order
 
 
 class Delivery(Struct, frozen=True, tag="request"):
@@ -42,8 +63,15 @@ class Room(Struct, frozen=True, tag="room"):
     attempt: int
 
 
+class Input(Struct, frozen=True, tag="input"):
+    """There is more in this attempt's input stream."""
+
+    job: str
+    attempt: int
+
+
 class Drain(Struct, frozen=True, tag="drain"):
     """Take no more jobs, and exit when the running ones have ended."""
 
 
-Message = Delivery | Poke | Room | Drain
+Message = Delivery | Poke | Room | Input | Drain

@@ -19,6 +19,10 @@ DEFAULT_MAX_OUTPUT = 16 * MIB
 # Linux's MAX_ARG_STRLEN, which counts the closing NUL.
 WORD_LIMIT = 128 * KIB
 
+# What Linux keeps of a line that is typed at a terminal in canonical mode.
+LONGEST_LINE = 4095
+
+TerminalLength = Annotated[int, Meta(ge=1, le=65535)]
 _Seconds = Annotated[float, Meta(ge=0, le=LONGEST)]
 
 
@@ -30,6 +34,15 @@ class Inherited(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=T
 
     def __post_init__(self) -> None:
         _check_variables(self.env)
+
+
+class Tty(Struct, frozen=True, forbid_unknown_fields=True):
+    rows: TerminalLength = 24
+    columns: TerminalLength = 80
+    term: str = "xterm"
+
+    def __post_init__(self) -> None:
+        _check_word(self.term, "TERM")
 
 
 # Unknown fields are refused: an old worker must not ignore a limit that a new producer set.
@@ -44,6 +57,8 @@ class Spec(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
     grace: _Seconds = DEFAULT_GRACE
     max_output: Annotated[int, Meta(ge=0, le=LARGEST)] = DEFAULT_MAX_OUTPUT
     merge_stderr: bool = False
+    stdin: bool = False
+    tty: Tty | None = None
 
     def __post_init__(self) -> None:
         if self.argv is not None and self.shell is not None:

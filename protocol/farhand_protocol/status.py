@@ -32,6 +32,8 @@ class JobStatus(Report, frozen=True, kw_only=True):
     command: list[str]
     tags: dict[str, str]
     on: dict[str, str]
+    stdin: bool
+    tty: bool
     retries_left: int
     submitted_at: datetime
     due_at: datetime | None

@@ -24,6 +24,8 @@ class Record(Struct, frozen=True, omit_defaults=True):
     fingerprint: str | None = None
     route: str | None = None
     front: int = 0
+    stdin: int = 0
+    tty: int = 0
     retries: int = 0
     queue_timeout: int | None = None  # In milliseconds.
 

@@ -1,16 +1,33 @@
 """Output that is not yet in Redis, and the rule for which of it is kept. No I/O."""
 
 from collections import deque
+from collections.abc import Iterator
 from dataclasses import dataclass
 
-from farhand_protocol.entries import Batch, Draft, HeartbeatEntry, OutputEntry
+from farhand_protocol.entries import (
+    Batch,
+    Draft,
+    HeartbeatEntry,
+    Mark,
+    NoticeEntry,
+    OutputEntry,
+    PausedEntry,
+    ResumedEntry,
+    Shelf,
+)
 from farhand_protocol.requests import Stream
 
 # With its header an entry then just fits a 64 KiB allocation in Redis.
 LARGEST_ENTRY = 65_280
 _MOST_HEAD_ENTRIES = 20_000
 _MOST_DRAFTS = 512
+_MOST_MARKS = 100
 _PIECE_OVERHEAD = 200
+_SHELVES: dict[type, Shelf] = {
+    PausedEntry: "paused",
+    ResumedEntry: "resumed",
+    NoticeEntry: "notice",
+}
 
 
 @dataclass(slots=True)
@@ -45,6 +62,7 @@ class Backlog:
         self._head: deque[_Piece] = deque()
         self._tail: deque[_Piece] = deque()
         self._heartbeat: HeartbeatEntry | None = None
+        self.marks: deque[tuple[int, Mark]] = deque()  # Each with its position in the output.
         self._head_entries = 0
         self._number = 0
         self._stdout = self._stderr = 0
@@ -52,7 +70,7 @@ class Backlog:
         self.size = 0
 
     def __bool__(self) -> bool:
-        return bool(self.size or self._heartbeat)
+        return bool(self.size or self._heartbeat or self.marks)
 
     @property
     def memory(self) -> int:
@@ -72,6 +90,11 @@ class Backlog:
     def add_heartbeat(self, heartbeat: HeartbeatEntry) -> None:
         self._heartbeat = heartbeat  # Only the newest is worth sending.
 
+    def add_mark(self, mark: Mark) -> None:
+        if len(self.marks) >= _MOST_MARKS:
+            self.marks.popleft()  # A job can stop and continue itself without end.
+        self.marks.append((self._stdout + self._stderr, mark))
+
     def shed(self, memory: int) -> None:
         """Drop the oldest of the tail, and only then the head, until `memory` is enough."""
         for pieces in (self._tail, self._head):
@@ -80,14 +103,16 @@ class Backlog:
                 self._truncated = True
 
     def take(self, most: int) -> Batch:
-        """The next `most` bytes at most, behind any heartbeat."""
+        """The next `most` bytes at most, behind any heartbeat. With 0, marks overtake output."""
         drafts = []
         if self._heartbeat:
             drafts.append(Draft(self._next_number(), "beats", self._heartbeat))
             self._heartbeat = None
+        drafts += self._due_marks(overtake=most == 0)
         while most > 0 and self.size and len(drafts) < _MOST_DRAFTS:
             drafts.append(self._cut(most))
             most -= len(drafts[-1].data)
+            drafts += self._due_marks(overtake=False)
         # The totals stop where the unsent output starts, since Redis measures the tail from them.
         pieces = self._head or self._tail
         stdout, stderr = self._stdout, self._stderr
@@ -98,7 +123,14 @@ class Backlog:
     def without_entries(self, batch: Batch) -> Batch:
         """What remains of a batch that Redis has no room for."""
         self._truncated |= batch.size > 0
-        return batch._replace(drafts=[], truncated=self._truncated)
+        marks = [draft for draft in batch.drafts if isinstance(draft.entry, Mark)]
+        return batch._replace(drafts=marks, truncated=self._truncated)
+
+    def _due_marks(self, *, overtake: bool) -> Iterator[Draft]:
+        pieces = self._head or self._tail
+        while self.marks and (overtake or not pieces or self.marks[0][0] <= pieces[0].position):
+            mark = self.marks.popleft()[1]
+            yield Draft(self._next_number(), _SHELVES[type(mark)], mark)
 
     def _cut(self, most: int) -> Draft:
         pieces = self._head or self._tail

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from typing import Literal
 
 from farhand_protocol.environment import own_environment
 from farhand_protocol.spec import Spec, to_bytes
@@ -25,6 +26,8 @@ class Launcher:
         cwd = os.path.join(self._workdir, to_bytes(spec.cwd)) if spec.cwd else self._workdir
         env = _encode(spec.inherited.env) if spec.inherited else dict(self.environment)
         env[b"PWD"] = os.path.normpath(cwd)
+        if spec.tty:
+            env[b"TERM"] = to_bytes(spec.tty.term)
         user = None
         if account := self._account:
             env |= _encode(account.variables)
@@ -39,7 +42,10 @@ class Launcher:
         if spec.shell is not None:
             argv[0] = self._shell
         umask = spec.inherited.umask if spec.inherited else None
-        return Launch(argv, env, cwd, umask, user, self._shell, spec.grace)
+        stdin: Literal["tty", "pipe", "null"] = (
+            "tty" if spec.tty else "pipe" if spec.stdin else "null"
+        )
+        return Launch(argv, env, cwd, umask, user, self._shell, stdin, spec.grace)
 
 
 def _encode(variables: dict[str, str]) -> dict[bytes, bytes]:

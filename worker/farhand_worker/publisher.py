@@ -6,9 +6,10 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
-from farhand_protocol.entries import Batch, HeartbeatEntry, Outcome
+from farhand_protocol.entries import Batch, HeartbeatEntry, Mark, Outcome
 from farhand_protocol.errors import FarhandError, RedisFull
 from farhand_protocol.requests import Stream
+from farhand_protocol.spec import Spec
 from farhand_protocol.store.worker import SMALL_BATCH, Claim, WorkerStore
 from farhand_protocol.units import KIB, MIB
 from farhand_worker.backlog import LARGEST_ENTRY, Backlog
@@ -31,7 +32,12 @@ log = logging.getLogger("farhand")
 class Publisher:
     """`outage_buffer` is how much an attempt that nobody holds may keep while Redis is away."""
 
-    def __init__(self, store: WorkerStore, claim: Claim, limit: int, outage_buffer: int) -> None:
+    def __init__(
+        self, store: WorkerStore, claim: Claim, spec: Spec | None, outage_buffer: int
+    ) -> None:
+        limit = spec.max_output if spec else 0
+        self._is_interactive = bool(spec and (spec.tty or spec.stdin))
+        self._after_marks: list[Callable[[], None]] | None = None  # A list while any is unstored.
         self._store = store
         self._attempt = claim.attempt
         self._backlog = Backlog(limit)
@@ -54,6 +60,20 @@ class Publisher:
     def add_heartbeat(self, heartbeat: HeartbeatEntry) -> None:
         self._backlog.add_heartbeat(heartbeat)
         self._hurry()
+
+    def add_mark(self, mark: Mark) -> None:
+        self.pipes.read_now()  # What a program prints as it stops belongs before the mark.
+        self._backlog.add_mark(mark)
+        self._after_marks = self._after_marks or []
+        self._wake.set()
+        self._hurry()
+
+    def after_marks(self, callback: Callable[[], None]) -> None:
+        """Call back once every mark so far is stored, and so the job's state is true."""
+        callback() if self._after_marks is None else self._after_marks.append(callback)
+
+    def excuse_silence(self, seconds: float) -> None:
+        self._last_output = min(self._last_output + seconds, time.monotonic())
 
     def note_room(self) -> None:
         self._wake.set()
@@ -88,6 +108,7 @@ class Publisher:
         while self._backlog and not self._disowned:
             await self._send(batch)
             batch = self._backlog.take(SMALL_BATCH)
+        self._run_after_marks()
         before_last_call()
         while True:
             try:
@@ -113,9 +134,11 @@ class Publisher:
     async def _publish(self) -> None:
         try:
             while (self._backlog or self._starved) and not self._ended and not self._disowned:
-                if self._starved:
+                if self._backlog.marks:
+                    pass
+                elif self._starved:
                     await self._wait(_RECHECK_ROOM)
-                elif self._backlog.size < _GATHER_BELOW:
+                elif self._backlog.size < _GATHER_BELOW and not self._is_interactive:
                     await self._wait(_GATHER)
                 if not self._ended:
                     # Cleared before the call, since news of room can overtake its reply.
@@ -138,7 +161,14 @@ class Publisher:
             self._disowned = True
         else:
             self._held, self._starved = room >= 0, room == 0
+        if not self._backlog.marks:
+            self._run_after_marks()
         self.regulate()
+
+    def _run_after_marks(self) -> None:
+        callbacks, self._after_marks = self._after_marks, None
+        for callback in callbacks or ():
+            callback()
 
     async def _append(self, batch: Batch) -> int | None:
         squeeze = False

@@ -48,6 +48,6 @@ async def _given_up(roster: Roster) -> None:
         await asyncio.sleep(_LOOK_EVERY)
         # Outcomes are worth waiting for until someone says otherwise.
         patient = roster.attempts and not roster.aborting.is_set()
-        running = any(attempt.keeper for attempt in roster.attempts.values())
+        running = any(attempt.execution for attempt in roster.attempts.values())
         held_up_for = 0 if patient or running else held_up_for + _LOOK_EVERY
     log.warning("Redis does not answer; the outcomes of %d jobs are lost", len(roster.attempts))

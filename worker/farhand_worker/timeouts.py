@@ -1,4 +1,4 @@
-"""An attempt's total and no-output timeouts."""
+"""An attempt's total and no-output timeouts. Paused time counts toward neither."""
 
 import asyncio
 import time
@@ -17,13 +17,24 @@ class Timeouts:
         self._idle = spec.idle_timeout or inf
         self._publisher = publisher
         self._stop = stop
-        self._started = time.monotonic()
+        self._started = self._paused_at = time.monotonic()
         self._timer: asyncio.TimerHandle | None = None
         self._check_in(min(self._total, self._idle))
 
     def cancel(self) -> None:
+        self._total = self._idle = inf
+        self.pause()
+
+    def pause(self) -> None:
+        self._paused_at = time.monotonic()
         if self._timer:
             self._timer.cancel()
+
+    def resume(self) -> None:
+        pause = time.monotonic() - self._paused_at
+        self._started += pause
+        self._publisher.excuse_silence(pause)
+        self._check()
 
     def _check_in(self, seconds: float) -> None:
         if seconds < inf:

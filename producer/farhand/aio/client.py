@@ -11,12 +11,12 @@ from msgspec.structs import replace
 
 from farhand.aio.backend import Backend
 from farhand.aio.hold import Holder
-from farhand.aio.job import AsyncJob
+from farhand.aio.job import AsyncJob, input_bytes
 from farhand.aio.waiting import refuse_held, wait_for_ends
 from farhand.doctor import Check, examine
 from farhand.options import Command, JobOptions, build_submission
-from farhand.result import Result
-from farhand_protocol.errors import FarhandError, InvalidInput, JobNotFound
+from farhand.result import Collector, Result
+from farhand_protocol.errors import FarhandError, InvalidInput, JobNotFound, RequestRefused
 from farhand_protocol.names import LONGEST_TEXT, check_pairs
 from farhand_protocol.states import State
 from farhand_protocol.status import JobStatus, WorkerStatus
@@ -55,6 +55,7 @@ class AsyncClient:
         self,
         command: Command,
         *,
+        input: bytes | str | None = None,
         text: Literal[False] = False,
         check: bool = False,
         **options: Unpack[JobOptions],
@@ -64,6 +65,7 @@ class AsyncClient:
         self,
         command: Command,
         *,
+        input: bytes | str | None = None,
         text: Literal[True],
         check: bool = False,
         **options: Unpack[JobOptions],
@@ -72,13 +74,20 @@ class AsyncClient:
         self,
         command: Command,
         *,
+        input: bytes | str | None = None,
         text: bool = False,
         check: bool = False,
         **options: Unpack[JobOptions],
     ) -> Result[Any]:
         """Run a command and return all of its output. Cancelling this kills the job."""
+        raw = input_bytes(b"" if input is None else input)
+        if input is not None:
+            options["stdin"] = True
         async with self.stream(command, **options) as job:
-            status, collector = await job._wait(None, output=True)
+            if options.get("stdin"):
+                status, collector = await _feed_and_read(job, raw)
+            else:
+                status, collector = await job._wait(None, output=True)
         return collector.result(status, text=text, check=check)
 
     @asynccontextmanager
@@ -90,6 +99,8 @@ class AsyncClient:
         Leaving the block kills the job if it has not ended.
         """
         [submission] = self._build([command], options)
+        if submission.record.stdin and submission.record.idempotency_key:
+            raise InvalidInput("with an idempotency key the job could get its input (-i) twice")
         holder = Holder(self._backend)
         job = AsyncJob(self._backend, submission.id, holder)
         try:
@@ -102,7 +113,7 @@ class AsyncClient:
             yield job
         finally:
             holder.release()
-            if not job._seen_to_end:
+            if job._kill_on_leaving:
                 await _abandon(job)
 
     async def submit(self, command: Command, **options: Unpack[JobOptions]) -> AsyncJob:
@@ -204,6 +215,19 @@ class AsyncClient:
     def _build(self, commands: Iterable[Command], options: JobOptions) -> list[Submission]:
         caller, limit = self._backend.caller(), self._backend.limits.spec
         return [build_submission(command, options, caller, limit) for command in commands]
+
+
+async def _feed_and_read(job: AsyncJob, data: bytes) -> tuple[JobStatus, Collector]:
+    """Both at once, since a job that is not read stops reading."""
+    reading = asyncio.create_task(job._wait(None, output=True))
+    try:
+        with suppress(RequestRefused):  # It need not read all of its input.
+            await job.write(data)
+            await job.close_stdin()
+        return await reading
+    finally:
+        reading.cancel()
+        await asyncio.gather(reading, return_exceptions=True)
 
 
 async def _abandon(job: AsyncJob) -> None:

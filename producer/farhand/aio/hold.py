@@ -25,11 +25,20 @@ class Holder:
         self._job_id = ""
         self._timer: asyncio.TimerHandle | None = None
 
+    @property
+    def is_active(self) -> bool:
+        return self._timer is not None
+
     def begin(self, job_id: str) -> None:
         """Call once the hold is stored."""
         self._job_id = job_id
         self._held_jobs.add(job_id)
         self._renew_later()
+
+    async def take(self, job_id: str) -> None:
+        """Hold a job that exists already."""
+        self.begin(job_id)
+        await self._store.hold(job_id, self.hold)
 
     def advance(self, cursor: Cursor) -> None:
         reported = self.hold.attempt, self.hold.position + SMALLEST_WINDOW

@@ -1,29 +1,46 @@
 """A handle on one job."""
 
 import asyncio
-from collections.abc import AsyncGenerator
-from contextlib import aclosing
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import aclosing, asynccontextmanager
 from typing import Any, Literal, overload
 
 from farhand.aio.backend import Backend
 from farhand.aio.hold import Holder
 from farhand.aio.reading import Page, read_pages
 from farhand.aio.waiting import parse_timeout, wait_for_ends, wait_timeout
+from farhand.aio.writing import Writer
+from farhand.options import check_terminal_size
 from farhand.result import Collector, Result
 from farhand_protocol.cursor import Cursor
 from farhand_protocol.errors import InvalidInput, RequestRefused
 from farhand_protocol.events import Event
 from farhand_protocol.link import FOREVER
 from farhand_protocol.names import new_id
-from farhand_protocol.requests import BreakPipe, Kill, Request, Signal, Stream
+from farhand_protocol.requests import (
+    BreakPipe,
+    CheckLongLine,
+    Kill,
+    Pause,
+    Request,
+    Resize,
+    Resume,
+    Signal,
+    Stream,
+)
 from farhand_protocol.signals import parse_signal
+from farhand_protocol.spec import LONGEST_LINE, to_bytes
 from farhand_protocol.status import JobStatus
-from farhand_protocol.units import Duration, parse_count, parse_duration
+from farhand_protocol.units import Duration, Size, parse_count, parse_duration, parse_size
 
 _REFUSALS = {
     "ended": "it has ended",
     "not_started": "it has not started, and until then only INT, TERM, HUP, QUIT and KILL apply",
     "unsupported": "its worker's system has no such signal",
+    "forbidden": "its worker may not signal all of its processes",
+    "no_stdin": "it was started without stdin (-i)",
+    "no_terminal": "it has no terminal",
+    "closed": "its stdin is closed",
     "unfinished": "it has not ended",
     "unconfirmed": "nobody saw its last attempt end, and it may still run (--force overrides this)",
 }
@@ -36,7 +53,9 @@ class AsyncJob:
         self.id = job_id
         self._backend = backend
         self._holder = holder
-        self._seen_to_end = False
+        self._writer: Writer | None = None
+        self._has_terminal = False
+        self._kill_on_leaving = True
 
     def __repr__(self) -> str:
         return f"<AsyncJob {self.id}>"
@@ -75,10 +94,58 @@ class AsyncJob:
         return collector.result(status, text=text, check=check)
 
     def events(
-        self, *, since: str | None = None, follow: bool = False, attempt: int | None = None
+        self,
+        *,
+        since: str | None = None,
+        follow: bool = False,
+        attempt: int | None = None,
+        tail: Size | None = None,
     ) -> AsyncGenerator[Event]:
-        """The events after the cursor `since`, or from the start of `attempt`, or all of them."""
-        return _flatten(self._pages(starting_point(since, attempt), follow=follow))
+        """All events, or those after a cursor, from an attempt's start, or of the last bytes."""
+        return _flatten(self._pages(starting_point(since, attempt, tail), follow=follow))
+
+    @asynccontextmanager
+    async def attach(self) -> AsyncIterator["AsyncJob"]:
+        """Give a handle whose `events` lose no output from now on, as in `stream`. Never kills."""
+        holder = Holder(self._backend)
+        try:
+            await holder.take(self.id)
+            yield AsyncJob(self._backend, self.id, holder)
+        finally:
+            holder.release()
+
+    async def detach(self) -> None:
+        """Inside `stream` or `attach`: stop holding the job back, and let it outlive the block."""
+        self._kill_on_leaving = False
+        if self._holder:
+            self._holder.release()
+
+    async def write(self, data: bytes | str) -> None:
+        """Add to the job's stdin; text is sent as UTF-8. Waits while too much is unread."""
+        raw = input_bytes(data)
+        writer = await self._open_input()
+        async with writer.turn:
+            if self._has_terminal and max(map(len, raw.splitlines()), default=0) > LONGEST_LINE:
+                await self._refuse_line_that_would_be_cut()
+            self._require_applied(await writer.write(raw), "write to")
+
+    async def close_stdin(self) -> None:
+        """Give the job end of file after what has been written. Harmless if it has had it."""
+        writer = await self._open_input()
+        async with writer.turn:
+            await writer.close()
+
+    async def resize(self, rows: int, columns: int) -> None:
+        """Set the size of the job's terminal. The job gets SIGWINCH even if it is the same."""
+        await self._request(Resize(*check_terminal_size(rows, columns)), "resize")
+
+    async def pause(self) -> None:
+        """Stop every process of the job. Returns once they all have."""
+        await self._request(Pause(), "pause")
+
+    async def resume(self) -> None:
+        """Continue a paused job. Returns once it runs."""
+        await self._request(Resume(), "resume")
 
     async def kill(self, grace: Duration | None = None) -> JobStatus:
         """TERM, `grace`, then KILL. Returns when no process is left; an ended job is left as is."""
@@ -99,16 +166,33 @@ class AsyncJob:
 
     async def retry(self, *, force: bool = False) -> None:
         """Queue another attempt of an ended job. A lost job may still run, so it needs `force`."""
-        answer = await self._backend.store.retry(self.id, force=force)
-        if answer != "applied":
-            raise RequestRefused(f"cannot retry job {self.id}: {_REFUSALS[answer]}")
+        self._require_applied(await self._backend.store.retry(self.id, force=force), "retry")
 
     async def remove(self) -> None:
         """Delete an ended job and its output."""
         if state := await self._backend.store.remove(self.id):
             raise RequestRefused(f"cannot remove job {self.id}: it is {state}; kill it first")
 
+    async def _open_input(self) -> Writer:
+        if self._writer is None:
+            status = await self._backend.store.status(self.id, FOREVER)
+            self._require_applied("applied" if status.stdin else "no_stdin", "write to")
+            self._has_terminal = status.tty
+            self._writer = self._writer or Writer(self._backend, self.id)
+        return self._writer
+
+    async def _refuse_line_that_would_be_cut(self) -> None:
+        # A terminal starts in line mode.
+        if await self._ask(CheckLongLine()) in ("line_mode", "not_started"):
+            raise InvalidInput(
+                f"the terminal of job {self.id} is in line mode, where the kernel cuts a line at "
+                f"{LONGEST_LINE} bytes; nothing was written. Send long lines without a terminal"
+            )
+
     async def _request(self, request: Request, verb: str) -> None:
+        self._require_applied(await self._ask(request), verb)
+
+    async def _ask(self, request: Request) -> str:
         store, request_id = self._backend.store, new_id()
         answer = await store.request(self.id, request_id, request)
         if answer == "pending":
@@ -116,11 +200,14 @@ class AsyncJob:
                 while answer == "pending":
                     await watch.stirred()
                     answer = await store.request(self.id, request_id, request, FOREVER)
+        return answer
+
+    def _require_applied(self, answer: str, verb: str) -> None:
         if answer != "applied":
             raise RequestRefused(f"cannot {verb} job {self.id}: {_REFUSALS.get(answer, answer)}")
 
     async def _wait(self, timeout: Duration | None, *, output: bool) -> tuple[JobStatus, Collector]:
-        if self._holder:
+        if self._holder and self._holder.is_active:
             return await self._read_to_end(parse_timeout(timeout), output=output)
         return await self._await_end(timeout, output=output)
 
@@ -131,7 +218,7 @@ class AsyncJob:
             wait_for_ends(self._backend, [self.id], timeout, output=output)
         ) as ends:
             [ended] = await anext(ends)
-        self._seen_to_end = True
+        self._kill_on_leaving = False
         return ended
 
     async def _read_to_end(
@@ -147,18 +234,34 @@ class AsyncJob:
             raise wait_timeout([self.id], seconds) from None
         return page.status, collector
 
-    async def _pages(self, cursor: Cursor, follow: bool) -> AsyncGenerator[Page]:
+    async def _pages(self, start: Cursor | int, follow: bool) -> AsyncGenerator[Page]:
+        store = self._backend.store
+        cursor = start if isinstance(start, Cursor) else await store.find_tail(self.id, start)
         async with aclosing(read_pages(self._backend, self.id, cursor, follow=follow)) as pages:
             async for page in pages:
-                self._seen_to_end |= page.ends_the_job
+                self._kill_on_leaving &= not page.ends_the_job
                 if self._holder:
                     self._holder.advance(cursor)
                 yield page
 
 
-def starting_point(since: str | None, attempt: int | None) -> Cursor:
-    if since is not None and attempt is not None:
-        raise InvalidInput("give a cursor or an attempt, not both")
+def input_bytes(data: bytes | str) -> bytes:
+    if isinstance(data, bytes | bytearray | memoryview):
+        return bytes(data)
+    if not isinstance(data, str):
+        raise InvalidInput(f"input must be bytes or a string, not {type(data).__name__}")
+    try:
+        return to_bytes(data)
+    except UnicodeError:
+        raise InvalidInput("the input holds a character that has no bytes") from None
+
+
+def starting_point(since: str | None, attempt: int | None, tail: Size | None) -> Cursor | int:
+    """A cursor, or a size if the place has yet to be found."""
+    if sum(given is not None for given in (since, attempt, tail)) > 1:
+        raise InvalidInput("give only one of a cursor, an attempt and a tail")
+    if tail is not None:
+        return parse_size(tail, "tail")
     if since is not None:
         return Cursor.parse(since)
     return Cursor(1 if attempt is None else parse_count(attempt, "attempt", 1, 10**9))

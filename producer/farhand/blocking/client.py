@@ -1,7 +1,7 @@
 """`AsyncClient`, for callers that block."""
 
 from collections.abc import Generator, Iterable, Iterator, Mapping
-from contextlib import AsyncExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any, Literal, Self, Unpack, overload
 
 from farhand.aio.client import AsyncClient, HasId
@@ -39,6 +39,7 @@ class Client:
         self,
         command: Command,
         *,
+        input: bytes | str | None = None,
         text: Literal[False] = False,
         check: bool = False,
         **options: Unpack[JobOptions],
@@ -48,6 +49,7 @@ class Client:
         self,
         command: Command,
         *,
+        input: bytes | str | None = None,
         text: Literal[True],
         check: bool = False,
         **options: Unpack[JobOptions],
@@ -56,13 +58,14 @@ class Client:
         self,
         command: Command,
         *,
+        input: bytes | str | None = None,
         text: Any = False,
         check: bool = False,
         **options: Unpack[JobOptions],
     ) -> Result[Any]:
         """Run a command and return all of its output. Interrupting this kills the job."""
         result: Result[Any] = self._portal.call(
-            lambda aio: aio.run(command, text=text, check=check, **options)
+            lambda aio: aio.run(command, input=input, text=text, check=check, **options)
         )
         return result
 
@@ -72,14 +75,8 @@ class Client:
 
         Leaving the block kills the job if it has not ended.
         """
-        block = AsyncExitStack()
-        try:
-            job = self._portal.call(
-                lambda aio: block.enter_async_context(aio.stream(command, **options))
-            )
+        with self._portal.enter(lambda aio: aio.stream(command, **options)) as job:
             yield Job(self._portal, job)
-        finally:
-            self._portal.call(lambda aio: block.aclose())
 
     def submit(self, command: Command, **options: Unpack[JobOptions]) -> Job:
         """Queue a command: a string is shell text, and a list is argv."""

@@ -1,6 +1,7 @@
 """`AsyncJob`, for callers that block."""
 
-from collections.abc import Awaitable, Callable, Generator
+from collections.abc import Awaitable, Callable, Generator, Iterator
+from contextlib import contextmanager
 from typing import Any, Literal, TypeVar, overload
 
 from farhand.aio.client import AsyncClient
@@ -10,7 +11,7 @@ from farhand.result import Result
 from farhand_protocol.events import Event
 from farhand_protocol.requests import Stream
 from farhand_protocol.status import JobStatus
-from farhand_protocol.units import Duration
+from farhand_protocol.units import Duration, Size
 
 T = TypeVar("T")
 
@@ -60,12 +61,47 @@ class Job:
         return collector.result(status, text=text, check=check)
 
     def events(
-        self, *, since: str | None = None, follow: bool = False, attempt: int | None = None
+        self,
+        *,
+        since: str | None = None,
+        follow: bool = False,
+        attempt: int | None = None,
+        tail: Size | None = None,
     ) -> Generator[Event]:
-        """The events after the cursor `since`, or from the start of `attempt`, or all of them."""
-        cursor = starting_point(since, attempt)
-        pages = self._portal.iterate(lambda client: self._on(client)._pages(cursor, follow))
+        """All events, or those after a cursor, from an attempt's start, or of the last bytes."""
+        start = starting_point(since, attempt, tail)
+        pages = self._portal.iterate(lambda client: self._on(client)._pages(start, follow))
         return (event for page in pages for event in page.events)
+
+    @contextmanager
+    def attach(self) -> Iterator["Job"]:
+        """Give a handle whose `events` lose no output from now on, as in `stream`. Never kills."""
+        with self._portal.enter(lambda client: self._on(client).attach()) as held:
+            yield Job(self._portal, held)
+
+    def detach(self) -> None:
+        """Inside `stream` or `attach`: stop holding the job back, and let it outlive the block."""
+        self._call(AsyncJob.detach)
+
+    def write(self, data: bytes | str) -> None:
+        """Add to the job's stdin; text is sent as UTF-8. Waits while too much is unread."""
+        self._call(lambda job: job.write(data))
+
+    def close_stdin(self) -> None:
+        """Give the job end of file after what has been written. Harmless if it has had it."""
+        self._call(AsyncJob.close_stdin)
+
+    def resize(self, rows: int, columns: int) -> None:
+        """Set the size of the job's terminal. The job gets SIGWINCH even if it is the same."""
+        self._call(lambda job: job.resize(rows, columns))
+
+    def pause(self) -> None:
+        """Stop every process of the job. Returns once they all have."""
+        self._call(AsyncJob.pause)
+
+    def resume(self) -> None:
+        """Continue a paused job. Returns once it runs."""
+        self._call(AsyncJob.resume)
 
     def kill(self, grace: Duration | None = None) -> JobStatus:
         """TERM, `grace`, then KILL. Returns when no process is left; an ended job is left as is."""

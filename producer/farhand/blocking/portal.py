@@ -4,8 +4,8 @@ import asyncio
 import os
 import threading
 import weakref
-from collections.abc import AsyncGenerator, Awaitable, Callable, Generator
-from contextlib import suppress
+from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Iterator
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, contextmanager, suppress
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
@@ -78,6 +78,14 @@ class Portal:
         if task.cancelled():
             raise FarhandError("the client is closed")
         return task.result()
+
+    @contextmanager
+    def enter(self, source: Callable[[AsyncClient], AbstractAsyncContextManager[T]]) -> Iterator[T]:
+        block = AsyncExitStack()
+        try:
+            yield self.call(lambda client: block.enter_async_context(source(client)))
+        finally:
+            self.call(lambda client: block.aclose())
 
     def iterate(self, source: Callable[[AsyncClient], AsyncGenerator[T]]) -> Generator[T]:
         opened: list[AsyncGenerator[T]] = []

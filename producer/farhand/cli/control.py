@@ -37,6 +37,20 @@ def send_signal(reference: str, name: str) -> None:
     connect().job(reference).send_signal(name)
 
 
+@verb("farhand pause $id")
+@job_argument("references", nargs=-1, required=True)
+def pause(references: tuple[str, ...]) -> int:
+    """Stop every process of running jobs. Returns once they all have."""
+    return _for_each(references, lambda job: job.pause())
+
+
+@verb("farhand resume $id")
+@job_argument("references", nargs=-1, required=True)
+def resume(references: tuple[str, ...]) -> int:
+    """Continue paused jobs."""
+    return _for_each(references, lambda job: job.resume())
+
+
 @verb("farhand retry $id && farhand wait $id")
 @job_argument("references", nargs=-1, required=True)
 @click.option("--force", is_flag=True, help="Also a lost job, which may still be running.")
@@ -82,4 +96,4 @@ def _for_each(
     return OWN_FAILURE if errors else 0
 
 
-VERBS = (kill, send_signal, retry, rm)
+VERBS = (kill, send_signal, pause, resume, retry, rm)

@@ -35,6 +35,8 @@ _OPTIONS = [
         callback=_parse_variables,
         help="Set a variable. A bare K forwards the caller's value.",
     ),
+    click.option("-i", "--interactive", "stdin", is_flag=True, help="Give the job a stdin."),
+    click.option("-t", "--tty", is_flag=True, help="Give the job a terminal."),
     click.option("--cwd", metavar="DIR", help="The directory to run in, on the worker."),
     click.option("-q", "--queue", metavar="QUEUE", help="The queue. Default: default."),
     pairs_option("--on", help="Run only on a worker that has this label."),

@@ -13,7 +13,7 @@ from datetime import UTC, datetime
 
 import click
 
-STDOUT, STDERR = 1, 2
+STDIN, STDOUT, STDERR = 0, 1, 2
 DESCRIPTORS = {"stdout": STDOUT, "stderr": STDERR}
 
 _CREDENTIALS = re.compile(r"(?<=://)(?!\[USER)\S+(?=@)|(?<=password=)[^\s&]+")
@@ -23,6 +23,15 @@ _COLOURS = {
     **dict.fromkeys(["failed", "timed_out", "lost", "unreachable", "error"], "red"),
     **dict.fromkeys(["killed", "paused", "draining", "suspended", "warning"], "yellow"),
 }
+
+
+def terminal_size() -> tuple[int, int] | None:
+    """Rows and columns."""
+    for descriptor in (STDOUT, STDIN, STDERR):
+        with suppress(OSError):
+            if all(size := os.get_terminal_size(descriptor)):
+                return size.lines, size.columns
+    return None
 
 
 def write_all(descriptor: int, data: bytes) -> None:

@@ -1,22 +1,35 @@
 """The verbs that start a job."""
 
 import os
+import stat
 from typing import Any
 
+import click
+
 from farhand.cli.job_options import COMMAND_SETTINGS, choose_command, job_options
-from farhand.cli.options import connect, given_url, json_option, verb
-from farhand.cli.screen import STDERR, STDOUT, emit, emit_json
+from farhand.cli.options import connect, given_url, job_argument, json_option, verb
+from farhand.cli.screen import STDERR, STDIN, STDOUT, emit, emit_json, say, terminal_size
 
 
 @verb("farhand run --timeout 10m -- pytest -x", context_settings=COMMAND_SETTINGS)
 @job_options
 def run(shell: str | None, argv: tuple[str, ...], **options: Any) -> int:
     """Run a command, with its live output and its exit status."""
-    from farhand.cli.foreground import run_in_foreground
+    from farhand.cli.foreground.entry import run_in_foreground
 
     # Only one pipe keeps the order of what goes to one file.
     options["merge_stderr"] = os.path.sameopenfile(STDOUT, STDERR)
-    return run_in_foreground(given_url(), choose_command(shell, argv), options)
+    # A terminal has a keyboard, unless the job's other options rule input out.
+    if (
+        options["tty"]
+        and os.isatty(STDIN)
+        and not (options["retries"] or options["idempotency_key"])
+    ):
+        options["stdin"] = True
+    if not options["stdin"]:
+        _mention_unread_input("add -i to send it")
+    command = choose_command(shell, argv)
+    return run_in_foreground(given_url(), command, options | {"tty_size": terminal_size()})
 
 
 @verb("id=$(farhand submit -c 'make && make test')", context_settings=COMMAND_SETTINGS)
@@ -24,11 +37,29 @@ def run(shell: str | None, argv: tuple[str, ...], **options: Any) -> int:
 @job_options
 def submit(shell: str | None, argv: tuple[str, ...], as_json: bool, **options: Any) -> None:
     """Queue a command and print its id."""
-    job = connect().submit(choose_command(shell, argv), **options)
+    _mention_unread_input("`farhand attach` can send it to a job that has -i")
+    job = connect().submit(choose_command(shell, argv), tty_size=terminal_size(), **options)
     if as_json:
         emit_json(job.status().to_dict())
     else:
         emit(job.id + "\n")
 
 
-VERBS = (run, submit)
+@verb("farhand attach $(farhand submit -it python3)")
+@job_argument()
+@click.option("--read-only", is_flag=True, help="Only watch: send no keys or signals.")
+def attach(reference: str, read_only: bool) -> int:
+    """Join a job from the tail of its output. Ctrl-P Ctrl-Q leaves it running."""
+    from farhand.cli.foreground.entry import attach_to
+
+    return attach_to(given_url(), reference, read_only=read_only)
+
+
+def _mention_unread_input(advice: str) -> None:
+    found = os.fstat(STDIN)
+    has_data = stat.S_ISFIFO(found.st_mode) or (stat.S_ISREG(found.st_mode) and found.st_size)
+    if has_data and os.isatty(STDERR):
+        say(f"the job does not get this input; {advice}")
+
+
+VERBS = (run, submit, attach)

@@ -1,6 +1,7 @@
 -- Stores a control request and delivers it. Sending it again only asks what became of it.
 -- In:  job id, request id, the request as JSON.
--- Out: nil for an unknown job; else 'pending', 'applied', 'ended', 'not_started' or 'unsupported'.
+-- Out: nil for an unknown job; else 'pending', 'applied', 'ended', 'not_started', or the worker's
+--      reason to refuse.
 --#include lease
 
 local ENDS_A_QUEUED_JOB = {SIGINT = 1, SIGTERM = 1, SIGHUP = 1, SIGQUIT = 1, SIGKILL = 1}

@@ -9,7 +9,7 @@ from typing import Any
 from msgspec.json import encode
 
 from farhand_protocol.address import Address
-from farhand_protocol.cursor import Stored
+from farhand_protocol.cursor import Cursor, Stored
 from farhand_protocol.errors import (
     CommandRefused,
     FarhandError,
@@ -19,7 +19,7 @@ from farhand_protocol.errors import (
     RedisUnavailable,
 )
 from farhand_protocol.keys import KEY
-from farhand_protocol.link import PATIENCE, Link
+from farhand_protocol.link import FOREVER, PATIENCE, Link
 from farhand_protocol.listener import Listener
 from farhand_protocol.names import new_id
 from farhand_protocol.requests import Request
@@ -122,6 +122,27 @@ class ProducerStore:
     def _entries(self, job_id: str, first: str, count: int, patience: float) -> asyncio.Future[Any]:
         key = KEY["events"] + job_id
         return self._bulk.call("XRANGE", key, first, "+", "COUNT", count, patience=patience)
+
+    async def find_tail(self, job_id: str, size: int) -> Cursor:
+        """The place from which the latest attempt with any entries has `size` bytes or more."""
+        key, last, attempt = KEY["events"] + job_id, "+", None
+        while entries := await self._bulk.call("XREVRANGE", key, last, "-", "COUNT", 32):
+            for stored in (_stored(*entry) for entry in entries):
+                attempt = attempt or stored.attempt
+                size -= len(stored.data)
+                if stored.attempt != attempt:
+                    return Cursor(attempt)
+                if stored.data and size <= 0:
+                    return Cursor.before(stored)
+            last = "(" + entries[-1][0].decode()
+        return Cursor(attempt or 1)
+
+    async def write(self, job_id: str, writer: str, number: int, window: int, data: bytes) -> str:
+        """Empty data is the end of file. Return one of the answers that lua/write.lua lists."""
+        reply = self._bulk.run(
+            "write", job_id, writer, number, window, +(not data), data, patience=FOREVER
+        )
+        return _answer(job_id, await reply)
 
     def hold(self, job_id: str, hold: Hold, *, release: bool = False) -> asyncio.Future[None]:
         """Sent whether or not it is awaited."""

@@ -1,6 +1,7 @@
 """Reads the records that scripts return. Redis keeps every field as a string."""
 
 import json
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import msgspec
@@ -22,6 +23,8 @@ class _Job(msgspec.Struct):
     name: str | None = None
     tags: str | None = None
     route: str = ""
+    stdin: bool = False
+    tty: bool = False
     retries: int = 0
     retried: int = 0
     due_at: int | None = None
@@ -58,6 +61,8 @@ _decode_worker = msgspec.json.Decoder(_Worker, strict=False).decode
 
 def job_status(record: bytes, data: bytes) -> JobStatus:
     job = _decode_job(record)
+    if job.command is None:
+        _complete_from_spec(job, data)
     return JobStatus(
         id=job.id,
         name=job.name,
@@ -69,9 +74,11 @@ def job_status(record: bytes, data: bytes) -> JobStatus:
         attempt=job.attempt,
         worker=job.worker,
         queue=job.queue,
-        command=json.loads(job.command) if job.command else _command_in(data),
+        command=json.loads(job.command or "[]"),
         tags=json.loads(job.tags) if job.tags else {},
         on=parse_route(job.route),
+        stdin=job.stdin,
+        tty=job.tty,
         retries_left=job.retries - job.retried,
         submitted_at=from_milliseconds(job.submitted_at),
         due_at=from_milliseconds(job.due_at) if job.due_at else None,
@@ -83,11 +90,11 @@ def job_status(record: bytes, data: bytes) -> JobStatus:
     )
 
 
-def _command_in(data: bytes) -> list[str]:
-    try:
-        return decode_spec(data).command
-    except InvalidInput:
-        return []
+def _complete_from_spec(job: _Job, data: bytes) -> None:
+    """For a job that plain RQ enqueued."""
+    with suppress(InvalidInput):
+        spec = decode_spec(data)
+        job.command, job.stdin, job.tty = json.dumps(spec.command), spec.stdin, bool(spec.tty)
 
 
 def worker_status(record: bytes) -> WorkerStatus:

@@ -21,6 +21,7 @@ from farhand_protocol.units import KIB
 # A batch up to this size travels with claims and finishes.
 SMALL_BATCH = 32 * KIB
 _INBOX_BLOCK = 2.0
+_INPUT_PAGE = 8
 
 _decode_message = msgspec.json.Decoder(Message).decode
 log = logging.getLogger("farhand")
@@ -61,9 +62,10 @@ class WorkerStore:
         self._inbox = Link(address, _INBOX_BLOCK + timeout)
         self._jobs = Link(address)
         self._bulk = Link(address)
+        self._input = Link(address)  # Keystrokes must not wait behind other jobs' output.
 
     async def close(self) -> None:
-        for link in (self._inbox, self._bulk, self._jobs, self._lease):
+        for link in (self._inbox, self._input, self._bulk, self._jobs, self._lease):
             await link.close()
 
     async def renew(
@@ -115,6 +117,19 @@ class WorkerStore:
         await self._jobs.run(
             "finish", *self._fence(attempt), encode(outcome), *_flatten(batch), patience=FOREVER
         )
+
+    async def input(self, attempt: AttemptId, after: int) -> tuple[list[tuple[int, bytes]], bool]:
+        """Return entries, each with the position of its end, and whether more are stored."""
+        key = to_bytes(KEY["input"] + attempt.job)
+        first, last = f"({attempt.number}-{after}", attempt.number
+        entries = await self._input.call(
+            "XRANGE", key, first, last, "COUNT", _INPUT_PAGE, patience=FOREVER
+        )
+        found = [(int(entry_id.split(b"-")[1]), fields[1]) for entry_id, fields in entries]
+        return found, len(found) == _INPUT_PAGE
+
+    def consume(self, attempt: AttemptId, position: int, *, closed: bool) -> None:
+        self._jobs.run("consume", *self._fence(attempt), position, +closed, patience=FOREVER)
 
     def acknowledge(self, job: str, request_id: str, answer: str) -> None:
         # On the link that finishes use, so that a signal is acknowledged before the end it causes.

@@ -9,11 +9,9 @@ from farhand_worker.roster import Roster
 async def send_heartbeats(roster: Roster, every: float) -> None:
     while True:
         await asyncio.sleep(every)
-        running = {
-            attempt.keeper.pid: attempt
-            for attempt in roster.attempts.values()
-            if attempt.keeper and attempt.keeper.pid
-        }
+        executions = filter(None, (attempt.execution for attempt in roster.attempts.values()))
+        running = {each.keeper.pid: each for each in executions if each.keeper.pid}
         if running:
             for pid, usage in (await asyncio.to_thread(measure, running)).items():
-                running[pid].beat(usage)
+                if not running[pid].is_over:
+                    running[pid].beat(usage)

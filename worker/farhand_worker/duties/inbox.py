@@ -4,7 +4,7 @@ import asyncio
 import logging
 
 from farhand_protocol.errors import FarhandError
-from farhand_protocol.requests import Delivery, Drain, Message, Poke, Room
+from farhand_protocol.requests import Delivery, Drain, Input, Message, Poke, Room
 from farhand_protocol.store.worker import AttemptId, WorkerStore
 from farhand_worker.roster import Roster
 
@@ -30,6 +30,9 @@ async def _act_on(message: Message, roster: Roster) -> None:
         case Room(job=job, attempt=number):
             if attempt := roster.attempts.get(AttemptId(job, number)):
                 attempt.publisher.note_room()
+        case Input(job=job, attempt=number):
+            if attempt := roster.attempts.get(AttemptId(job, number)):
+                attempt.note_input()
         case Delivery(job=job, attempt=number):
             if AttemptId(job, number) not in roster.attempts:
                 # A request can overtake the reply to the claim of its job.

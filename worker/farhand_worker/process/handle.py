@@ -7,7 +7,7 @@ import socket
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
-from typing import NamedTuple
+from typing import Literal, NamedTuple, Protocol
 
 from farhand_worker.process.keeper.channel import Message, Receiver, pack
 
@@ -19,6 +19,7 @@ class Launch(NamedTuple):
     umask: int | None
     user: tuple[int, int, list[int]] | None  # Its uid, gid and groups.
     shell: bytes
+    stdin: Literal["null", "pipe", "tty"]
     grace: float
 
 
@@ -42,6 +43,15 @@ class KeeperDied(NamedTuple):
 Ending = Ended | Unstartable | KeeperDied
 
 
+class Observer(Protocol):
+    def on_exit(self) -> None:
+        """The command has exited before the rest of its processes."""
+
+    def on_pause(self, number: int, requested: bool) -> None: ...
+
+    def on_resume(self) -> None: ...
+
+
 class Keeper:
     def __init__(self, connection: socket.socket, on_death: Callable[["Keeper"], None]) -> None:
         connection.setblocking(False)
@@ -52,17 +62,16 @@ class Keeper:
         self._receiver = Receiver(connection)
         self._on_death = on_death
         self._unsent = bytearray()
-        self._signals: deque[Callable[[bool], None]] = deque()
+        self._askers: deque[Callable[[str], None]] = deque()
         self._ending: asyncio.Future[Ending] | None = None
-        self._on_exit: Callable[[], None] | None = None
+        self._observer: Observer | None = None
         self._loop.add_reader(connection.fileno(), self._receive)
 
     def run(
-        self, launch: Launch, descriptors: list[int], fence: float, on_exit: Callable[[], None]
+        self, launch: Launch, descriptors: list[int], fence: float, observer: Observer
     ) -> asyncio.Future[Ending]:
-        """`on_exit` is called if the command exits before the rest of its processes."""
         self._ending = self._loop.create_future()
-        self._on_exit = on_exit
+        self._observer = observer
         message = pack(("run", *launch, fence))
         try:
             sent = socket.send_fds(self._connection, [message], descriptors)
@@ -71,9 +80,9 @@ class Keeper:
         self._write(message[sent:])
         return self._ending
 
-    def signal(self, number: int, on_answer: Callable[[bool], None]) -> None:
-        self._signals.append(on_answer)
-        self._write(pack(("signal", int(number))))
+    def ask(self, request: Message, on_answer: Callable[[str], None]) -> None:
+        self._askers.append(on_answer)
+        self._write(pack(request))
 
     def stop(self, grace: float) -> None:
         self._write(pack(("stop", grace)))
@@ -121,8 +130,6 @@ class Keeper:
         except EOFError:
             self.close()
             self._on_death(self)
-            while self._signals:
-                self._signals.popleft()(True)  # Perhaps it was the signal that killed it.
             self._end(KeeperDied())
         for message in self._receiver.messages():
             self._handle(message)
@@ -131,16 +138,20 @@ class Keeper:
         match message:
             case ("hello", pid):
                 self.pid = pid
-            case ("signalled", delivered):
-                self._signals.popleft()(delivered)
-            case ("exited",) if self._on_exit:
-                self._on_exit()
+            case ("answer", text):
+                self._askers.popleft()(text)
+            case ("exited",) if self._observer:
+                self._observer.on_exit()
+            case ("paused", number, requested) if self._observer:
+                self._observer.on_pause(number, requested)
+            case ("resumed",) if self._observer:
+                self._observer.on_resume()
             case ("unstartable", *details):
                 self._end(Unstartable(*details))
             case ("ended", *details):
                 self._end(Ended(*details))
 
     def _end(self, ending: Ending) -> None:
-        self._on_exit = None
+        self._observer = None
         if self._ending is not None and not self._ending.done():
             self._ending.set_result(ending)

@@ -17,15 +17,13 @@ class Pipes:
         self._on_output = on_output
         self._loop = asyncio.get_running_loop()
         self._readers: dict[Stream, int] = {}
-        self.writers: list[int] = []
-        self.flowing = False
+        self.flowing = True
 
-    def open(self, *streams: Stream) -> None:
-        for stream in streams:
-            self._readers[stream], writer = os.pipe()
-            self.writers.append(writer)
-            os.set_blocking(self._readers[stream], False)
-        self.set_flowing(True)
+    def adopt(self, stream: Stream, reader: int) -> None:
+        """Take over a pipe's read end, or a terminal's master."""
+        self._readers[stream] = reader
+        os.set_blocking(reader, False)
+        self._loop.add_reader(reader, self._read, stream)
 
     def set_flowing(self, flowing: bool) -> None:
         """While the pipes are not read they fill, and the job's writes block."""
@@ -38,13 +36,11 @@ class Pipes:
                     self._loop.remove_reader(reader)
 
     def read_now(self) -> None:
+        """Read what the job has written so far, unless it is being held back."""
         for stream in tuple(self._readers):
-            if self.flowing:
-                self._read(stream)
-
-    def close_writers(self) -> None:
-        while self.writers:
-            os.close(self.writers.pop())
+            left = _LARGEST_PIPE
+            while self.flowing and left > 0 and (size := self._read(stream)):
+                left -= size
 
     def close_stream(self, stream: Stream) -> None:
         if (reader := self._readers.pop(stream, None)) is not None:
@@ -52,7 +48,6 @@ class Pipes:
             os.close(reader)
 
     def drain_and_close(self) -> None:
-        self.close_writers()
         for stream in tuple(self._readers):
             left = _LARGEST_PIPE
             while left > 0 and (size := self._read(stream)):
@@ -64,6 +59,8 @@ class Pipes:
             data = os.read(self._readers[stream], _READ_SIZE)
         except BlockingIOError:
             return 0
+        except OSError:
+            data = b""  # A terminal's end of file is EIO.
         if data:
             self._on_output(stream, data)
         else:

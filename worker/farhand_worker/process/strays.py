@@ -12,7 +12,7 @@ import psutil
 
 from farhand_worker.process.handle import Keeper
 from farhand_worker.process.keeper.linux import Family
-from farhand_worker.process.keeper.serve import GIVE_UP_AFTER
+from farhand_worker.process.keeper.supervision import GIVE_UP_AFTER
 
 _RECHECK_EVERY = 0.01
 

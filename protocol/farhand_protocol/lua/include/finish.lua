@@ -40,10 +40,17 @@ local function compact_events(job)
   end
 end
 
+local function discard_input(job)
+  if not (job.input_written or job.input_closed) then return end
+  add_size(job, (job.input_read or 0) - (job.input_written or 0))
+  unset(job, 'input_written', 'input_read', 'input_closed')
+  call('DEL', KEY.input .. job.id)
+end
+
 local function begin_next_attempt(job, state)
   unset(job, 'reason', 'message', 'exit_code', 'signal', 'leftovers', 'unconfirmed', 'worker',
     'started_at', 'finished_at', 'kill', 'kill_grace', 'number', 'stdout', 'stderr', 'truncated',
-    'tail_limit')
+    'tail_limit', 'resumed_at')
   call('DEL', KEY.tail .. job.id, KEY.beats .. job.id)
   call('HDEL', RQ.job .. job.id, 'exc_info', 'ended_at')
   call('ZREM', KEY.ended, job.id)
@@ -73,6 +80,7 @@ local function finish(job, outcome)
   end
   local retry = deserves_retry(job, outcome)
   if job.owner then end_ownership(job) else withdraw(job) end
+  discard_input(job)
 
   local entry = {type = 'finished', final = not retry,
     stdout = tonumber(job.stdout or 0), stderr = tonumber(job.stderr or 0)}

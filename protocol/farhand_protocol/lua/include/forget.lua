@@ -11,7 +11,8 @@ local function forget(job)
   end
   if job.idempotency_key then call('HDEL', KEY.idempotency, job.idempotency_key) end
   call('DEL', KEY.job .. id, KEY.events .. id, KEY.tail .. id, KEY.beats .. id, KEY.holds .. id,
-    KEY.requests .. id, RQ.job .. id, RQ.job .. id .. ':dependents', RQ.results .. id)
+    KEY.requests .. id, KEY.input .. id,
+    RQ.job .. id, RQ.job .. id .. ':dependents', RQ.results .. id)
   call('DECRBY', KEY.usage, job.size)
   announce(job, true)
 end

@@ -24,8 +24,9 @@ local function read_holds(job)
   local slowest, limit
   for id, stored in pairs(read_hash(KEY.holds .. job.id) or {}) do
     local hold = cjson.decode(stored)
-    -- Time in which nobody could reach Redis does not count against a reader.
-    if now > hold.renewed_at + hold.timeout_ms
+    -- A pause, or a time in which nobody could reach Redis, does not count against a reader.
+    if now > math.max(hold.renewed_at, job.resumed_at or 0) + hold.timeout_ms
+        and job.state ~= 'paused'
         and now > (call('HGET', KEY.contact, 'since') or 0) + hold.timeout_ms
         and now < (call('HGET', KEY.contact, 'last') or 0) + 3000 then
       ignore_memory_limit()
@@ -70,10 +71,12 @@ local function store_batch(job, first)
     added = added + entry_cost(#data)
     if shelf == 'tail' then
       call('RPUSH', KEY.tail .. job.id, entry .. ' ' .. from .. ' ' .. #data)
-    elseif shelf == 'beats' and call('RPUSH', KEY.beats .. job.id, entry) > MOST_BEATS then
+    elseif shelf ~= 'head' and call('RPUSH', KEY.beats .. job.id, entry) > MOST_BEATS then
       call('XDEL', KEY.events .. job.id, job.attempt .. '-' .. call('LPOP', KEY.beats .. job.id))
       added = added - entry_cost(0)
     end
+    if shelf == 'paused' then set_state(job, 'paused', {}) end
+    if shelf == 'resumed' then set_state(job, 'running', {resumed_at = now}) end
   end
   save(job, {number = number, stdout = ARGV[first + 1], stderr = ARGV[first + 2],
     tail_limit = ARGV[first + 3], truncated = ARGV[first + 4] == '1' and 1 or nil})

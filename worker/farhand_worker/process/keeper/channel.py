@@ -1,14 +1,15 @@
 """Messages between the worker and a keeper: tuples, marshalled, each behind its length.
 
 Worker to keeper:
-    ("run", argv, env, cwd, umask, user, shell, grace, fence), with the job's pipes attached
-    ("signal", number)      answered by ("signalled", whether the command was there to get it)
+    ("run", argv, env, cwd, umask, user, shell, stdin, grace, fence), with descriptors attached
+    ("signal", number), ("pause",), ("resume",)     each gets an ("answer", text), in order
     ("stop", grace)         TERM now, KILL after `grace` seconds
     ("fence", time)         kill the job when time.monotonic() passes this
 
 Keeper to worker:
     ("hello", pid)
     ("unstartable", "cwd" or "program", errno)
+    ("paused", signal, whether the worker asked for it), ("resumed",)
     ("exited",)             the command has gone, but has left processes behind
     ("ended", wait status or None, stopped, fenced, leftovers, survivors)
 """

@@ -26,13 +26,17 @@ def become_subreaper() -> bool:
 
 
 def read_process(pid: int) -> Process | None:
-    # The name before these fields may itself hold spaces and brackets.
-    fields = _read(f"/proc/{pid}/stat").rpartition(b") ")[2].split()
+    fields = _stat(f"/proc/{pid}/stat")
     if not fields:
         return None
     # A process whose main thread has exited shows as a zombie while its other threads run.
     alive = fields[0] not in (b"Z", b"X") or int(fields[17]) > 1
     return Process(pid, int(fields[1]), int(fields[2]), int(fields[19]), alive)
+
+
+def thread_states(pid: int) -> set[bytes]:
+    stats = (_stat(f"/proc/{pid}/task/{thread}/stat") for thread in _threads(pid))
+    return {fields[0] for fields in stats if fields}
 
 
 class Family:
@@ -50,21 +54,31 @@ class Family:
     def children(self, pid: int) -> list[Process]:
         if self._by_parent is not None:
             return self._by_parent.get(pid, [])
-        try:
-            threads = os.listdir(f"/proc/{pid}/task")
-        except OSError:
-            return []
-        listed = b"".join(_read(f"/proc/{pid}/task/{thread}/children") for thread in threads)
+        paths = (f"/proc/{pid}/task/{thread}/children" for thread in _threads(pid))
+        listed = b"".join(map(_read, paths))
         found = (read_process(int(child)) for child in listed.split())
         # The parent is checked again, in case the pid has just gone to a stranger.
         return [child for child in found if child and child.parent == pid]
 
     def descendants(self, pid: int) -> Iterator[Process]:
+        """Each comes before its own children."""
         parents = [pid]
         while parents:
             for child in self.children(parents.pop()):
                 parents.append(child.pid)
                 yield child
+
+
+def _threads(pid: int) -> list[str]:
+    try:
+        return os.listdir(f"/proc/{pid}/task")
+    except OSError:
+        return []
+
+
+def _stat(path: str) -> list[bytes]:
+    # The name before these fields may itself hold spaces and brackets.
+    return _read(path).rpartition(b") ")[2].split()
 
 
 def _read(path: str) -> bytes:

@@ -1,8 +1,11 @@
 """Starts a command as a shell would."""
 
 import errno
+import fcntl
 import os
+import signal
 import subprocess
+import termios
 
 User = tuple[int, int, list[int]]
 
@@ -18,9 +21,17 @@ def spawn(
     umask: int | None,
     user: User | None,
     shell: bytes,
+    stdin: str,
     descriptors: list[int],
 ) -> int:
-    """Return the pid, which is also the id of the command's own process group."""
+    """Return the pid, which is also the id of the command's own process group.
+
+    `descriptors` is stdout and perhaps stderr, then stdin if `stdin` is "pipe". If that is "tty",
+    it is the terminal alone; if "null", there is no stdin.
+    """
+    outputs = descriptors[:-1] if stdin == "pipe" else descriptors
+    if stdin == "tty":
+        fcntl.ioctl(descriptors[0], termios.TIOCSCTTY, 0)
     uid, gid, groups = user or (None, None, None)
     if user:
         for descriptor in descriptors:
@@ -31,9 +42,10 @@ def spawn(
             arguments,
             env=env,
             umask=-1 if umask is None else umask,
-            stdin=subprocess.DEVNULL,
-            stdout=descriptors[0],
-            stderr=descriptors[-1],
+            stdin=subprocess.DEVNULL if stdin == "null" else descriptors[-1],
+            stdout=outputs[0],
+            stderr=outputs[-1],
+            preexec_fn=_take_foreground if stdin == "tty" else None,
             process_group=0,
             user=uid,
             group=gid,
@@ -56,6 +68,16 @@ def spawn(
         return start([shell, b"-c", b'exec "$@"', os.path.basename(shell), *argv])
     finally:
         os.chdir("/")  # An idle keeper must not keep a mount busy.
+
+
+def _take_foreground() -> None:
+    # In the child: done by the keeper after the spawn, it could come after the first read.
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTTOU])
+    os.tcsetpgrp(0, os.getpid())
+    # The keeper's handlers would swallow a key that is pressed between here and the exec.
+    for number in (signal.SIGINT, signal.SIGQUIT):
+        signal.signal(number, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
 
 
 def _enter(cwd: bytes, user: User | None) -> None:

@@ -1,0 +1,1 @@
+"""`run` and `attach`: standing in for a remote job on this machine."""

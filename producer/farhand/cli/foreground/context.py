@@ -1,0 +1,69 @@
+"""What the parts of a foreground session share."""
+
+import asyncio
+import os
+from collections.abc import Coroutine
+from contextlib import suppress
+from enum import Enum, auto
+from typing import Any, NoReturn
+
+from farhand import AsyncClient, AsyncJob, FarhandError
+from farhand.cli.foreground.sink import Sink
+from farhand.cli.foreground.terminal import LocalTerminal
+from farhand.cli.screen import STDERR, notice, say
+
+
+class Role(Enum):
+    OWNER = auto()  # `run`: every signal goes to the job.
+    GUEST = auto()  # `attach`: keys go to the job, but the job outlives this terminal.
+    WATCHER = auto()  # `attach --read-only`: nothing goes to the job.
+
+
+class Context:
+    job: AsyncJob  # Once there is one.
+
+    def __init__(self, fleet: AsyncClient, role: Role, sink: Sink) -> None:
+        self.fleet = fleet
+        self.role = role
+        self.sink = sink
+        self.terminal = LocalTerminal()
+        self.has_job = False
+        self.early_exit: int | None = None
+        self.farewell: str | None = None
+        self._main = asyncio.current_task()
+        self._errands: set[asyncio.Task[None]] = set()
+
+    def say(self, message: str) -> None:
+        """In its place among the job's output."""
+        line = notice(message)
+        if self.terminal.is_raw and os.isatty(STDERR):
+            line = b"\r\n" + line.replace(b"\n", b"\r\n")
+        self.sink.put(STDERR, line)
+
+    def leave(self, status: int, farewell: str | None = None) -> None:
+        """End the session now. Under `run` that kills the job, unless it was detached."""
+        if self.early_exit is None and self._main:
+            self.early_exit, self.farewell = status, farewell
+            self._main.cancel()
+
+    def give_up(self, message: str, status: int) -> NoReturn:
+        """Exit without another word to Redis."""
+        self.terminal.release()
+        say(message)
+        os._exit(status)
+
+    def run_errand(self, errand: Coroutine[Any, Any, None]) -> None:
+        async def quietly() -> None:
+            with suppress(FarhandError):  # Whatever went wrong, the main task meets it too.
+                await errand
+
+        def forget(task: asyncio.Task[None]) -> None:
+            self._errands.discard(task)
+            errand.close()
+
+        self._errands.add(task := asyncio.create_task(quietly()))
+        task.add_done_callback(forget)
+
+    def cancel_errands(self) -> None:
+        for errand in self._errands:
+            errand.cancel()

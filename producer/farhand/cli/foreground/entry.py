@@ -1,0 +1,45 @@
+"""The three ways into a job's foreground."""
+
+import asyncio
+import signal
+from collections.abc import Awaitable, Callable
+from contextlib import nullcontext
+from typing import Any
+
+import click
+
+from farhand import AsyncClient
+from farhand.cli.foreground.context import Role
+from farhand.cli.foreground.session import Session
+
+
+def run_in_foreground(url: str | None, command: str | list[str], options: dict[str, Any]) -> int:
+    async def run(fleet: AsyncClient, session: Session) -> int:
+        opening = fleet.stream(command, **options)
+        return await session.run(opening, tty=options["tty"], stdin=options["stdin"])
+
+    return _perform(url, Role.OWNER, run)
+
+
+def attach_to(url: str | None, reference: str, *, read_only: bool) -> int:
+    async def attach(fleet: AsyncClient, session: Session) -> int:
+        job = await fleet.job(reference)
+        status = await job.status()
+        opening = nullcontext(job) if read_only else job.attach()
+        return await session.run(opening, tty=status.tty, stdin=status.stdin and not read_only)
+
+    return _perform(url, Role.WATCHER if read_only else Role.GUEST, attach)
+
+
+def _perform(
+    url: str | None, role: Role, work: Callable[[AsyncClient, Session], Awaitable[int]]
+) -> int:
+    async def perform() -> int:
+        async with AsyncClient(url) as fleet:
+            session = Session(fleet, role)
+            status = await work(fleet, session)
+        if session.was_interrupted and status == 128 + signal.SIGINT:
+            raise click.Abort
+        return status
+
+    return asyncio.run(perform())

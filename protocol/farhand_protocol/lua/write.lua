@@ -1,0 +1,32 @@
+-- Adds to a job's input. An entry's id counts the bytes up to its end, and one for the end of file.
+-- In:  job id, writer id, the write's number (one higher for each), the most unread bytes,
+--      1 for the end of file, data.
+-- Out: nil for an unknown job; else 'applied', 'ended', 'closed', or 'full' to try again later.
+--#include lease
+
+local job, writer, number = read_job(ARGV[1]), 'writer ' .. ARGV[2], tonumber(ARGV[3])
+local window, is_end, data = tonumber(ARGV[4]), ARGV[5] == '1', ARGV[6]
+if not job then return nil end
+if number <= tonumber(call('HGET', KEY.requests .. job.id, writer) or 0) then return 'applied' end
+if not UNFINISHED[job.state] then return 'ended' end
+if job.input_closed then return 'closed' end
+
+local unread = (job.input_written or 0) - (job.input_read or 0)
+if unread >= window and not is_end then
+  reap()  -- Its worker may have died, and nobody else may be looking.
+  load_job(job.id)
+  return 'full'
+end
+
+-- With a full Redis, input still flows one write at a time.
+if unread == 0 or is_end then ignore_memory_limit() end
+local size = is_end and 1 or #data
+local position = (job.input_written or 0) + size
+call('XADD', KEY.input .. job.id, string.format('%d-%d', job.attempt, position), 'data', data)
+save(job, {input_written = position, input_closed = is_end and 1 or nil})
+add_size(job, size)
+remember_request(job, writer, number)
+if job.owner then
+  send(job.owner, cjson.encode({type = 'input', job = job.id, attempt = tonumber(job.attempt)}))
+end
+return 'applied'

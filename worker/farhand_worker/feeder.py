@@ -1,0 +1,112 @@
+"""Carries an attempt's input from Redis to its stdin."""
+
+import asyncio
+import logging
+import os
+from collections.abc import Callable
+from contextlib import suppress
+
+from farhand_protocol.errors import FarhandError
+from farhand_protocol.spec import LONGEST_LINE
+from farhand_protocol.store.worker import AttemptId, WorkerStore
+from farhand_protocol.units import KIB
+from farhand_worker.process.terminal import Terminal
+
+_LOOK_EVERY = 5.0
+# Keystrokes are not worth a write each. A writer's window is never smaller than this.
+_CONSUME_AFTER = 64 * KIB
+_END_OF_FILE_EVERY = 0.05, 0.5
+
+log = logging.getLogger("farhand")
+
+
+class Feeder:
+    """It owns `descriptor`, the way in to the job. `warn` tells the job's readers something."""
+
+    def __init__(
+        self,
+        store: WorkerStore,
+        attempt: AttemptId,
+        descriptor: int,
+        terminal: Terminal | None,
+        warn: Callable[[str], None],
+    ) -> None:
+        os.set_blocking(descriptor, False)
+        self._store = store
+        self._attempt = attempt
+        self._descriptor: int | None = descriptor
+        self._terminal = terminal
+        self._warn = warn
+        self._position = self._consumed = 0
+        self._wake = asyncio.Event()
+        self._task: asyncio.Task[None] | None = None
+
+    def start(self, *, has_input: bool) -> None:
+        self._task = asyncio.create_task(self._feed(has_input))
+
+    def note_input(self) -> None:
+        self._wake.set()
+
+    def close(self) -> None:
+        if self._task:
+            self._task.cancel()
+        self._close_descriptor()
+
+    async def _feed(self, has_input: bool) -> None:
+        try:
+            while has_input and await self._feed_what_is_stored():
+                pass
+        except OSError:  # The job has closed its stdin.
+            self._store.consume(self._attempt, self._position, closed=True)
+        self._close_descriptor()
+        pause, longest_pause = _END_OF_FILE_EVERY
+        while self._terminal:
+            self._terminal.offer_end_of_file()
+            await asyncio.sleep(pause)
+            pause = min(pause * 1.2, longest_pause)
+
+    async def _feed_what_is_stored(self) -> bool:
+        """Return whether more may come."""
+        self._wake.clear()
+        try:
+            entries, has_more = await self._store.input(self._attempt, self._position)
+        except FarhandError as error:
+            log.warning("job %s: cannot read its input: %s", self._attempt.job, error)
+            entries, has_more = [], False
+        for self._position, data in entries:
+            if not data:
+                return False
+            await self._write(data)
+            if self._position - self._consumed >= _CONSUME_AFTER:
+                self._consume()
+        if not has_more:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_LOOK_EVERY):
+                    await self._wake.wait()
+            if not self._wake.is_set() and self._position > self._consumed:
+                self._consume()
+        return True
+
+    def _consume(self) -> None:
+        self._consumed = self._position
+        self._store.consume(self._attempt, self._position, closed=False)
+
+    async def _write(self, data: bytes) -> None:
+        assert self._descriptor is not None
+        if self._terminal and self._terminal.cuts_a_line_of(data):
+            self._warn(f"its terminal is in line mode, and cut a line at {LONGEST_LINE} bytes")
+        loop, view = asyncio.get_running_loop(), memoryview(data)
+        while view:
+            try:
+                view = view[os.write(self._descriptor, view) :]
+            except BlockingIOError:
+                writable = asyncio.Event()
+                loop.add_writer(self._descriptor, writable.set)
+                await writable.wait()
+                loop.remove_writer(self._descriptor)
+
+    def _close_descriptor(self) -> None:
+        if self._descriptor is not None:
+            asyncio.get_running_loop().remove_writer(self._descriptor)
+            os.close(self._descriptor)
+            self._descriptor = None

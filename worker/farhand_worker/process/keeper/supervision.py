@@ -1,0 +1,98 @@
+"""One job under its keeper, from its start until its last process has gone."""
+
+import signal
+import time
+from math import inf
+
+from farhand_worker.process.keeper.channel import Message
+from farhand_worker.process.keeper.pausing import Pausing
+from farhand_worker.process.keeper.tree import SubreapedTree, Tree
+from farhand_worker.process.keeper.waiting import Worker
+
+# How long the processes that a command left behind get to finish by themselves.
+LINGER = 1.0
+# A process in uninterruptible sleep, or one that sudo started, can outlive SIGKILL.
+GIVE_UP_AFTER = 10.0
+_RECHECK_EVERY = 0.02
+
+
+class Supervision:
+    def __init__(self, worker: Worker, tree: Tree, grace: float, fence: float) -> None:
+        self._worker = worker
+        self._tree = tree
+        self._pausing = Pausing(tree, worker.tell)
+        self._grace = grace
+        self._fence_at = fence
+        self._term_at = self._kill_at = inf
+        self._exited = self._terminated = False
+        # Whether the command itself was ended by the worker's order, or by the fence.
+        self._stopped = self._fenced = False
+        self._leftovers = 0
+
+    def see_through(self) -> bool:
+        """Return whether every process has gone."""
+        survivors = 0
+        while not self._tree.is_gone():
+            self._pausing.look()
+            self._notice_exit()
+            for message in self._worker.receiver.messages():
+                self._obey(message)
+            if time.monotonic() > self._kill_at + GIVE_UP_AFTER:
+                survivors = self._tree.count() or 1
+                break
+            self._worker.wait(self._enforce_deadlines())
+        self._worker.tell(
+            "ended", self._tree.status, self._stopped, self._fenced, self._leftovers, survivors
+        )
+        return not survivors
+
+    def _notice_exit(self) -> None:
+        if self._tree.status is not None and not self._exited:
+            self._exited = True
+            self._term_at = min(self._term_at, time.monotonic() + LINGER)
+            self._worker.tell("exited")
+
+    def _obey(self, message: Message) -> None:
+        match message:
+            case ("signal" | "pause" | "resume", *_) if self._exited:
+                self._worker.tell("answer", "ended")
+            case ("signal", number):
+                delivered = self._tree.signal_group(number)
+                self._pausing.note_signal(number)
+                self._worker.tell("answer", "applied" if delivered else "forbidden")
+            case ("pause",):
+                paused = self._pausing.pause(min(self._fence_at, self._kill_at))
+                self._worker.tell("answer", "applied" if paused else "forbidden")
+            case ("resume",):
+                self._pausing.resume()
+                self._worker.tell("answer", "applied")
+            case ("stop", grace):
+                self._stopped |= not self._exited
+                self._term_at = time.monotonic()
+                self._kill_at = min(self._kill_at, self._term_at + grace)
+            case ("fence", deadline):
+                self._fence_at = deadline
+
+    def _enforce_deadlines(self) -> float:
+        """Return when to look again."""
+        now = time.monotonic()
+        if now >= self._fence_at or self._worker.is_gone:
+            self._fenced |= not self._exited and now < self._kill_at
+            self._kill_at = min(self._kill_at, now)
+        if now >= self._kill_at:
+            self._tree.signal_all(signal.SIGKILL)
+            return now + _RECHECK_EVERY
+        if now >= self._term_at and not self._terminated:
+            self._terminated = True
+            self._leftovers = self._tree.count() if self._exited else 0
+            self._kill_at = min(self._kill_at, now + self._grace) if self._exited else self._kill_at
+            self._tree.signal_all(signal.SIGTERM)
+            self._tree.signal_all(signal.SIGCONT)  # A stopped process would not see the TERM.
+        # Only a subreaper gets SIGCHLD for what the command left behind.
+        unheard = self._exited and not isinstance(self._tree, SubreapedTree)
+        return min(
+            self._fence_at,
+            self._kill_at,
+            inf if self._terminated else self._term_at,
+            now + _RECHECK_EVERY if unheard else inf,
+        )

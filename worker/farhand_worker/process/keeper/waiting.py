@@ -1,0 +1,40 @@
+"""The keeper's end of its socket, and its one place to wait."""
+
+import os
+import select
+import signal
+import socket
+import time
+from contextlib import suppress
+
+from farhand_worker.process.keeper.channel import Receiver, pack
+
+
+class Worker:
+    def __init__(self, connection: socket.socket) -> None:
+        self._connection = connection
+        self.receiver = Receiver(connection)
+        self.is_gone = False
+        self._signalled, wakeup = os.pipe()
+        os.set_blocking(wakeup, False)
+        signal.set_wakeup_fd(wakeup, warn_on_full_buffer=False)
+        self._poll = select.poll()
+        self._poll.register(connection, select.POLLIN)
+        self._poll.register(self._signalled, select.POLLIN)
+
+    def tell(self, *message: object) -> None:
+        with suppress(OSError):  # The next wait notices that it has gone.
+            self._connection.sendall(pack(message))
+
+    def wait(self, until: float) -> None:
+        """Return when a message or a signal has come, or at `until`."""
+        seconds = min(max(until - time.monotonic(), 0), 3600)
+        for descriptor, _ in self._poll.poll(seconds * 1000):
+            if descriptor == self._signalled:
+                os.read(descriptor, 4096)
+                continue
+            try:
+                self.receiver.read()
+            except EOFError:
+                self.is_gone = True
+                self._poll.unregister(descriptor)
