@@ -16,6 +16,8 @@ class Proxy:
         self._lock = threading.Lock()
         self._pairs = set()
         self._refusing = self._stalling = False
+        self._flowing = threading.Event()
+        self._flowing.set()
         self._trap = None
         self.dropped = threading.Event()
         threading.Thread(target=self._accept, daemon=True).start()
@@ -32,8 +34,13 @@ class Proxy:
         for pair in tuple(self._pairs):
             pair.stalled = True
 
+    def lag(self):
+        """Hold everything back until `heal`, then deliver it, even if its sender has given up."""
+        self._flowing.clear()
+
     def heal(self):
         self._refusing = self._stalling = False
+        self._flowing.set()
 
     def drop_reply_to(self, name, containing=b""):
         """Let the script run, then close its connection in place of a reply that holds this."""
@@ -43,6 +50,7 @@ class Proxy:
 
     def close(self):
         self.cut()
+        self._flowing.set()
         with suppress(OSError):
             self._listener.shutdown(socket.SHUT_RDWR)
         self._listener.close()
@@ -67,6 +75,7 @@ class Proxy:
         source, target = (pair.client, pair.server) if outbound else (pair.server, pair.client)
         with suppress(OSError):
             while data := source.recv(1 << 18):
+                self._flowing.wait()
                 if pair.stalled:
                     continue
                 if outbound:
