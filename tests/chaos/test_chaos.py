@@ -1,0 +1,7 @@
+from tests.chaos.run import run_chaos
+
+
+def test_the_promises_hold_under_every_essential_fault(tmp_path):
+    report = run_chaos(tmp_path, jobs=150, seed=1)
+    print(report)
+    assert not report.violations

@@ -1,0 +1,64 @@
+"""What the jobs really did, by their own records and the process table. Nothing from Redis."""
+
+from collections import defaultdict
+from typing import NamedTuple
+
+import psutil
+
+from tests.support.waiting import is_alive
+
+
+class Record(NamedTuple):
+    what: str  # "start", "overlap" or "end".
+    attempt: int
+    worker: str
+
+
+class Running(NamedTuple):
+    job_id: str
+    attempt: int
+    worker: str
+
+
+class Traces:
+    def __init__(self, folder):
+        self._folder = folder
+        # Workers get this, and hand it down to their keepers and jobs.
+        self.environment = {"CHAOS_FOLDER": str(folder)}
+        (folder / "ledger").touch()
+        (folder / "locks").mkdir()
+        (folder / "gates").mkdir()
+
+    def open_gate(self, name):
+        (self._folder / "gates" / name).touch()
+
+    def records(self):
+        """By the job's name, oldest first."""
+        found = defaultdict(list)
+        for line in (self._folder / "ledger").read_text().split("\n")[:-1]:
+            what, name, attempt, worker = line.split()
+            found[name].append(Record(what, int(attempt), worker))
+        return found
+
+    def latest_worker(self, name):
+        """Who ran this job last. Cheap enough to poll."""
+        _, found, rest = (self._folder / "ledger").read_text().rpartition(f"start {name} ")
+        return rest.split()[1] if found and "\n" in rest else None
+
+    def processes(self):
+        """Every live process that stems from a worker of this run."""
+        return [process for process, _ in self._scan()]
+
+    def running(self):
+        """The attempts that have a live process."""
+        return {
+            Running(env["FARHAND_JOB_ID"], int(env["FARHAND_ATTEMPT"]), env["FARHAND_WORKER"])
+            for _, env in self._scan()
+            if "FARHAND_JOB_ID" in env
+        }
+
+    def _scan(self):
+        for process in psutil.process_iter(["environ"]):
+            env = process.info["environ"] or {}
+            if env.get("CHAOS_FOLDER") == str(self._folder) and is_alive(process):
+                yield process, env
