@@ -12,6 +12,8 @@ from tests.chaos.rig import Rig
 from tests.support.cluster import DURABLE, Cluster
 from tests.support.waiting import PATIENCE, until
 
+# Each submit waits for the disk, so one at a time would leave the workers idle.
+_FEEDERS = 16
 _ALARMING = ("Traceback", "refused a command")
 
 
@@ -41,28 +43,30 @@ def run_chaos(folder, jobs, seed):
 
 
 def _storm(rig, saboteur, plan):
-    with ThreadPoolExecutor(1) as feeder:
+    feeders = ThreadPoolExecutor(_FEEDERS)
+    try:
         for fault in plan:
-            feeding = feeder.submit(_feed, rig, fault)
-            try:
-                saboteur.inflict(fault)
-                feeding.result()
-            except AssertionError as error:
-                # What the jobs recorded so far may say why, so go on to the checks.
-                yield "the fleet got stuck", f"{fault.name} ({fault.kind}): {error}"
-                return
+            submits = [feeders.submit(_submit_at, rig, *each) for each in _timetable(fault)]
+            saboteur.inflict(fault)
+            for submit in submits:
+                submit.result()
+    except AssertionError as error:
+        # What the jobs have recorded so far may say why, so go on to the checks.
+        yield "the fleet got stuck", f"{fault.name} ({fault.kind}): {error}"
+    finally:
+        feeders.shutdown(cancel_futures=True)
 
 
-def _feed(rig, fault):
-    """Spread over the fault, so that it meets submits, claims and finishes under way."""
-    began, span = time.monotonic(), fault.lead + fault.seconds + fault.rest
-    # The first third goes at once, to fill the slots before the fault strikes.
-    rush = len(fault.tasks) // 3
-    for task in fault.tasks[:rush]:
-        rig.submit(task)
-    for number, task in enumerate(others := fault.tasks[rush:]):
-        time.sleep(max(began + span * number / len(others) - time.monotonic(), 0))
-        rig.submit(task)
+def _timetable(fault):
+    """Half at once, to fill the slots. The rest meanwhile, so that the fault meets submits too."""
+    now, span = time.monotonic(), fault.lead + fault.seconds + fault.rest
+    for number, task in enumerate(fault.tasks):
+        yield task, now + span * max(2 * number / len(fault.tasks) - 1, 0)
+
+
+def _submit_at(rig, task, moment):
+    time.sleep(max(moment - time.monotonic(), 0))
+    rig.submit(task)
 
 
 def _settle(rig):
