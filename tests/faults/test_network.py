@@ -1,11 +1,12 @@
 """Promise 5, and replays, through a proxy that misbehaves."""
 
 import signal
+import time
 
 import pytest
 
 from farhand import RedisUnavailable
-from tests.support.cluster import child
+from tests.support.cluster import child, gate
 from tests.support.waiting import processes_of, until, wait_for_output, wait_for_processes
 
 
@@ -83,3 +84,16 @@ def test_submit_that_cannot_be_confirmed_names_its_job(cluster):
         fleet.submit("true")
     proxy.heal()
     assert fleet.jobs() == []
+
+
+def test_claim_that_is_answered_late_still_runs_properly(cluster, tmp_path):
+    proxy = cluster.proxy()
+    worker = cluster.worker("--lease", "3", "--slots", "1", url=proxy.url)
+    wait_for_output(cluster.fleet.submit(f"echo up; {gate(tmp_path / 'go')}"), b"up")
+    job = cluster.fleet.submit("head -c 200000 /dev/zero")
+    proxy.cut()
+    (tmp_path / "go").touch()  # The freed slot makes the worker send a claim.
+    worker.wait_for_log("succeeded")
+    time.sleep(2.6)  # The fault itself: an outage longer than the worker trusts that claim.
+    proxy.heal()
+    assert len(job.wait().stdout) == 200000
