@@ -1,0 +1,81 @@
+# A fleet on one machine:
+#
+#     docker compose up --detach --scale worker=3
+#     docker compose run --rm producer run -- hostname
+#
+# Whoever has the password can run commands on the workers, and the default is for development
+# only. Set FARHAND_REDIS_PASSWORD to one that fits in a URL as it is: `openssl rand -hex 24`.
+
+x-farhand: &farhand
+  image: ${FARHAND_IMAGE:-farhand}
+  # Built here. An image of that name in a registry would be someone else's.
+  pull_policy: never
+  build:
+    context: .
+    args:
+      PYTHON_IMAGE: ${FARHAND_PYTHON_IMAGE:-python:3.13-slim}
+  # Jobs inherit every variable of their worker that does not begin with FARHAND_.
+  environment:
+    FARHAND_URL: redis://:${FARHAND_REDIS_PASSWORD:-farhand-dev}@redis:6379
+  depends_on:
+    redis:
+      condition: service_healthy
+  cap_drop: [ALL]
+  security_opt: ["no-new-privileges:true"]
+
+services:
+  redis:
+    image: ${FARHAND_REDIS_IMAGE:-redis:8}
+    # The official image gives up root only if the first word is redis-server, so use no shell.
+    command:
+      - redis-server
+      - --requirepass
+      - ${FARHAND_REDIS_PASSWORD:-farhand-dev}
+      - --dir
+      - /data
+      - --appendonly
+      - "yes"
+      - --appendfsync
+      - always
+      - --save
+      - ""
+      - --maxmemory-policy
+      - noeviction
+    environment:
+      REDISCLI_AUTH: ${FARHAND_REDIS_PASSWORD:-farhand-dev}
+    healthcheck:
+      # redis-cli can exit with 0 when the answer is an error, such as LOADING or NOAUTH.
+      test: [CMD-SHELL, "redis-cli ping | grep -qx PONG"]
+      interval: 2s
+      timeout: 5s
+      retries: 5
+      # Replaying a long append-only file takes a while.
+      start_period: 5m
+    ports:
+      # Not 6379, which a Redis on the host may have.
+      - 127.0.0.1:${FARHAND_REDIS_PORT:-16379}:6379
+    volumes:
+      - redis-data:/data
+    restart: unless-stopped
+
+  worker:
+    <<: *farhand
+    command:
+      - worker
+      - --slots=${FARHAND_SLOTS:-4}
+      - --lease=${FARHAND_LEASE:-30s}
+      - --drain-timeout=${FARHAND_DRAIN_TIMEOUT:-5m}
+    # Compose adds up the parts of a duration, so this is the drain timeout plus 30 s, in which the
+    # worker ends the jobs that remain and reports them.
+    stop_grace_period: ${FARHAND_DRAIN_TIMEOUT:-5m}30s
+    # A drained worker exits with 0, and stays down.
+    restart: on-failure
+
+  producer:
+    <<: *farhand
+    # The profile keeps it out of `up`; `run` starts it all the same.
+    profiles: [producer]
+    command: [--help]
+
+volumes:
+  redis-data:
