@@ -3,13 +3,18 @@ VENV := .venv
 # A server that scripts/ensure-redis took from conda-forge lies in .tools.
 export PATH := $(CURDIR)/$(VENV)/bin:$(PATH):$(CURDIR)/.tools/redis/bin
 
-.PHONY: demo test lint format wheel-check redis
+.PHONY: demo test test-compose lint format wheel-check redis debian-image
 
 demo: $(VENV)/.runtime redis
 	@scripts/demo
 
 test: $(VENV)/.dev redis
-	$(VENV)/bin/pytest -n 4 $(ARGS)
+	$(VENV)/bin/pytest -n 4 --ignore tests/compose $(ARGS)
+
+# On a bare machine these two are the slow steps, so they run side by side.
+test-compose:
+	@$(MAKE) --no-print-directory --silent -j 2 $(VENV)/.dev debian-image
+	$(VENV)/bin/pytest -ra tests/compose $(ARGS)
 
 lint: $(VENV)/.dev
 	$(VENV)/bin/ruff check .
@@ -26,6 +31,10 @@ wheel-check: $(VENV)/.runtime redis
 
 redis:
 	@scripts/ensure-redis
+
+# After make-venv, since both may need apt's lock. Without an engine the tests say why they skip.
+debian-image: | $(VENV)/bin/pip
+	@if docker version >/dev/null 2>&1; then scripts/build-debian-image >/dev/null; fi
 
 $(VENV)/bin/pip:
 	@scripts/make-venv $(PYTHON) $(VENV)
