@@ -3,7 +3,7 @@ VENV := .venv
 # A server that scripts/ensure-redis took from conda-forge lies in .tools.
 export PATH := $(CURDIR)/$(VENV)/bin:$(PATH):$(CURDIR)/.tools/redis/bin
 
-.PHONY: demo test test-compose lint format wheel-check redis debian-image
+.PHONY: demo test test-compose chaos lint format wheel-check redis debian-image
 
 demo: $(VENV)/.runtime redis
 	@scripts/demo
@@ -15,6 +15,9 @@ test: $(VENV)/.dev redis
 test-compose:
 	@$(MAKE) --no-print-directory --silent -j 2 $(VENV)/.dev debian-image
 	$(VENV)/bin/pytest -ra tests/compose $(ARGS)
+
+chaos: $(VENV)/.dev redis
+	$(VENV)/bin/python -m tests.chaos $(ARGS)
 
 lint: $(VENV)/.dev
 	$(VENV)/bin/ruff check .
