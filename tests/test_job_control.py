@@ -12,10 +12,11 @@ from farhand import Paused, Resumed
 from farhand.cli.foreground.escapes import ScreenModes, without_queries
 from tests.support.cluster import child
 from tests.support.shell import CTRL_C, CTRL_D, CTRL_Z, DETACH, Shell
-from tests.support.waiting import processes_of, until, wait_for_output, wait_for_state
+from tests.support.waiting import is_alive, processes_of, until, wait_for_output, wait_for_state
 
 READS = shlex.join(child("reads_lines"))
 ANNOUNCE = "echo job=$FARHAND_JOB_ID."
+IDLES = "while :; do read -t 1 <> <(:); done"
 both_ways = pytest.mark.parametrize("flags", ["-i", "-it"])
 
 
@@ -349,3 +350,49 @@ def test_leaving_undoes_a_programs_screen_modes():
 def test_a_replay_asks_the_terminal_nothing():
     output = b"a\x1b[6n\x1b[>c\x1b]11;?\x07\x1b[?12$p\x1b[1;31mb"
     assert without_queries(output) == b"a\x1b[1;31mb"
+
+
+def test_terminal_job_in_a_pipeline_leaves_the_keyboard_to_the_pager(shell, fleet):
+    shell.start(f"farhand run -t -c '{ANNOUNCE}; sleep 300' | cat")
+    assert not fleet.job(shell.expect(r"job=(\w{12})\.")[1]).status().stdin
+    assert shell.mode[3] & termios.ICANON
+
+
+def test_pause_just_after_an_ignored_ctrl_z_is_left_alone(shell, fleet):
+    job = start(shell, fleet, f"farhand run -c 'trap \"echo no\" TSTP; {ANNOUNCE}; {IDLES}'")
+    shell.type(CTRL_Z)
+    shell.expect("no")
+    job.pause()
+    shell.expect("is paused")
+    assert shell.client.status() != psutil.STATUS_STOPPED
+    job.kill()
+    assert marks(job)[0] == Paused
+
+
+def test_killing_a_stopped_guest_leaves_a_pause_from_elsewhere(shell, fleet):
+    job = fleet.submit(child("reads_lines"), stdin=True, tty=True)
+    wait_for_output(job, b"job=")
+    job.pause()
+    shell.start(f"farhand attach {job.id}")
+    shell.expect("is paused")
+    shell.wait_until_raw()
+    suspend(shell, job)
+    client = shell.client
+    shell.command("kill %1")
+    until(lambda: not is_alive(client))
+    assert marks(job) == [Paused]
+
+
+def test_ctrl_c_of_a_guest_leaves_a_queued_job_queued(shell, fleet):
+    job = fleet.submit("cat", stdin=True, queue="nobody")
+    shell.start(f"farhand attach {job.id}")
+    shell.expect("still queued")
+    shell.type(CTRL_C)
+    assert shell.status() == 130
+    assert job.status().state == "queued"
+    job.kill()
+
+
+def test_terminal_job_that_ignores_sigpipe_ends_with_its_reader(cli):
+    flood = shlex.join([sys.executable, "-c", "while True: print(1)"])
+    assert cli.shell(f"farhand run -t {flood} | head -1").stdout == b"1\r\n"

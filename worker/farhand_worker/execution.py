@@ -86,10 +86,13 @@ class Execution:
         match order:
             case Signal(signal=name) if (number := signal_number(name)) in signal.valid_signals():
                 self.keeper.ask(("signal", number), answer)
+            case BreakPipe() if self._terminal:
+                # A terminal gives no EPIPE, so a program that ignores the signal gets a hang-up.
+                self.keeper.ask(("signal", int(signal.SIGPIPE)), answer)
+                self.keeper.ask(("signal", int(signal.SIGHUP)), lambda _: None)
             case BreakPipe(stream=stream):
                 # Both, as a shell's pipeline would: a program that ignores the signal gets EPIPE.
-                if not self._terminal:
-                    self._publisher.pipes.close_stream(stream)
+                self._publisher.pipes.close_stream(stream)
                 self.keeper.ask(("signal", int(signal.SIGPIPE)), answer)
             case Pause():
                 self.keeper.ask(("pause",), answer_once_shown)

@@ -17,6 +17,7 @@ from farhand_worker.process.pipes import Pipes
 
 _BATCH = 8 * LARGEST_ENTRY
 _BUFFER = 1 * MIB
+_TERMINAL_BUFFER = 64 * KIB  # What waits here delays the effect of Ctrl-C.
 # Long enough to gather a burst, and for a short job's output to leave with its outcome.
 _GATHER = 0.002
 _GATHER_BELOW = 64 * KIB
@@ -42,6 +43,7 @@ class Publisher:
         self._attempt = claim.attempt
         self._backlog = Backlog(limit)
         self._outage_buffer = max(_BUFFER, min(limit + _BUFFER, outage_buffer))
+        self._buffer = _TERMINAL_BUFFER if spec and spec.tty else _BUFFER
         self._held = claim.held
         self._starved = False
         self._ended = self._disowned = False
@@ -89,7 +91,7 @@ class Publisher:
         droppable = self._disowned or (stalled and not self._held)
         if droppable:
             self._backlog.shed(0 if self._disowned else self._outage_buffer)
-        flowing = droppable or self._backlog.memory < _BUFFER
+        flowing = droppable or self._backlog.memory < self._buffer
         if flowing and not self.pipes.flowing:
             self._last_output = time.monotonic()
         self.pipes.set_flowing(flowing)

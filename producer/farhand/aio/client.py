@@ -21,7 +21,7 @@ from farhand_protocol.names import LONGEST_TEXT, check_pairs
 from farhand_protocol.states import State
 from farhand_protocol.status import JobStatus, WorkerStatus
 from farhand_protocol.submission import Submission
-from farhand_protocol.units import Duration, parse_count
+from farhand_protocol.units import Duration, Size, parse_count
 
 # How long an interrupted `run` waits to see its job gone. The kill is stored by then.
 _KILL_PATIENCE = 10.0
@@ -92,7 +92,7 @@ class AsyncClient:
 
     @asynccontextmanager
     async def stream(
-        self, command: Command, **options: Unpack[JobOptions]
+        self, command: Command, *, max_unread: Size | None = None, **options: Unpack[JobOptions]
     ) -> AsyncIterator[AsyncJob]:
         """Start a job whose `events` lose no output: it is slowed to the pace of their reader.
 
@@ -101,7 +101,7 @@ class AsyncClient:
         [submission] = self._build([command], options)
         if submission.record.stdin and submission.record.idempotency_key:
             raise InvalidInput("with an idempotency key the job could get its input (-i) twice")
-        holder = Holder(self._backend)
+        holder = Holder(self._backend, max_unread)
         job = AsyncJob(self._backend, submission.id, holder)
         try:
             [job.id] = await self._backend.store.submit([submission], holder.hold)

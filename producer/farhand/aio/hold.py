@@ -11,14 +11,16 @@ from farhand_protocol.cursor import Cursor
 from farhand_protocol.errors import FarhandError
 from farhand_protocol.names import new_id
 from farhand_protocol.submission import Hold
+from farhand_protocol.units import Size, parse_size
 
 _RENEWALS_A_TERM = 6
 
 
 class Holder:
-    def __init__(self, backend: Backend) -> None:
+    def __init__(self, backend: Backend, max_unread: Size | None) -> None:
         limits = backend.limits
-        self.hold = Hold(new_id(), limits.unread, int(limits.hold_timeout * 1000))
+        window = limits.unread if max_unread is None else parse_size(max_unread, "max unread")
+        self.hold = Hold(new_id(), max(window, SMALLEST_WINDOW), int(limits.hold_timeout * 1000))
         self._store = backend.store
         self._held_jobs = backend.held_jobs
         self._renew_every = limits.hold_timeout / _RENEWALS_A_TERM

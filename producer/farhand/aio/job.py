@@ -105,9 +105,9 @@ class AsyncJob:
         return _flatten(self._pages(starting_point(since, attempt, tail), follow=follow))
 
     @asynccontextmanager
-    async def attach(self) -> AsyncIterator["AsyncJob"]:
+    async def attach(self, *, max_unread: Size | None = None) -> AsyncIterator["AsyncJob"]:
         """Give a handle whose `events` lose no output from now on, as in `stream`. Never kills."""
-        holder = Holder(self._backend)
+        holder = Holder(self._backend, max_unread)
         try:
             await holder.take(self.id)
             yield AsyncJob(self._backend, self.id, holder)

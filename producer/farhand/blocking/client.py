@@ -12,7 +12,7 @@ from farhand.doctor import Check
 from farhand.options import Command, JobOptions
 from farhand.result import Result
 from farhand_protocol.status import JobStatus, WorkerStatus
-from farhand_protocol.units import Duration
+from farhand_protocol.units import Duration, Size
 
 
 class Client:
@@ -70,12 +70,16 @@ class Client:
         return result
 
     @contextmanager
-    def stream(self, command: Command, **options: Unpack[JobOptions]) -> Iterator[Job]:
+    def stream(
+        self, command: Command, *, max_unread: Size | None = None, **options: Unpack[JobOptions]
+    ) -> Iterator[Job]:
         """Start a job whose `events` lose no output: it is slowed to the pace of their reader.
 
         Leaving the block kills the job if it has not ended.
         """
-        with self._portal.enter(lambda aio: aio.stream(command, **options)) as job:
+        with self._portal.enter(
+            lambda aio: aio.stream(command, max_unread=max_unread, **options)
+        ) as job:
             yield Job(self._portal, job)
 
     def submit(self, command: Command, **options: Unpack[JobOptions]) -> Job:

@@ -74,9 +74,11 @@ class Job:
         return (event for page in pages for event in page.events)
 
     @contextmanager
-    def attach(self) -> Iterator["Job"]:
+    def attach(self, *, max_unread: Size | None = None) -> Iterator["Job"]:
         """Give a handle whose `events` lose no output from now on, as in `stream`. Never kills."""
-        with self._portal.enter(lambda client: self._on(client).attach()) as held:
+        with self._portal.enter(
+            lambda client: self._on(client).attach(max_unread=max_unread)
+        ) as held:
             yield Job(self._portal, held)
 
     def detach(self) -> None:

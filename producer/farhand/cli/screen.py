@@ -6,6 +6,7 @@ import re
 import select
 import shlex
 import signal
+import stat
 import sys
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
@@ -65,6 +66,13 @@ def notice(message: str) -> bytes:
 def say(message: str) -> None:
     with suppress(OSError):
         write_all(STDERR, notice(message))
+
+
+def mention_unread_input(advice: str) -> None:
+    found = os.fstat(STDIN)
+    has_data = stat.S_ISFIFO(found.st_mode) or (stat.S_ISREG(found.st_mode) and found.st_size)
+    if has_data and os.isatty(STDERR):
+        say(f"the job does not get this input; {advice}")
 
 
 def printable(text: str) -> str:

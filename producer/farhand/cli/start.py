@@ -1,14 +1,21 @@
 """The verbs that start a job."""
 
 import os
-import stat
 from typing import Any
 
 import click
 
 from farhand.cli.job_options import COMMAND_SETTINGS, choose_command, job_options
 from farhand.cli.options import connect, given_url, job_argument, json_option, verb
-from farhand.cli.screen import STDERR, STDIN, STDOUT, emit, emit_json, say, terminal_size
+from farhand.cli.screen import (
+    STDERR,
+    STDIN,
+    STDOUT,
+    emit,
+    emit_json,
+    mention_unread_input,
+    terminal_size,
+)
 
 
 @verb("farhand run --timeout 10m -- pytest -x", context_settings=COMMAND_SETTINGS)
@@ -19,15 +26,12 @@ def run(shell: str | None, argv: tuple[str, ...], **options: Any) -> int:
 
     # Only one pipe keeps the order of what goes to one file.
     options["merge_stderr"] = os.path.sameopenfile(STDOUT, STDERR)
-    # A terminal has a keyboard, unless the job's other options rule input out.
-    if (
-        options["tty"]
-        and os.isatty(STDIN)
-        and not (options["retries"] or options["idempotency_key"])
-    ):
+    # A terminal has a keyboard, unless a pager may want it or the job's options rule input out.
+    at_terminal = os.isatty(STDIN) and os.isatty(STDOUT)
+    if options["tty"] and at_terminal and not (options["retries"] or options["idempotency_key"]):
         options["stdin"] = True
     if not options["stdin"]:
-        _mention_unread_input("add -i to send it")
+        mention_unread_input("add -i to send it")
     command = choose_command(shell, argv)
     return run_in_foreground(given_url(), command, options | {"tty_size": terminal_size()})
 
@@ -37,7 +41,7 @@ def run(shell: str | None, argv: tuple[str, ...], **options: Any) -> int:
 @job_options
 def submit(shell: str | None, argv: tuple[str, ...], as_json: bool, **options: Any) -> None:
     """Queue a command and print its id."""
-    _mention_unread_input("`farhand attach` can send it to a job that has -i")
+    mention_unread_input("`farhand attach` can send it to a job that has -i")
     job = connect().submit(choose_command(shell, argv), tty_size=terminal_size(), **options)
     if as_json:
         emit_json(job.status().to_dict())
@@ -53,13 +57,6 @@ def attach(reference: str, read_only: bool) -> int:
     from farhand.cli.foreground.entry import attach_to
 
     return attach_to(given_url(), reference, read_only=read_only)
-
-
-def _mention_unread_input(advice: str) -> None:
-    found = os.fstat(STDIN)
-    has_data = stat.S_ISFIFO(found.st_mode) or (stat.S_ISREG(found.st_mode) and found.st_size)
-    if has_data and os.isatty(STDERR):
-        say(f"the job does not get this input; {advice}")
 
 
 VERBS = (run, submit, attach)

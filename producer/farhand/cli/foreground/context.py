@@ -27,7 +27,7 @@ class Context:
         self.role = role
         self.sink = sink
         self.terminal = LocalTerminal()
-        self.has_job = False
+        self.has_job = self.has_begun = self.is_detaching = False
         self.early_exit: int | None = None
         self.farewell: str | None = None
         self._main = asyncio.current_task()

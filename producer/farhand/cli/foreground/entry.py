@@ -1,6 +1,7 @@
 """The three ways into a job's foreground."""
 
 import asyncio
+import os
 import signal
 from collections.abc import Awaitable, Callable
 from contextlib import nullcontext
@@ -11,11 +12,12 @@ import click
 from farhand import AsyncClient
 from farhand.cli.foreground.context import Role
 from farhand.cli.foreground.session import Session
+from farhand.cli.screen import STDOUT, mention_unread_input
 
 
 def run_in_foreground(url: str | None, command: str | list[str], options: dict[str, Any]) -> int:
     async def run(fleet: AsyncClient, session: Session) -> int:
-        opening = fleet.stream(command, **options)
+        opening = fleet.stream(command, max_unread=_max_unread(), **options)
         return await session.run(opening, tty=options["tty"], stdin=options["stdin"])
 
     return _perform(url, Role.OWNER, run)
@@ -25,10 +27,17 @@ def attach_to(url: str | None, reference: str, *, read_only: bool) -> int:
     async def attach(fleet: AsyncClient, session: Session) -> int:
         job = await fleet.job(reference)
         status = await job.status()
-        opening = nullcontext(job) if read_only else job.attach()
+        if not (status.stdin or read_only):
+            mention_unread_input("it was started without -i")
+        opening = nullcontext(job) if read_only else job.attach(max_unread=_max_unread())
         return await session.run(opening, tty=status.tty, stdin=status.stdin and not read_only)
 
     return _perform(url, Role.WATCHER if read_only else Role.GUEST, attach)
+
+
+def _max_unread() -> str | None:
+    """A terminal is slow, and what is on its way there delays the effect of Ctrl-C."""
+    return "128k" if os.isatty(STDOUT) else None
 
 
 def _perform(

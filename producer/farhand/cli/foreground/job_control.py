@@ -13,13 +13,15 @@ from farhand.cli.screen import STDERR
 _CTRL_Z = b"\x1a"
 # How long after a key or a SIGTSTP here a stop of the job is put down to it.
 _CAUSES_FOR = 5.0
+_UNANSWERED = float("inf")  # Recent, however long Redis takes.
 _FLUSH_PATIENCE = 0.5
+_LOOK_EVERY = 0.1
 
 
 class JobControl:
     def __init__(self, context: Context) -> None:
         self._context = context
-        self.is_paused = False
+        self.is_paused = self._paused_from_elsewhere = False
         self._pauses = self._continues = 0
         self._typed_at = self._asked_at = -_CAUSES_FOR
         self._continues_when_asked = 0
@@ -42,6 +44,8 @@ class JobControl:
     def on_paused(self, event: Paused) -> None:
         self.is_paused = True
         self._pauses += 1
+        if event.requested and event.signal != "SIGTSTP":
+            self._asked_at = -_CAUSES_FOR  # The job ignored our signal, and someone has paused it.
         if self._is_recent(self._asked_at):
             self._context.run_errand(self._suspend_if_paused(whole_group=False))
         elif not event.requested and self._speaks_for_its_group():
@@ -50,9 +54,10 @@ class JobControl:
             self.mention_pause()
 
     def on_resumed(self) -> None:
-        self.is_paused = False
+        self.is_paused = self._paused_from_elsewhere = False
 
     def mention_pause(self) -> None:
+        self._paused_from_elsewhere = True
         if os.isatty(STDERR):
             job_id = self._context.job.id
             self._context.say(f"job {job_id} is paused; `farhand resume {job_id}` continues it")
@@ -68,7 +73,7 @@ class JobControl:
     def _on_stop_signal(self) -> None:
         if self._context.role == Role.WATCHER or not self._context.has_job:
             return self._stop_here(whole_group=False)
-        self._asked_at, self._continues_when_asked = time.monotonic(), self._continues
+        self._asked_at, self._continues_when_asked = _UNANSWERED, self._continues
         return self._context.run_errand(self._forward_stop())
 
     def _on_continue(self) -> None:
@@ -86,10 +91,13 @@ class JobControl:
             return self._stop_here(whole_group=False)
         except RedisUnavailable as error:
             return self._context.say(f"cannot stop job {job.id}: {error}")
+        self._asked_at = min(self._asked_at, time.monotonic())
         # The event may be stuck behind output for a pager that the same Ctrl-Z has stopped.
         while self._is_recent(self._asked_at):
-            await asyncio.sleep(0.1)
-            await self._suspend_if_paused(whole_group=False)
+            is_paused = (await job.status()).state == State.PAUSED
+            await asyncio.sleep(_LOOK_EVERY)
+            if is_paused:
+                await self._suspend_if_paused(whole_group=False)
         return None
 
     async def _suspend_if_paused(self, *, whole_group: bool) -> None:
@@ -105,7 +113,9 @@ class JobControl:
             # Ctrl-Z stops a calling script at once, and its `fg` may have come already.
             if whole_group or self._continues == self._continues_when_asked:
                 self._stop_here(whole_group=whole_group)
-            await self._resume_job()
+            await asyncio.sleep(0.001)  # `kill %1` continues us only to deliver its signal.
+            if not (self._context.is_detaching and self._paused_from_elsewhere):
+                await self._resume_job()
 
     def _stop_here(self, *, whole_group: bool) -> None:
         """Returns when this process is continued."""

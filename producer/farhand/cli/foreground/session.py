@@ -46,7 +46,7 @@ class Session:
         self._job_control = JobControl(self._context)
         self._screen = ScreenModes()
         self._tty = self._stdin = False
-        self._has_begun = self._output_lost = self._pipe_broken = False
+        self._output_lost = self._pipe_broken = False
 
     @property
     def was_interrupted(self) -> bool:
@@ -153,9 +153,9 @@ class Session:
         """Not before the job runs: until then Ctrl-C must stay a signal, to end its wait."""
         context = self._context
         self._send_size()
-        if self._has_begun:
+        if context.has_begun:
             return
-        self._has_begun = True
+        context.has_begun = True
         asyncio.get_running_loop().add_signal_handler(signal.SIGWINCH, self._send_size)
         if os.isatty(STDIN) and (self._stdin or context.role != Role.OWNER):
             screen_keys = self._job_control.screen_keys

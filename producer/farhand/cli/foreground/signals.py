@@ -43,7 +43,8 @@ class Signals:
         self.last, self._last_at = number, now
         if not context.has_job:
             context.leave(128 + number)
-        elif number not in _FORWARDED[context.role]:
+        elif number not in _FORWARDED[context.role if context.has_begun else _early(context.role)]:
+            context.is_detaching = True
             context.run_errand(self._detach(number))
         elif soon and repeated and number == signal.SIGHUP:
             pass  # A closing terminal sends two: the shell's and the kernel's.
@@ -86,3 +87,8 @@ class Signals:
             await job.kill(grace=0)
         except RedisUnavailable as error:
             self._context.give_up(f"job {job.id} may still be running: {error}", OWN_FAILURE)
+
+
+def _early(role: Role) -> Role:
+    """Until the job starts the detach keys are not read, so a guest's Ctrl-C stands in."""
+    return Role.WATCHER if role == Role.GUEST else role

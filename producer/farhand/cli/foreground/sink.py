@@ -1,15 +1,16 @@
 """Writes a job's output from a thread, so that a slow reader never blocks the event loop."""
 
 import asyncio
+import os
 import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
 from queue import SimpleQueue
 
-from farhand.cli.screen import write_all
+from farhand.cli.screen import STDOUT, write_all
 
-_MOST_UNWRITTEN = 1 << 20
+_MOST_UNWRITTEN, _MOST_FOR_A_TERMINAL = 1 << 20, 1 << 15
 
 
 class Sink:
@@ -19,6 +20,7 @@ class Sink:
         self._loop = asyncio.get_running_loop()
         self._on_error = on_error
         self._queue: SimpleQueue[tuple[int, bytes] | asyncio.Event] = SimpleQueue()
+        self._most_unwritten = _MOST_FOR_A_TERMINAL if os.isatty(STDOUT) else _MOST_UNWRITTEN
         self._since_mark = 0
         self._mark: asyncio.Event | None = None
         self._writing_since: float | None = None
@@ -35,7 +37,7 @@ class Sink:
 
     async def keep_pace(self) -> None:
         """Wait while the reader is too far behind."""
-        if self._since_mark >= _MOST_UNWRITTEN:
+        if self._since_mark >= self._most_unwritten:
             earlier, self._mark = self._mark, self._put_mark()
             if earlier:
                 await earlier.wait()

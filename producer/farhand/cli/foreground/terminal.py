@@ -77,7 +77,8 @@ class LocalTerminal:
         saved, self._saved = self._saved, None
         if saved is not None and in_foreground():
             with suppress(termios.error):
-                termios.tcsetattr(STDIN, termios.TCSANOW, saved)
+                if termios.tcgetattr(STDIN) == self._applied:  # Else a pager has set its own.
+                    termios.tcsetattr(STDIN, termios.TCSANOW, saved)
 
     def close(self) -> None:
         self.release()

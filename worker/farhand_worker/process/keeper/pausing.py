@@ -18,19 +18,22 @@ class Pausing:
         self._tree = tree
         self._tell = tell
         self._paused = self._seen_stopped = False
-        self._requested_until = 0.0
+        self._requested_signal, self._requested_until = 0, 0.0
 
     def look(self) -> None:
         """Follow the command, which anyone may stop or continue."""
         number = self._tree.stopped_by
         if number is not None:
             self._seen_stopped = True
-            self._report_pause(number, time.monotonic() < self._requested_until)
+            # A program may answer SIGTSTP with a SIGSTOP of its own.
+            requested = time.monotonic() < self._requested_until
+            self._report_pause(self._requested_signal if requested else number, requested)
         elif self._seen_stopped:
             self.resume()
 
     def note_signal(self, number: int) -> None:
         if number in _STOP_SIGNALS:
+            self._requested_signal = number
             self._requested_until = time.monotonic() + _REQUEST_COUNTS_FOR
         elif number == signal.SIGCONT:
             self.resume()
