@@ -9,7 +9,7 @@ demo: $(VENV)/.runtime redis
 	@scripts/demo
 
 test: $(VENV)/.dev redis
-	$(VENV)/bin/pytest -n 4 --ignore tests/compose $(ARGS)
+	$(VENV)/bin/pytest -n 4 $(ARGS)
 
 # On a bare machine these two are the slow steps, so they run side by side.
 test-compose:

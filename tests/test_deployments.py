@@ -6,6 +6,7 @@ import pwd
 import re
 import shlex
 import tempfile
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -35,7 +36,7 @@ def test_tls_with_client_certificates(tmp_path):
         for wrong, cause in [
             (bare, b"certificate verify failed"),
             (f"{bare}?ssl_ca_certs={ca}", b"cannot reach"),
-            (f"{bare}?ssl_ca_certs=/no/such", b"No such file"),
+            (f"{bare}?ssl_ca_certs=/no/such", b"ssl_ca_certs cannot be read: '/no/such'"),
             (f"redis://127.0.0.1:{port}", b"cannot reach"),
         ]:
             refused = cluster.cli("--url", wrong, "ps")
@@ -99,24 +100,50 @@ def test_missing_right_is_named(cluster):
     assert (run.returncode, b"'eval' command" in run.stderr) == (125, True)
 
 
-def test_jobs_outlive_a_sentinel_failover(tmp_path):
+@contextmanager
+def watched_pair(folder):
+    """A cluster whose server has a replica and a Sentinel."""
     fast_sync = ("--masterauth", "pw", "--repl-diskless-sync-delay", "0")
-    with Cluster(tmp_path, *DURABLE, *fast_sync, password="pw") as cluster:
-        primary = cluster.server
-        follow = ("--replicaof", "127.0.0.1", str(primary.port))
-        replica = Server(tmp_path / "replica", *fast_sync, *follow, password="pw")
+    with Cluster(folder, *DURABLE, *fast_sync, password="pw") as cluster:
+        follow = ("--replicaof", "127.0.0.1", str(cluster.server.port))
+        replica = Server(folder / "replica", *fast_sync, *follow, password="pw")
         cluster.callback(replica.kill)
         until(lambda: replica.redis.info()["master_link_status"] == "up")
         sentinel = Sentinel(
-            tmp_path / "sentinel",
-            f"sentinel monitor fleet 127.0.0.1 {primary.port} 1",
+            folder / "sentinel",
+            f"sentinel monitor fleet 127.0.0.1 {cluster.server.port} 1",
             "sentinel auth-pass fleet pw",
             "sentinel down-after-milliseconds fleet 2000",
             "sentinel failover-timeout fleet 5000",
         )
         cluster.callback(sentinel.kill)
+        until(lambda: [r for r in sentinel.redis.sentinel_slaves("fleet") if r["flags"] == "slave"])
+        yield cluster, replica, sentinel
+
+
+def test_planned_failover_moves_connections_while_the_old_primary_takes_writes(tmp_path):
+    with watched_pair(tmp_path) as (cluster, replica, sentinel):
+        fleet = cluster.client(f"redis+sentinel://:pw@127.0.0.1:{sentinel.port}/fleet")
+        fleet.submit("true")
+        # What a failover does, but nobody ever demotes the old primary.
+        replica.redis.execute_command("REPLICAOF", "NO", "ONE")
+        sentinel.redis.execute_command("SENTINEL", "REMOVE", "fleet")
+        sentinel.redis.execute_command("SENTINEL", "MONITOR", "fleet", "127.0.0.1", replica.port, 1)
+        until(lambda: replica.redis.exists("rq:job:" + fleet.submit("true").id))
+
+
+def test_stale_sentinel_listed_first_is_passed_over(tmp_path):
+    with watched_pair(tmp_path) as (cluster, _, sentinel):
+        stale = Sentinel(tmp_path / "stale", f"sentinel monitor fleet 127.0.0.1 {free_port()} 2")
+        cluster.callback(stale.kill)
+        hosts = f"127.0.0.1:{stale.port},127.0.0.1:{sentinel.port}"
+        assert cluster.client(f"redis+sentinel://:pw@{hosts}/fleet").jobs() == []
+
+
+def test_jobs_outlive_a_sentinel_failover(tmp_path):
+    with watched_pair(tmp_path) as (cluster, replica, sentinel):
+        primary = cluster.server
         sentinel.redis.execute_command("ACL", "SETUSER", "asker", "on", ">spw", "+@all")
-        until(lambda: sentinel.redis.sentinel_slaves("fleet"))
         hosts = f"127.0.0.1:{free_port()},127.0.0.1:{sentinel.port}"
         url = f"redis+sentinel://:pw@{hosts}/fleet?sentinel_username=asker&sentinel_password=spw"
 
@@ -163,8 +190,11 @@ def test_run_as_keeps_the_job_away_from_the_worker(tmp_path):
         wait_for_processes(job, "sleep", 2)
         job.kill()
         assert processes_of(job.id) == []
-        refused = cluster.cli("worker", "--run-as", "nobody", "--url", cluster.url)
+        refused = cluster.cli("worker", "--run-as", "nobody", "--url", cluster.url, cwd="/")
         assert (refused.returncode, b"set FARHAND_URL" in refused.stderr) == (125, True)
+        refused = cluster.cli("worker", "--run-as", "nobody", "--workdir", closed)
+        assert (refused.returncode, b"may not enter" in refused.stderr) == (125, True)
+        assert fleet.run(["no-such-program"], env={"PATH": f"{closed}:/bin"}).returncode == 127
 
 
 @pytest.mark.parametrize("minutes", [-10, 10])

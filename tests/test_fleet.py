@@ -69,6 +69,35 @@ def test_drain_can_wait(cluster):
     assert (job.status().state, cluster.fleet.workers()) == ("succeeded", [])
 
 
+def test_drain_of_a_cut_off_worker_says_so_and_holds_when_it_returns(cluster):
+    proxy = cluster.proxy()
+    worker = cluster.worker("--lease", "8", url=proxy.url)
+    proxy.cut()
+    drain = cluster.cli("drain", "--wait", "w1")
+    assert (drain.returncode, b"stopped answering" in drain.stderr) == (125, True)
+    job = cluster.fleet.submit("true")
+    proxy.heal()
+    assert worker.process.wait() == 0
+    assert job.status().state == "queued"
+
+
+def test_burst_exits_while_workers_are_suspended(cluster):
+    cluster.redis.set("rq:suspended", 1)
+    job = cluster.fleet.submit("true")
+    assert cluster.worker("--burst", ready=False).process.wait() == 0
+    assert job.status().state == "queued"
+
+
+def test_doctor_warns_of_delayed_jobs_that_nobody_will_take(cluster):
+    cluster.fleet.submit("true", queue="typo", delay="1h")
+    assert cluster.fleet.doctor()[-1].message == "no worker serves typo (1 delayed)"
+
+
+def test_start_up_error_is_json_in_a_json_log(cluster):
+    refused = cluster.cli("worker", "--log-format", "json", "--workdir", "/no/such")
+    assert (refused.returncode, json.loads(refused.stderr)["level"]) == (125, "error")
+
+
 def test_drain_timeout_ends_jobs_and_those_with_retries_move_on(cluster):
     worker = cluster.worker("--drain-timeout", "0.2")
     plain = cluster.fleet.submit(child("ignores_term"), grace=0.1)

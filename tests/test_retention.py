@@ -75,12 +75,39 @@ def test_oldest_ended_jobs_go_first_but_not_one_that_is_being_read(cluster):
     until(lambda: cluster.redis.pubsub_channels(f"*{watched.id}"))
     queued = cluster.fleet.submit("true", queue="nobody")
     until(lambda: cluster.redis.exists("farhand:upkeep"))
-    jobs = [produce(cluster, MIB) for _ in range(8)]
+    jobs = []
+    for _ in range(8):
+        jobs.append(produce(cluster, MIB))
+        for job in (watched, jobs[-1]):
+            cluster.redis.zadd("farhand:ended", {job.id: -70_000}, xx=True, incr=True)
     until(lambda: usage(cluster) < 0.9 * 6 * MIB)
     kept = ids(cluster)
     assert kept[:2] == [watched.id, queued.id]
     assert kept[2:] == [job.id for job in jobs[-len(kept[2:]) :]]
     assert 3 <= len(kept[2:]) <= 4
+
+
+def test_fresh_job_outlasts_a_noisy_neighbour(cluster):
+    cluster.worker("--max-data", "12M")
+    until(lambda: cluster.redis.exists("farhand:upkeep"))
+    noisy = cluster.fleet.submit(["yes"])
+    until(lambda: noisy.status().truncated)
+    fresh = produce(cluster, 200_000)
+    for _ in range(2):
+        sweep = cluster.redis.hget("farhand:upkeep", "swept_at")
+        until(lambda sweep=sweep: cluster.redis.hget("farhand:upkeep", "swept_at") != sweep)
+    assert len(fresh.wait().stdout) == 200_000
+
+
+def test_earlier_attempts_make_room_for_later_ones(cluster):
+    cluster.worker("--max-data", "8M")
+    until(lambda: cluster.redis.exists("farhand:upkeep"))
+    job = cluster.fleet.submit("head -c 5M /dev/zero; sleep 0.2; false", retries=2)
+    assert not job.wait().truncated
+    assert usage(cluster) < 1.05 * 8 * MIB
+    job.remove()
+    assert usage(cluster) == 0
+    assert not [key for key in cluster.stored_keys() if job.id in key]
 
 
 def test_running_jobs_tails_shrink_to_fit_maxmemory(tmp_path):
@@ -102,6 +129,7 @@ def test_backlog_past_the_limit_refuses_submits(cluster):
     until(lambda: cluster.redis.exists("farhand:upkeep"))
     with pytest.raises(RedisFull, match=r"limit of 1 MiB.*; \d+ of 500 jobs were queued"):
         cluster.fleet.map(["true"] * 500, queue="nobody")
+    assert {check.name: check.level for check in cluster.fleet.doctor()}["memory"] == "error"
 
 
 @pytest.mark.parametrize("size", [0, 3000, 20_000, 70_000, 500_000])

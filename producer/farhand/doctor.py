@@ -13,6 +13,7 @@ _Facts = dict[str, str]
 _Finding = tuple[Level, str]
 
 _NEARLY_FULL = 0.9
+_REFUSED_ABOVE = 1.1  # As in submit.lua.
 
 
 class Check(Report, frozen=True, kw_only=True):
@@ -73,6 +74,12 @@ def _persistence(facts: _Facts) -> _Finding:
 def _memory(facts: _Facts) -> _Finding:
     used, most = int(facts["used_memory"]), int(facts["maxmemory"])
     ours = f"about {format_size(int(facts['usage']))} of it for jobs"
+    if int(facts["usage"]) > _REFUSED_ABOVE * int(facts["max_data"]):
+        limit = format_size(int(facts["max_data"]))
+        return (
+            "error",
+            f"{format_size(used)} used, {ours}, past --max-data {limit}; submits are refused",
+        )
     if not most:
         return "ok", f"{format_size(used)} used, {ours}; no maxmemory"
     message = f"{format_size(used)} of {format_size(most)} used, {ours}"
@@ -92,9 +99,9 @@ def _workers(workers: list[WorkerStatus]) -> _Finding:
 
 
 def _queues(lanes: list[Lane]) -> _Finding:
-    unserved = [
-        f"{lane.name} ({lane.queued} queued)" for lane in lanes if lane.queued and not lane.served
-    ]
-    if unserved:
-        return "error", f"no worker serves {', '.join(unserved)}"
+    unserved = [lane for lane in lanes if not lane.served]
+    if stuck := [f"{lane.name} ({lane.queued} queued)" for lane in unserved if lane.queued]:
+        return "error", f"no worker serves {', '.join(stuck)}"
+    if due := [f"{lane.name} ({lane.delayed} delayed)" for lane in unserved if lane.delayed]:
+        return "warning", f"no worker serves {', '.join(due)}"
     return "ok", f"{sum(lane.queued for lane in lanes)} jobs queued, each where a worker serves"

@@ -51,4 +51,4 @@ def farhand_cluster(
         cleanup.callback(cluster.stop, home)
         cluster.start(home)
         monkeypatch.setenv("FARHAND_URL", home.url)
-        yield Cluster(home.url, home.root, cleanup)
+        yield Cluster(home.url, home.workdir, cleanup)

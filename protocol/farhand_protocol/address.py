@@ -3,6 +3,7 @@
 import asyncio
 import re
 from collections.abc import Awaitable, Callable
+from contextlib import aclosing
 from typing import Any
 
 from redis import exceptions
@@ -67,10 +68,26 @@ class Address:
         self.has_answered = True
         return await self._open()
 
+    async def confirm(self, connection: AbstractConnection) -> None:
+        """Raise if the connection no longer leads to the primary."""
+        if not (self._sentinels and isinstance(connection, Connection)):
+            return
+        if not await self._sentinels.is_primary((connection.host, connection.port)):
+            raise exceptions.ConnectionError("the Sentinels have chosen another primary")
+
     async def _open(self) -> AbstractConnection:
-        options = self._options
-        if self._sentinels:
-            options = options | await self._sentinels.find_primary()
+        if not self._sentinels:
+            return await self._open_with(self._options)
+        faults: list[Exception] = []
+        async with aclosing(self._sentinels.primaries()) as primaries:
+            async for host, port in primaries:
+                try:
+                    return await self._open_with(self._options | {"host": host, "port": port})
+                except (exceptions.RedisError, OSError) as fault:
+                    faults.append(fault)
+        raise faults[0]
+
+    async def _open_with(self, options: dict[str, Any]) -> AbstractConnection:
         connection: AbstractConnection = self._connection_class(**options)
         try:
             async with asyncio.timeout(CONNECT_TIMEOUT):

@@ -42,7 +42,7 @@ _SINGLE = (
     *("ids", "ended", "timers", "idempotency", "leases"),
 )
 _PER_JOB = ("job", "events", "tail", "beats", "holds", "requests", "input")
-_PER_WORKER = ("worker", "owned", "inbox")
+_PER_WORKER = ("worker", "owned", "inbox", "drained")
 _INDEXES = ("state", "name", "tag", "idle")
 _CHANNELS = ("news", "settled")
 

@@ -120,6 +120,7 @@ class Link:
             self._connection = await self._address.connect()
             self._loaded.clear()
         connection = self._connection
+        await self._address.confirm(connection)
         batch = list(islice(self._calls, _BATCH))
         sent = [not call.reply.done() for call in batch]
         commands = [self._command(call) for call in batch if not call.reply.done()]

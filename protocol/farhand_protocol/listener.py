@@ -72,6 +72,7 @@ class Listener:
     async def _send(self, connection: AbstractConnection) -> None:
         loop = asyncio.get_running_loop()
         while True:
+            await self._address.confirm(connection)
             self._wake.clear()
             changed, self._changed = self._changed, {}
             commands = [

@@ -1,6 +1,9 @@
 """Asks Redis Sentinels which server is the primary."""
 
 import asyncio
+import time
+from collections.abc import AsyncGenerator
+from contextlib import suppress
 from typing import Any
 
 from redis import exceptions
@@ -9,41 +12,59 @@ from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 from redis.utils import str_if_bytes
 
+Endpoint = tuple[str, int]
+
 _TIMEOUT = 1.0
+_TRUSTED_FOR = 0.5
+_QUIET_AFTER_FAILURE = 30.0
 
 
 class Sentinels:
-    def __init__(
-        self, service: str, endpoints: list[tuple[str, int]], options: dict[str, Any]
-    ) -> None:
+    def __init__(self, service: str, endpoints: list[Endpoint], options: dict[str, Any]) -> None:
         self._service = service
         self._endpoints = endpoints
         self._options: dict[str, Any] = options | {"protocol": 2, "retry": Retry(NoBackoff(), 0)}
+        self._note(None, 0)
 
     def __str__(self) -> str:
         endpoints = ",".join(f"{host}:{port}" for host, port in self._endpoints)
         return f"{endpoints}/{self._service}"
 
-    async def find_primary(self) -> dict[str, Any]:
-        """Return its `host` and `port`. Whoever connects checks that it still is the primary."""
-        cause = ""
-        for host, port in tuple(self._endpoints):
+    async def primaries(self) -> AsyncGenerator[Endpoint]:
+        """What each Sentinel in turn takes for the primary: one that was cut off may be wrong."""
+        cause, named = "", set()
+        for endpoint in tuple(self._endpoints):
             try:
-                primary = await self._ask(host, port)
+                primary = await self._ask(*endpoint)
             except exceptions.AuthenticationError:
                 cause = "a Sentinel refused the login (sentinel_password)"
             except (exceptions.RedisError, OSError) as error:
                 cause = cause or f"no Sentinel answers: {str(error) or 'no answer in time'}"
             else:
-                if primary:
-                    # The one that answers is asked first next time.
-                    self._endpoints.sort(key=lambda endpoint: endpoint != (host, port))
-                    return {"host": str_if_bytes(primary[0]), "port": primary[1]}
-                cause = "the Sentinels know no such service"
-        raise exceptions.ConnectionError(cause)
+                if primary is None:
+                    cause = "the Sentinels know no such service"
+                elif primary not in named:
+                    named.add(primary)
+                    self._endpoints.sort(key=lambda each: each != endpoint)
+                    self._note(primary, _TRUSTED_FOR)
+                    yield primary
+        if not named:
+            raise exceptions.ConnectionError(cause)
 
-    async def _ask(self, host: str, port: int) -> Any:
+    async def is_primary(self, server: Endpoint) -> bool:
+        """After a planned failover the old primary takes writes for ten more seconds."""
+        if time.monotonic() >= self._trusted_until:
+            self._note(self._primary, _QUIET_AFTER_FAILURE)
+            with suppress(exceptions.RedisError, OSError):
+                self._note(await self._ask(*self._endpoints[0]) or self._primary, _TRUSTED_FOR)
+        return server == self._primary
+
+    def _note(self, primary: Endpoint | None, seconds: float) -> None:
+        self._primary, self._trusted_until = primary, time.monotonic() + seconds
+
+    async def _ask(self, host: str, port: int) -> Endpoint | None:
         async with asyncio.timeout(_TIMEOUT), Redis(host=host, port=port, **self._options) as asked:
-            return await asked.sentinel_get_master_addr_by_name(
+            found: Any = await asked.sentinel_get_master_addr_by_name(
                 self._service, return_responses=True
             )
+        return (str_if_bytes(found[0]), int(found[1])) if found else None

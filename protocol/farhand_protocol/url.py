@@ -3,6 +3,7 @@
 No message quotes the URL or a parser's error: in a malformed URL any part may be the password.
 """
 
+import os
 import re
 from typing import Any
 from urllib.parse import parse_qs, unquote, urlsplit
@@ -19,10 +20,10 @@ _SENTINEL_URL = re.compile(
     r"/(?P<service>[^/?#@]+)(?P<rest>(/\d*)?(\?.*)?)"
 )
 _SENTINEL_PORT = 26379
+_PATH_OPTIONS = {"ssl_ca_certs", "ssl_ca_path", "ssl_certfile", "ssl_keyfile"}
 _OPTIONS = {
     *("db", "username", "password", "client_name", "sentinel_username", "sentinel_password"),
-    *("ssl_ca_certs", "ssl_ca_path", "ssl_certfile", "ssl_keyfile", "ssl_password"),
-    *("ssl_cert_reqs", "ssl_check_hostname"),
+    *(*_PATH_OPTIONS, "ssl_password", "ssl_cert_reqs", "ssl_check_hostname"),
 }
 
 
@@ -50,7 +51,11 @@ def _read_plain(url: str) -> dict[str, Any]:
         raise ValueError
     if not parse_qs(parts.query).keys() <= _OPTIONS:
         raise InvalidInput("the Redis URL has an unknown option; docs/operations.md lists them")
-    return dict(parse_url(url))
+    options = dict(parse_url(url))
+    for name in _PATH_OPTIONS & options.keys():
+        if not os.access(path := str(options.get(name)), os.R_OK):
+            raise InvalidInput(f"the Redis URL's {name} cannot be read: {path!r:.200}")
+    return options
 
 
 def _read_sentinel(url: str) -> tuple[dict[str, Any], Sentinels]:

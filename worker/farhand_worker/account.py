@@ -5,6 +5,7 @@ import pwd
 from typing import NamedTuple
 
 from farhand_protocol.errors import InvalidInput
+from farhand_worker.process.keeper.spawn import rights_of
 
 
 class Account(NamedTuple):
@@ -27,3 +28,15 @@ def find_account(user: str) -> Account:
     name = entry.pw_name
     variables = {"HOME": entry.pw_dir, "USER": name, "LOGNAME": name, "SHELL": entry.pw_shell}
     return Account(entry.pw_uid, entry.pw_gid, os.getgrouplist(name, entry.pw_gid), variables)
+
+
+def check_access(account: Account, folder: str) -> None:
+    """Call before any thread starts: it changes the user of the whole process for a moment."""
+    own_groups = os.getgroups()
+    try:
+        with rights_of((account.uid, account.gid, account.groups)):
+            is_open = os.access(folder, os.X_OK, effective_ids=True)
+    finally:
+        os.setgroups(own_groups)
+    if not is_open:
+        raise InvalidInput(f"--run-as: that user may not enter the --workdir {folder!r}")

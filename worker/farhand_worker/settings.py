@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from farhand_protocol.errors import InvalidInput
 from farhand_protocol.names import check_identifier, check_labels
 from farhand_protocol.units import MIB, parse_count, parse_duration, parse_size
-from farhand_worker.account import Account, find_account
+from farhand_worker.account import Account, check_access, find_account
 
 MOST_SLOTS = 10_000
 
@@ -57,6 +57,8 @@ class Settings:
             raise InvalidInput("--label: the label `worker` is the worker's name; use --name")
         if (most_bytes := parse_size(max_data, "--max-data")) < MIB:
             raise InvalidInput("--max-data: the size must be at least 1M")
+        if account := None if run_as is None else find_account(run_as):
+            check_access(account, os.path.abspath(workdir))
         return cls(
             name=name,
             slots=parse_count(_cores() if slots is None else slots, "--slots", 1, MOST_SLOTS),
@@ -69,7 +71,7 @@ class Settings:
             burst=burst,
             keep=_at_least(1, keep, "--keep"),
             max_data=most_bytes,
-            run_as=None if run_as is None else find_account(run_as),
+            run_as=account,
             metrics=None if metrics is None else _endpoint(metrics),
             log_format=log_format,
         )

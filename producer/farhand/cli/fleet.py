@@ -36,11 +36,22 @@ def drain(name: str, wait: bool, as_json: bool) -> None:
     """Have a worker take no more jobs, and exit when its own have ended."""
     fleet = connect()
     drained = fleet.drain(name)
-    ids = {each.id for each in drained}
-    while wait and ids & {each.id for each in fleet.workers()}:
-        time.sleep(_LOOK_EVERY)
+    if wait:
+        _wait_until_gone(fleet, {each.id for each in drained})
     if as_json:
         emit_json([each.to_dict() for each in drained])
+
+
+def _wait_until_gone(fleet: "farhand.Client", ids: set[str]) -> None:
+    last_states: dict[str, str] = {}
+    while present := {each.id: each.state for each in fleet.workers() if each.id in ids}:
+        last_states |= present
+        time.sleep(_LOOK_EVERY)
+    if silent := [worker for worker, state in last_states.items() if state == "unreachable"]:
+        raise click.ClickException(
+            f"worker {silent[0]} stopped answering, so its jobs may still run; "
+            "if it returns, it takes no more"
+        )
 
 
 @verb("farhand doctor")

@@ -1,10 +1,13 @@
 """`farhand worker`."""
 
+import logging
 from typing import Any
 from urllib.parse import unquote
 
 import click
 
+from farhand import FarhandError, InvalidInput
+from farhand.cli.exit_status import OWN_FAILURE
 from farhand.cli.options import given_url, pairs_option, verb
 
 
@@ -44,8 +47,22 @@ from farhand.cli.options import given_url, pairs_option, verb
 @click.option(
     "--log-format", type=click.Choice(["text", "json"]), default="text", help="Default: text."
 )
-def worker(**options: Any) -> None:
+def worker(**options: Any) -> int:
     """Run jobs on this machine. A first TERM or INT drains it, and a second ends its jobs."""
+    from farhand_worker.logs import configure_logging
+
+    try:
+        _serve(options)
+    except FarhandError as error:
+        if options["log_format"] != "json":
+            raise
+        configure_logging("json", options["name"])
+        logging.getLogger("farhand").error("%s", error)
+        return OWN_FAILURE
+    return 0
+
+
+def _serve(options: dict[str, Any]) -> None:
     from farhand.local import cluster
     from farhand.local.home import Home
     from farhand_worker.daemon import run_worker
@@ -54,7 +71,7 @@ def worker(**options: Any) -> None:
     settings = Settings.parse(**options)
     typed_url = unquote(click.get_current_context().meta.get("url", ""))
     if settings.run_as and ("@" in typed_url or "password" in typed_url):
-        raise click.UsageError("with --run-as, jobs could read --url in `ps`; set FARHAND_URL")
+        raise InvalidInput("with --run-as, jobs could read --url in `ps`; set FARHAND_URL")
     if (url := given_url()) is None:
         cluster.start(home := Home.find())
         url = home.url

@@ -21,6 +21,7 @@ class Home:
     def __init__(self, root: Path) -> None:
         self.root = root
         self.folder = root / "cluster"
+        self.workdir = root / "work"  # For jobs that bring no directory: away from the data.
         self.log = self.folder / "cluster.log"
         self._facts = self.folder / "cluster.json"
         self._sockets = self.folder
@@ -52,6 +53,7 @@ class Home:
         """Make the folders. Jobs' variables are stored here, so nobody else may look in."""
         try:
             self.root.mkdir(0o700, parents=True, exist_ok=True)
+            self.workdir.mkdir(0o700, exist_ok=True)
             for folder in {self.folder, self._sockets}:
                 folder.mkdir(0o700, exist_ok=True)
                 found = folder.lstat()

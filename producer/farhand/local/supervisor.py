@@ -106,7 +106,7 @@ class Supervisor:
             *(sys.executable, "-m", "farhand", "worker", "--name", _WORKER_NAME),
             *("--url", socket_url(self._home.server_socket), "--drain-timeout", "0"),
             *("--slots", os.environ.get("FARHAND_LOCAL_SLOTS") or "32"),
-            *("--workdir", str(self._home.root)),
+            *("--workdir", str(self._home.workdir)),
         ]
 
     async def _start(

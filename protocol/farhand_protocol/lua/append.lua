@@ -12,6 +12,7 @@ if squeeze then ignore_memory_limit() end
 store_batch(job, 5)
 if written(job) > SMALLEST_TAIL then make_room() end
 local slowest, limit = read_holds(job)
+trim_earlier_attempts(job, slowest)
 trim(job, squeeze and 0 or tail_allowance(job), slowest)
 announce(job)
 if not slowest then return -1 end

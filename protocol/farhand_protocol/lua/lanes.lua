@@ -1,9 +1,12 @@
 -- Says how much waits in each lane.
 -- In:  a worker's id for the lanes that it serves, or '' for all.
--- Out: for each lane {its name, queued jobs, 1 if a retry is backing off, 1 if a worker serves it}.
+-- Out: for each lane {its name, queued jobs, 1 if a retry is backing off, 1 if a worker serves it,
+--      delayed jobs}. A suspended worker serves none.
 --#include finish
 
 local worker = read_worker(ARGV[1])
+
+if worker and call('EXISTS', RQ.suspended) == 1 then return {} end
 
 local function has_retry(lane)
   local horizon = (now + LONGEST_BACKOFF) / 1000
@@ -27,6 +30,6 @@ end
 local report = {}
 for i, lane in ipairs(worker and cjson.decode(worker.lanes) or all_lanes()) do
   report[i] = {lane, call('LLEN', LANE_KEY .. lane), has_retry(lane),
-    (worker or served[lane]) and 1 or 0}
+    (worker or served[lane]) and 1 or 0, call('ZCARD', RQ.scheduled .. QUEUE_PREFIX .. lane)}
 end
 return report

@@ -9,6 +9,10 @@ local id, description, last_claim = ARGV[1], cjson.decode(ARGV[2]), tonumber(ARG
 local function register()
   description.queues = cjson.encode(description.queues)
   description.labels = cjson.encode(description.labels)
+  if not description.draining and call('EXISTS', KEY.drained .. id) == 1 then
+    description.draining = 1
+    send(id, '{"type":"drain"}')
+  end
   write_hash(KEY.worker .. id, description)
   call('SET', KEY.format, FORMAT_VERSION, 'NX')
   return read_worker(id)

@@ -28,7 +28,7 @@ from farhand_protocol.states import State
 from farhand_protocol.status import JobStatus, WorkerStatus
 from farhand_protocol.store.records import Lane, job_status, lanes, worker_status
 from farhand_protocol.submission import Hold, Submission
-from farhand_protocol.units import format_size
+from farhand_protocol.units import GIB, format_size
 
 SHORTEST_PREFIX = 4
 # Redis serves nobody else while a script runs, so each takes a bounded number of jobs.
@@ -189,9 +189,10 @@ class ProducerStore:
         return lanes(await self._control.run("lanes", ""))
 
     async def server_facts(self) -> dict[str, str]:
-        """The fields of INFO, and `appendfsync` and `usage`, as far as the server will tell."""
+        """The fields of INFO, as far as it will tell, and `appendfsync`, `usage` and `max_data`."""
         usage = await self._control.call("GET", KEY["usage"])
-        facts = {"usage": (usage or b"0").decode()}
+        most = await self._control.call("HGET", KEY["upkeep"], "most")
+        facts = {"usage": (usage or b"0").decode(), "max_data": (most or b"%d" % GIB).decode()}
         with suppress(CommandRefused):
             info = (await self._control.call("INFO")).decode(errors="replace")
             facts |= dict(line.split(":", 1) for line in info.splitlines() if ":" in line)

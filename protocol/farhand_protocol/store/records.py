@@ -121,10 +121,11 @@ class Lane(NamedTuple):
     queued: int
     retrying: bool
     served: bool
+    delayed: int
 
 
 def lanes(rows: list[list[Any]]) -> list[Lane]:
     return [
-        Lane(name.decode(errors="replace"), queued, bool(retrying), bool(served))
-        for name, queued, retrying, served in rows
+        Lane(name.decode(errors="replace"), queued, bool(retrying), bool(served), delayed)
+        for name, queued, retrying, served, delayed in rows
     ]

@@ -4,11 +4,16 @@
 
 -- Old jobs go before the budget is reached, so that running jobs' tails seldom have to shrink.
 local EVICT_ABOVE = 0.9
--- Whoever submitted a job should get the chance to ask how it ended.
-local FRESH_FOR, FRESH_UP_TO = 60000, 65536
+-- Whoever submitted a job should get the chance to ask how it ended, so a fresh one goes only if
+-- it is large and shrinking the tails has not been enough.
+local FRESH_FOR, FRESH_UP_TO, EVICT_FRESH_ABOVE = 60000, 65536, 1.05
 
-local function is_crowded(budget)
-  return tonumber(call('GET', KEY.usage) or 0) > EVICT_ABOVE * budget
+local function is_crowded(budget, share)
+  return tonumber(call('GET', KEY.usage) or 0) > (share or EVICT_ABOVE) * budget
+end
+
+local function is_spared_while_fresh(job, budget)
+  return tonumber(job.size) <= FRESH_UP_TO or not is_crowded(budget, EVICT_FRESH_ABOVE)
 end
 
 local function is_wanted(job)
@@ -26,7 +31,8 @@ local function evict(keep, budget, passed, count)
     local job = load_job(ended[i])
     if not job or UNFINISHED[job.state] then
       call('ZREM', KEY.ended, ended[i])
-    elseif is_wanted(job) or age < math.min(keep, FRESH_FOR) and job.size + 0 <= FRESH_UP_TO then
+    elseif age < math.min(keep, FRESH_FOR) and is_spared_while_fresh(job, budget)
+        or is_wanted(job) then
       passed = passed + 1
     else
       forget(job)

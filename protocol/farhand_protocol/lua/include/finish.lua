@@ -51,7 +51,11 @@ local function begin_next_attempt(job, state)
   unset(job, 'reason', 'message', 'exit_code', 'signal', 'leftovers', 'unconfirmed', 'worker',
     'started_at', 'finished_at', 'kill', 'kill_grace', 'number', 'stdout', 'stderr', 'truncated',
     'tail_limit', 'resumed_at')
-  call('DEL', KEY.tail .. job.id, KEY.beats .. job.id)
+  if call('EXISTS', KEY.tail .. job.id) == 1 then
+    call('RENAME', KEY.tail .. job.id, earlier_tail(job, job.attempt))
+    save(job, {oldest_tail = job.oldest_tail or job.attempt})
+  end
+  call('DEL', KEY.beats .. job.id)
   call('HDEL', RQ.job .. job.id, 'exc_info', 'ended_at')
   call('ZREM', KEY.ended, job.id)
   for _, registry in ipairs({RQ.finished, RQ.failed, RQ.canceled}) do

@@ -13,6 +13,9 @@ local function forget(job)
   call('DEL', KEY.job .. id, KEY.events .. id, KEY.tail .. id, KEY.beats .. id, KEY.holds .. id,
     KEY.requests .. id, KEY.input .. id,
     RQ.job .. id, RQ.job .. id .. ':dependents', RQ.results .. id)
+  for attempt = job.oldest_tail or job.attempt, job.attempt - 1 do
+    call('DEL', earlier_tail(job, attempt))
+  end
   call('DECRBY', KEY.usage, job.size)
   announce(job, true)
 end

@@ -73,6 +73,10 @@ local function add_size(job, bytes)
   call('INCRBY', KEY.usage, bytes)
 end
 
+local function earlier_tail(job, attempt)
+  return KEY.tail .. job.id .. ':' .. attempt
+end
+
 local function add_entry(job, number, header, data)
   call('XADD', KEY.events .. job.id, job.attempt .. '-' .. number,
     'time', now, 'event', header, 'data', data or '')

@@ -83,11 +83,33 @@ local function store_batch(job, first)
   add_size(job, added)
 end
 
+local function excess()
+  return (call('GET', KEY.usage) or 0) - (call('HGET', KEY.upkeep, 'budget') or math.huge)
+end
+
+-- Past the budget, what earlier attempts printed goes before anything of this one.
+local function trim_earlier_attempts(job, slowest)
+  if not job.oldest_tail or slowest == 0 then return end  -- A holder may still be reading them.
+  local attempt, over, freed = tonumber(job.oldest_tail), excess(), 0
+  for _ = 1, 2000 do
+    if freed >= over or attempt >= tonumber(job.attempt) then break end
+    local number, size = (call('LPOP', earlier_tail(job, attempt)) or ''):match('(%d+) %d+ (%d+)')
+    if number then
+      call('XDEL', KEY.events .. job.id, attempt .. '-' .. number)
+      freed = freed + entry_cost(tonumber(size))
+    else
+      attempt = attempt + 1
+    end
+  end
+  if over > 0 then save(job, {oldest_tail = attempt}) end
+  add_size(job, -freed)
+end
+
 -- The job's own limit, less whatever all of Farhand's data is over its budget.
 local function tail_allowance(job)
   local limit = tonumber(job.tail_limit or 0)
   if written(job) <= SMALLEST_TAIL then return limit end
-  local over = (call('GET', KEY.usage) or 0) - (call('HGET', KEY.upkeep, 'budget') or math.huge)
+  local over = excess()
   local oldest = over > 0 and call('LINDEX', KEY.tail .. job.id, 0)
   if not oldest then return limit end
   return math.min(limit, math.max(written(job) - oldest:match(' (%d+)') - over, SMALLEST_TAIL))

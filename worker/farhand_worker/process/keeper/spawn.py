@@ -6,6 +6,8 @@ import os
 import signal
 import subprocess
 import termios
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 User = tuple[int, int, list[int]]
 
@@ -56,12 +58,17 @@ def spawn(
 
     # Popen's error for a bad directory looks like the one for a missing program.
     try:
-        _enter(cwd, user)
+        with rights_of(user):
+            os.chdir(cwd)
     except OSError as error:
         raise BadDirectory(error.errno, error.strerror) from None
     try:
         return start(argv)
     except OSError as error:
+        # A closed folder on PATH makes a missing program look like a forbidden one.
+        searched = error.errno == errno.EACCES and b"/" not in argv[0]
+        if searched and not _is_on_path(argv[0], env, user):
+            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT)) from None
         if error.errno != errno.ENOEXEC:
             raise
         # A shell runs a script that has no #! line, and refuses a binary for another machine.
@@ -80,17 +87,23 @@ def _take_foreground() -> None:
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
 
 
-def _enter(cwd: bytes, user: User | None) -> None:
-    if user is None:
-        return os.chdir(cwd)
-    # With the job's rights: the keeper's own would let it into folders that are closed to it.
-    uid, gid, groups = user
+@contextmanager
+def rights_of(user: User | None) -> Iterator[None]:
+    """Our own would let us into folders that are closed to the job."""
     own_uid, own_gid = os.geteuid(), os.getegid()
     try:
-        os.setgroups(groups)
-        os.setegid(gid)
-        os.seteuid(uid)
-        return os.chdir(cwd)
+        if user:
+            os.setgroups(user[2])
+            os.setegid(user[1])
+            os.seteuid(user[0])
+        yield
     finally:
-        os.seteuid(own_uid)
-        os.setegid(own_gid)
+        if user:
+            os.seteuid(own_uid)
+            os.setegid(own_gid)
+
+
+def _is_on_path(program: bytes, env: dict[bytes, bytes], user: User | None) -> bool:
+    with rights_of(user):
+        folders = os.get_exec_path(env)  # type: ignore[arg-type]
+        return any(os.path.exists(os.path.join(os.fsencode(each), program)) for each in folders)
