@@ -110,7 +110,7 @@ class Cursor:
                 yield self._output(entry.stream, stored.data, time)
             case FinishedEntry():
                 fields = msgspec.structs.asdict(entry)
-                del fields["stdout"], fields["stderr"], fields["unconfirmed"]
+                del fields["stdout"], fields["stderr"], fields["unconfirmed"], fields["probe"]
                 yield events.Finished(**fields, **self._stamp(time))
             case msgspec.Struct():
                 yield _PLAIN[type(entry)](**msgspec.structs.asdict(entry), **self._stamp(time))

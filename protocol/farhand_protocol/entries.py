@@ -57,6 +57,7 @@ class Outcome(Struct, frozen=True, omit_defaults=True):
     signal: str | None = None
     leftovers: int = 0
     unconfirmed: int = 0  # 1 if processes may still run, which forbids a retry.
+    probe: str | None = None  # As JSON, from just before the kill. Kept in the record alone.
 
 
 class FinishedEntry(Outcome, frozen=True, kw_only=True, tag="finished"):

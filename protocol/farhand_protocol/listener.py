@@ -32,11 +32,13 @@ class Listener:
         if self._task is None:
             self._task = asyncio.create_task(self._listen())
 
-    def discard(self, channel: str, subscriber: Subscriber) -> None:
+    def discard(self, channel: str, subscriber: Subscriber, *, at_once: bool = False) -> None:
         subscribers = self._subscribers.get(channel, set())
         subscribers.discard(subscriber)
         if not subscribers and self._subscribers.pop(channel, None) is not None:
-            self._changed[channel] = None  # No hurry: it leaves with the next subscription or ping.
+            self._changed[channel] = None  # It leaves with the next subscription or ping.
+            if at_once:
+                self._wake.set()
 
     async def close(self) -> None:
         if task := self._task:

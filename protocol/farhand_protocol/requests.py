@@ -1,8 +1,8 @@
 """What the control channel carries to a worker."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from farhand_protocol.spec import TerminalLength
 
@@ -38,8 +38,14 @@ class CheckLongLine(Struct, frozen=True, tag="check_long_line"):
     """Refused if the job's terminal would now cut a long line."""
 
 
+class Examine(Struct, frozen=True, tag="examine"):
+    """Answered with a probe as JSON. CPU use is measured over `window` seconds."""
+
+    window: Annotated[float, Meta(ge=0, le=5)]
+
+
 # What needs running processes, and gets an answer from the worker.
-Order = Signal | BreakPipe | Pause | Resume | Resize | CheckLongLine
+Order = Signal | BreakPipe | Pause | Resume | Resize | CheckLongLine | Examine
 Request = Kill | Order
 
 
@@ -75,3 +81,20 @@ class Drain(Struct, frozen=True, tag="drain"):
 
 
 Message = Delivery | Poke | Room | Input | Drain
+
+
+class Prompt(Struct, frozen=True):
+    """A job's question for a password, repeated until it is withdrawn by one without `text`."""
+
+    id: str
+    text: str | None = None
+
+
+class Secret(Struct, frozen=True):
+    """The answer to a prompt. Without a `value` it is a refusal."""
+
+    prompt: str
+    value: bytes | None = None
+
+    def __repr__(self) -> str:
+        return f"Secret({self.prompt!r})"

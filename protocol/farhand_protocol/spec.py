@@ -56,6 +56,8 @@ class Spec(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
     idle_timeout: _Seconds | None = None
     grace: _Seconds = DEFAULT_GRACE
     max_output: Annotated[int, Meta(ge=0, le=LARGEST)] = DEFAULT_MAX_OUTPUT
+    max_memory: Annotated[int, Meta(ge=1, le=LARGEST)] | None = None
+    askpass: bool = False
     merge_stderr: bool = False
     stdin: bool = False
     tty: Tty | None = None

@@ -27,6 +27,8 @@ class Record(Struct, frozen=True, omit_defaults=True):
     stdin: int = 0
     tty: int = 0
     retries: int = 0
+    scope: str | None = None
+    scope_lease: int | None = None  # In milliseconds.
     queue_timeout: int | None = None  # In milliseconds.
 
 

@@ -73,6 +73,10 @@ class Backlog:
         return bool(self.size or self._heartbeat or self.marks)
 
     @property
+    def written(self) -> int:
+        return self._stdout + self._stderr
+
+    @property
     def memory(self) -> int:
         return self.size + _PIECE_OVERHEAD * (len(self._head) + len(self._tail))
 

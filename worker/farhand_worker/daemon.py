@@ -18,6 +18,7 @@ from farhand_worker.duties.claims import claim_jobs
 from farhand_worker.duties.heartbeats import send_heartbeats
 from farhand_worker.duties.inbox import read_inbox
 from farhand_worker.duties.lease import keep_lease, renew
+from farhand_worker.duties.memory import limit_memory
 from farhand_worker.duties.rq_commands import obey_rq
 from farhand_worker.duties.upkeep import keep_tidy
 from farhand_worker.launch import Launcher
@@ -50,7 +51,8 @@ async def _serve(address: Address, settings: Settings) -> None:
             partial(read_inbox, store, roster),
             partial(claim_jobs, store, roster, settings),
             partial(send_heartbeats, roster, settings.heartbeat),
-            partial(obey_rq, address, store, roster),
+            partial(limit_memory, roster),
+            partial(obey_rq, store, roster),
             partial(keep_tidy, store, settings),
         ]
         if settings.burst:

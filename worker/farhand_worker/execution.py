@@ -1,15 +1,19 @@
 """An attempt while its processes exist: their streams, their clock, and requests to them."""
 
+import asyncio
 import os
 import signal
-import time
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Coroutine
+from contextlib import ExitStack, suppress
+
+import msgspec
 
 from farhand_protocol.entries import HeartbeatEntry, NoticeEntry, Outcome, PausedEntry, ResumedEntry
+from farhand_protocol.probes import Probe
 from farhand_protocol.requests import (
     BreakPipe,
     CheckLongLine,
+    Examine,
     Order,
     Pause,
     Resize,
@@ -20,19 +24,23 @@ from farhand_protocol.requests import (
 from farhand_protocol.signals import signal_name, signal_number
 from farhand_protocol.spec import Spec
 from farhand_protocol.store.worker import AttemptId, WorkerStore
+from farhand_worker.askpass.desk import Desk
+from farhand_worker.diagnosis.examiner import Circumstances, Examiner, look_at
+from farhand_worker.diagnosis.files import Streams, identify
+from farhand_worker.diagnosis.survey import Survey, Tree
 from farhand_worker.feeder import Feeder
 from farhand_worker.process.handle import Ended, Ending, KeeperDied, Launch
 from farhand_worker.process.pool import KeeperPool
-from farhand_worker.process.probe import Usage
 from farhand_worker.process.terminal import Terminal
 from farhand_worker.publisher import Publisher
 from farhand_worker.timeouts import Timeouts
 
-_BUSY_ABOVE = 5.0  # Percent of one core.
+# A process that hangs on a dead file server can hang whoever looks at it.
+_PROBE_PATIENCE = 1.0
 
 
 class Execution:
-    """`stop` is called when a timeout expires."""
+    """`stop` is called when a limit is passed, with the outcome and a grace."""
 
     def __init__(
         self,
@@ -41,28 +49,39 @@ class Execution:
         spec: Spec,
         publisher: Publisher,
         pool: KeeperPool,
-        stop: Callable[[Outcome], None],
+        stop: Callable[[Outcome, float | None], None],
     ) -> None:
         self._store = store
         self._attempt = attempt
-        self._spec = spec
+        self.spec = spec
         self._publisher = publisher
         self._pool = pool
         self.keeper = pool.take()
         self._strays = pool.strays_of(self.keeper)
-        self._timeouts = Timeouts(spec, publisher, stop)
+        self._timeouts = Timeouts(spec, publisher, self.expire)
+        self._stop = stop
+        self._examiner = Examiner(spec.env.values())
+        self._desk = Desk(store, attempt.job, self._warn) if spec.askpass else None
+        self._errands: set[asyncio.Task[None]] = set()
         self._terminal: Terminal | None = None
         self.feeder: Feeder | None = None
-        self._last_sample = (time.monotonic(), 0.0)
-        self._paused = False
+        self._paused = self._expired = False
         self.is_over = False
+
+    @property
+    def subject(self) -> tuple[int, Streams]:
+        """What `look_at` needs."""
+        return self.keeper.pid or -1, self._examiner.streams
 
     async def run(self, launch: Launch, fence: float, on_launched: Callable[[], None]) -> Ending:
         reusable = False
         try:
             with ExitStack() as streams:
+                if self._desk:
+                    launch.env.update(streams.enter_context(self._desk.open()))
                 with ExitStack() as jobs_ends:
                     descriptors = self._open_streams(streams, jobs_ends)
+                    self._examiner.streams = self._identify(descriptors)
                     running = self.keeper.run(launch, descriptors, fence, self)
                 on_launched()
                 ending = await running
@@ -77,13 +96,34 @@ class Execution:
 
     def stop(self, grace: float | None) -> None:
         self._strays.note()
-        self.keeper.stop(self._spec.grace if grace is None else grace)
+        self.keeper.stop(self.spec.grace if grace is None else grace)
+
+    def expire(self, outcome: Outcome, grace: float | None = None) -> None:
+        """End the job for passing a limit, after a last look at what it was doing."""
+
+        async def look_and_stop() -> None:
+            probe = None
+            try:
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(_PROBE_PATIENCE):
+                        probe = await self._probe(window=0)
+            finally:
+                self._stop(msgspec.structs.replace(outcome, probe=probe), grace)
+
+        if not self._expired and not self.is_over:
+            self._expired = True
+            self._run_errand(look_and_stop())
 
     def apply(self, order: Order, answer: Callable[[str], None]) -> None:
         def answer_once_shown(text: str) -> None:
             self._publisher.after_marks(lambda: answer(text))
 
+        async def answer_with_probe(window: float) -> None:
+            answer(await self._probe(window) or "ended")
+
         match order:
+            case Examine(window=window):
+                self._run_errand(answer_with_probe(window))
             case Signal(signal=name) if (number := signal_number(name)) in signal.valid_signals():
                 self.keeper.ask(("signal", number), answer)
             case BreakPipe() if self._terminal:
@@ -108,16 +148,14 @@ class Execution:
             case _:
                 answer("unsupported")
 
-    def beat(self, usage: Usage) -> None:
+    def beat(self, tree: Tree) -> None:
         self.keeper.wake()
         self._strays.note()
-        (then, cpu_before), now = self._last_sample, time.monotonic()
-        self._last_sample = now, usage.cpu_seconds
-        cpu_percent = round(100 * max(usage.cpu_seconds - cpu_before, 0) / max(now - then, 0.01), 1)
-        activity = "paused" if self._paused else "busy" if cpu_percent > _BUSY_ABOVE else "unknown"
-        silent_for = round(self._publisher.silent_for, 3)
+        found = self._conclude(self._examiner.last, tree, has_all_input=False)
         self._publisher.add_heartbeat(
-            HeartbeatEntry(cpu_percent, usage.rss, usage.processes, silent_for, activity)
+            HeartbeatEntry(
+                found.cpu_percent, found.rss, found.process_count, found.silent_for, found.activity
+            )
         )
 
     def on_exit(self) -> None:
@@ -133,11 +171,47 @@ class Execution:
         self._timeouts.resume()
         self._publisher.add_mark(ResumedEntry())
 
+    async def _probe(self, window: float) -> str | None:
+        """As JSON. Without a window, CPU use is that since the last look."""
+        before, has_all_input = self._examiner.last, bool(self.feeder and self.feeder.is_idle)
+        if window:
+            [before] = await look_at([self.subject])
+            await asyncio.sleep(window)
+        [after] = await look_at([self.subject])
+        if self.is_over:
+            return None  # Its keeper may have another job by now.
+        self._publisher.pipes.read_now()
+        return msgspec.json.encode(self._conclude(before, after, has_all_input)).decode()
+
+    def _conclude(self, before: Tree, after: Tree, has_all_input: bool) -> Probe:
+        prompt, publisher = self._desk.prompt if self._desk else None, self._publisher
+        known = Circumstances(
+            self._paused, prompt, publisher.silent_for, publisher.output_bytes, has_all_input
+        )
+        return self._examiner.conclude(before, after, known)
+
+    def _run_errand(self, errand: Coroutine[None, None, None]) -> None:
+        self._errands.add(task := asyncio.create_task(errand))
+        task.add_done_callback(self._errands.discard)
+
+    def _warn(self, message: str) -> None:
+        self._publisher.add_mark(NoticeEntry(message))
+
+    def _pids(self) -> set[int]:
+        return {process.pid for process in Survey().below(self.subject[0])}
+
+    def _identify(self, descriptors: list[int]) -> Streams:
+        if self._terminal:
+            return Streams(terminal=os.fstat(self._terminal.slave).st_rdev)
+        files = [identify(os.fstat(descriptor)) for descriptor in descriptors]
+        stdin = files.pop() if self.spec.stdin else None
+        return Streams(stdin, frozenset(files))
+
     def _open_streams(self, streams: ExitStack, jobs_ends: ExitStack) -> list[int]:
         """Return the job's descriptors in the order that the keeper expects."""
-        spec, pipes = self._spec, self._publisher.pipes
+        spec, pipes = self.spec, self._publisher.pipes
         if spec.tty:
-            terminal = self._terminal = Terminal(spec.tty.rows, spec.tty.columns)
+            terminal = self._terminal = Terminal(spec.tty.rows, spec.tty.columns, self._pids)
             streams.callback(terminal.close)
             pipes.adopt("stdout", os.dup(terminal.master))
             self._feed(os.dup(terminal.master), streams)
@@ -157,9 +231,6 @@ class Execution:
         return descriptors
 
     def _feed(self, descriptor: int, streams: ExitStack) -> None:
-        def warn(message: str) -> None:
-            self._publisher.add_mark(NoticeEntry(message))
-
-        self.feeder = Feeder(self._store, self._attempt, descriptor, self._terminal, warn)
+        self.feeder = Feeder(self._store, self._attempt, descriptor, self._terminal, self._warn)
         streams.callback(self.feeder.close)
-        self.feeder.start(has_input=self._spec.stdin)
+        self.feeder.start(has_input=self.spec.stdin)

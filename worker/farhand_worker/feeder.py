@@ -38,6 +38,7 @@ class Feeder:
         self._terminal = terminal
         self._warn = warn
         self._position = self._consumed = 0
+        self.is_idle = False  # Whether the job has been given all that is stored.
         self._wake = asyncio.Event()
         self._task: asyncio.Task[None] | None = None
 
@@ -45,6 +46,7 @@ class Feeder:
         self._task = asyncio.create_task(self._feed(has_input))
 
     def note_input(self) -> None:
+        self.is_idle = False
         self._wake.set()
 
     def close(self) -> None:
@@ -74,12 +76,14 @@ class Feeder:
             log.warning("job %s: cannot read its input: %s", self._attempt.job, error)
             entries, has_more = [], False
         for self._position, data in entries:
+            self.is_idle = False
             if not data:
                 return False
             await self._write(data)
             if self._position - self._consumed >= _CONSUME_AFTER:
                 self._consume()
         if not has_more:
+            self.is_idle = not self._wake.is_set()
             with suppress(TimeoutError):
                 async with asyncio.timeout(_LOOK_EVERY):
                     await self._wake.wait()

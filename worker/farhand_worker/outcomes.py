@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from farhand_protocol.entries import Outcome
 from farhand_protocol.signals import signal_name
 from farhand_protocol.states import State
+from farhand_protocol.units import format_size
 from farhand_worker.process.handle import Ended, Ending, KeeperDied, Launch, Unstartable
 
 KILLED = Outcome(State.KILLED, "killed")
@@ -23,6 +24,10 @@ def timed_out(seconds: float) -> Outcome:
 
 def fell_silent(seconds: float) -> Outcome:
     return Outcome(State.TIMED_OUT, "idle_timeout", f"it printed nothing for {seconds:g}s")
+
+
+def outgrew(limit: int) -> Outcome:
+    return Outcome(State.FAILED, "max_memory", f"it used more than {format_size(limit)} of memory")
 
 
 def bad_spec(message: str) -> Outcome:

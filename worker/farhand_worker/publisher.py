@@ -59,6 +59,10 @@ class Publisher:
         """Time under backpressure is not silence."""
         return time.monotonic() - self._last_output if self.pipes.flowing else 0.0
 
+    @property
+    def output_bytes(self) -> int:
+        return self._backlog.written
+
     def add_heartbeat(self, heartbeat: HeartbeatEntry) -> None:
         self._backlog.add_heartbeat(heartbeat)
         self._hurry()

@@ -9,6 +9,7 @@ from farhand_protocol.store.worker import AttemptId, Claim, WorkerStore
 from farhand_protocol.units import MIB
 from farhand_worker import outcomes
 from farhand_worker.attempt import Attempt
+from farhand_worker.execution import Execution
 from farhand_worker.launch import Launcher
 from farhand_worker.process.pool import KeeperPool
 from farhand_worker.settings import Settings
@@ -38,6 +39,12 @@ class Roster:
         self.claim_wanted = asyncio.Event()
         self.claim_answered = asyncio.Event()
         self.claim_answered.set()
+
+    @property
+    def executions(self) -> list[Execution]:
+        """Those that have processes to look at."""
+        running = (attempt.execution for attempt in self.attempts.values())
+        return [execution for execution in running if execution and execution.keeper.pid]
 
     def start(self, claim: Claim, safe_until: float) -> None:
         if claim.attempt in self.attempts:

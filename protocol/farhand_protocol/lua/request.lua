@@ -1,7 +1,7 @@
 -- Stores a control request and delivers it. Sending it again only asks what became of it.
 -- In:  job id, request id, the request as JSON.
 -- Out: nil for an unknown job; else 'pending', 'applied', 'ended', 'not_started', or the worker's
---      reason to refuse.
+--      answer: a probe, or its reason to refuse.
 --#include lease
 
 local ENDS_A_QUEUED_JOB = {SIGINT = 1, SIGTERM = 1, SIGHUP = 1, SIGQUIT = 1, SIGKILL = 1}
@@ -15,6 +15,8 @@ local known = call('HGET', KEY.requests .. job.id, request_id)
 if tonumber(known) then
   return job.owner and tonumber(known) == tonumber(job.attempt) and 'pending' or 'ended'
 end
+-- A probe is large, and taking another does no harm.
+if known and request.type == 'examine' then call('HDEL', KEY.requests .. job.id, request_id) end
 if known then return known end
 if not UNFINISHED[job.state] then return 'ended' end
 

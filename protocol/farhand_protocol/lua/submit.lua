@@ -31,6 +31,10 @@ if record.idempotency_key then call('HSET', KEY.idempotency, record.idempotency_
 local job = create_job(id, delay > 0 and 'waiting' or 'queued', record, #data)
 call('HSET', RQ.job .. id, 'data', data, 'description', description, 'origin', rq_queue(job),
   'created_at', rq_now(), 'timeout', -1)
+if job.scope then
+  call('ZADD', KEY.scope .. job.scope, job.sequence, id)
+  call('ZADD', KEY.scopes, now + job.scope_lease, job.scope)
+end
 if delay > 0 then schedule(job, delay) else enqueue(job) end
 make_room()
 return accept(job)

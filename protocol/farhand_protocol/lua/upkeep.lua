@@ -1,8 +1,9 @@
--- Keeps Farhand's data within its limits, and clears up after RQ's tools.
+-- Keeps Farhand's data within its limits, and clears up after RQ's tools and dead scopes.
 -- In:  how long ended jobs are kept in ms, the most bytes for all jobs, how many of the oldest
 --      ended jobs this round has already passed over.
 -- Out: that count for another call, or -1 when the round is done.
 --#include evict
+--#include scopes
 
 local PAGE = 200
 
@@ -42,6 +43,7 @@ local function close_empty_lanes()
 end
 
 ignore_memory_limit()
+if expire_a_scope() then return passed end
 local budget = find_budget()
 -- One sweep a second serves the whole fleet.
 local swept_at, swept_to = unpack(call('HMGET', KEY.upkeep, 'swept_at', 'swept_to'))

@@ -6,7 +6,7 @@ from collections.abc import AsyncGenerator, Collection, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-from msgspec.json import encode
+from msgspec.json import decode, encode
 
 from farhand_protocol.address import Address
 from farhand_protocol.cursor import Cursor, Stored
@@ -22,7 +22,8 @@ from farhand_protocol.keys import KEY
 from farhand_protocol.link import FOREVER, PATIENCE, Link
 from farhand_protocol.listener import Listener
 from farhand_protocol.names import new_id
-from farhand_protocol.requests import Request
+from farhand_protocol.probes import Probe
+from farhand_protocol.requests import Request, Secret
 from farhand_protocol.spec import to_bytes
 from farhand_protocol.states import State
 from farhand_protocol.status import JobStatus, WorkerStatus
@@ -154,6 +155,24 @@ class ProducerStore:
         """Return one of the answers that lua/request.lua lists."""
         reply = self._control.run("request", job_id, request_id, encode(request), patience=patience)
         return _answer(job_id, await reply)
+
+    async def last_probe(self, job_id: str) -> Probe | None:
+        stored = await self._control.call("HGET", KEY["job"] + job_id, "probe")
+        return decode(stored, type=Probe) if stored else None
+
+    def send_secret(self, job_id: str, secret: Secret) -> None:
+        # Not by a script, whose arguments an older server writes to its append-only file.
+        self._control.call("PUBLISH", KEY["secret"] + job_id, encode(secret))
+
+    async def renew_scope(self, scope: str, lease: int) -> bool:
+        """Return whether it has any jobs."""
+        return bool(await self._control.run("scope", scope, lease, patience=FOREVER))
+
+    async def close_scope(self, scope: str) -> list[str]:
+        """Kill its jobs, and return those that have yet to end."""
+        while (ids := await self._control.run("scope", scope, 0)) is None:
+            pass
+        return [job_id.decode() for job_id in ids]
 
     async def retry(self, job_id: str, *, force: bool) -> str:
         """Return one of the answers that lua/retry.lua lists."""

@@ -12,8 +12,9 @@ from farhand_protocol.address import Address
 from farhand_protocol.entries import Batch, Outcome, OutputEntry
 from farhand_protocol.keys import KEY
 from farhand_protocol.link import FOREVER, REPLY_TIMEOUT, Argument, Link
+from farhand_protocol.listener import Listener
 from farhand_protocol.names import new_id
-from farhand_protocol.requests import Kill, Message
+from farhand_protocol.requests import Kill, Message, Prompt
 from farhand_protocol.spec import from_bytes, to_bytes
 from farhand_protocol.store.records import Lane, lanes
 from farhand_protocol.units import KIB
@@ -63,8 +64,10 @@ class WorkerStore:
         self._jobs = Link(address)
         self._bulk = Link(address)
         self._input = Link(address)  # Keystrokes must not wait behind other jobs' output.
+        self.listener = Listener(address)
 
     async def close(self) -> None:
+        await self.listener.close()
         for link in (self._inbox, self._input, self._bulk, self._jobs, self._lease):
             await link.close()
 
@@ -134,6 +137,10 @@ class WorkerStore:
     def acknowledge(self, job: str, request_id: str, answer: str) -> None:
         # On the link that finishes use, so that a signal is acknowledged before the end it causes.
         self._jobs.run("acknowledge", job, request_id, answer, patience=FOREVER)
+
+    def prompt(self, job: str, prompt: Prompt) -> asyncio.Future[int]:
+        """Sent whether or not it is awaited. Gives the number of listeners."""
+        return self._input.call("PUBLISH", KEY["prompt"] + job, encode(prompt))
 
     def kill(self, job: str) -> None:
         """Record a kill that came by another way than a client."""

@@ -4,14 +4,12 @@ import asyncio
 import json
 from contextlib import suppress
 
-from farhand_protocol.address import Address
 from farhand_protocol.keys import RQ
-from farhand_protocol.listener import Listener
 from farhand_protocol.store.worker import WorkerStore
 from farhand_worker.roster import Roster
 
 
-async def obey_rq(address: Address, store: WorkerStore, roster: Roster) -> None:
+async def obey_rq(store: WorkerStore, roster: Roster) -> None:
     def obey(channel: str, message: bytes | None) -> None:
         with suppress(ValueError):
             match json.loads(message or "null"):
@@ -23,9 +21,5 @@ async def obey_rq(address: Address, store: WorkerStore, roster: Roster) -> None:
                 case {"command": "shutdown"}:
                     roster.drain()
 
-    listener = Listener(address)
-    listener.add(RQ["commands"] + store.worker_id, obey)
-    try:
-        await asyncio.Future()
-    finally:
-        await listener.close()
+    store.listener.add(RQ["commands"] + store.worker_id, obey)
+    await asyncio.Future()

@@ -4,6 +4,7 @@ import os
 import select
 import signal
 import termios
+from collections.abc import Callable
 from contextlib import suppress
 
 from farhand_protocol.spec import LONGEST_LINE
@@ -15,7 +16,8 @@ _INPUT_FLAGS, _LOCAL_FLAGS, _CHARACTERS = 0, 3, 6
 class Terminal:
     """The worker keeps the job's end open too, to see its mode and what is unread."""
 
-    def __init__(self, rows: int, columns: int) -> None:
+    def __init__(self, rows: int, columns: int, list_processes: Callable[[], set[int]]) -> None:
+        self._list_processes = list_processes
         self.master, self.slave = os.openpty()
         os.set_blocking(self.master, False)
         termios.tcsetwinsize(self.master, (rows, columns))
@@ -23,7 +25,7 @@ class Terminal:
         mode[_INPUT_FLAGS] |= _IUTF8  # So that backspace erases a whole character.
         termios.tcsetattr(self.slave, termios.TCSANOW, mode)
         self._line_length = 0
-        self._told_raw_reader = False
+        self._told_in_raw_mode: set[int] | None = None
 
     @property
     def is_canonical(self) -> bool:
@@ -52,10 +54,14 @@ class Terminal:
         unread.register(self.slave, select.POLLIN)
         if unread.poll(0):
             return
-        # Outside canonical mode it is just a key, which a pager would obey again and again.
-        canonical = self.is_canonical
-        if canonical or not self._told_raw_reader:
-            self._told_raw_reader = not canonical
+        # Outside canonical mode it is just a key, which a pager would obey again and again. So it
+        # is typed anew only when a process has gone, and another may be reading.
+        told, present = (
+            self._told_in_raw_mode,
+            None if self.is_canonical else self._list_processes(),
+        )
+        if told is None or present is None or told - present:
+            self._told_in_raw_mode = present
             with suppress(OSError):
                 key = termios.tcgetattr(self.master)[_CHARACTERS][termios.VEOF]
                 os.write(self.master, key if isinstance(key, bytes) else b"\x04")

@@ -50,7 +50,7 @@ end
 local function begin_next_attempt(job, state)
   unset(job, 'reason', 'message', 'exit_code', 'signal', 'leftovers', 'unconfirmed', 'worker',
     'started_at', 'finished_at', 'kill', 'kill_grace', 'number', 'stdout', 'stderr', 'truncated',
-    'tail_limit', 'resumed_at')
+    'tail_limit', 'resumed_at', 'probe')
   if call('EXISTS', KEY.tail .. job.id) == 1 then
     call('RENAME', KEY.tail .. job.id, earlier_tail(job, job.attempt))
     save(job, {oldest_tail = job.oldest_tail or job.attempt})
@@ -89,6 +89,7 @@ local function finish(job, outcome)
   local entry = {type = 'finished', final = not retry,
     stdout = tonumber(job.stdout or 0), stderr = tonumber(job.stderr or 0)}
   for name, value in pairs(outcome) do entry[name] = value end
+  entry.probe = nil
   add_entry(job, LAST_NUMBER, cjson.encode(entry))
 
   if retry then
@@ -97,6 +98,8 @@ local function finish(job, outcome)
     schedule(job, backoff(job))
   else
     compact_events(job)
+    leave_scope(job)
+    add_size(job, #(outcome.probe or ''))
     outcome.finished_at = now
     set_state(job, outcome.state, outcome)
     call('ZADD', KEY.ended, now, job.id)

@@ -4,6 +4,7 @@
 local function forget(job)
   local id, queue = job.id, rq_queue(job)
   if job.owner then end_ownership(job) else withdraw(job) end
+  leave_scope(job)
   for _, key in ipairs(index_keys(job)) do call('ZREM', key, id) end
   for _, key in ipairs({KEY.ids, KEY.ended, KEY.state .. job.state,
       RQ.finished .. queue, RQ.failed .. queue, RQ.canceled .. queue}) do

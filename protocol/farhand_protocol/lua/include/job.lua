@@ -73,6 +73,13 @@ local function add_size(job, bytes)
   call('INCRBY', KEY.usage, bytes)
 end
 
+local function leave_scope(job)
+  if not job.scope then return end
+  call('ZREM', KEY.scope .. job.scope, job.id)
+  if call('EXISTS', KEY.scope .. job.scope) == 0 then call('ZREM', KEY.scopes, job.scope) end
+  unset(job, 'scope', 'scope_lease')
+end
+
 local function earlier_tail(job, attempt)
   return KEY.tail .. job.id .. ':' .. attempt
 end

@@ -1,0 +1,24 @@
+"""`farhand-askpass`: what sudo, ssh and git run in a job to ask for a password."""
+
+import os
+import socket
+import sys
+
+VARIABLE = "FARHAND_ASKPASS"  # The desk's port and token.
+GRANTED = b"+"
+
+
+def main() -> None:
+    port, _, token = os.environ.get(VARIABLE, "").partition(":")
+    if not token:
+        sys.exit("farhand-askpass: this is no job that was started with --askpass")
+    prompt = os.fsencode(" ".join(sys.argv[1:]) or "Password: ")
+    try:
+        with socket.create_connection(("127.0.0.1", int(port))) as desk:
+            desk.sendall(token.encode() + prompt + b"\0")
+            answer = desk.makefile("rb").read()
+    except OSError as error:
+        sys.exit(f"farhand-askpass: cannot reach the worker: {error.strerror}")
+    if not answer.startswith(GRANTED):
+        sys.exit(1)
+    sys.stdout.buffer.write(answer.removeprefix(GRANTED) + b"\n")

@@ -1,0 +1,1 @@
+"""Says what a job is doing, from what the kernel shows of its processes."""

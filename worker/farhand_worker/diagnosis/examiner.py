@@ -1,0 +1,127 @@
+"""Turns looks at one job's processes into probes."""
+
+import asyncio
+import shlex
+import time
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from farhand_protocol.probes import Probe, ProcessStatus
+from farhand_worker.diagnosis.files import Streams
+from farhand_worker.diagnosis.survey import Sighting, Survey, Tree
+from farhand_worker.diagnosis.verdict import Kind, Wait, culprit
+
+# Percent of one core. Above it, a job that we caught in a nap between two pieces of work is busy.
+_BUSY_ABOVE = 25.0
+_SECOND_LOOK_AFTER = 0.02
+_MOST_LISTED = 50
+_LONGEST_TEXT = 200
+_SHORTEST_SECRET = 4
+
+
+class Circumstances(NamedTuple):
+    """What the worker knows of a job without looking."""
+
+    paused: bool
+    prompt: str | None
+    silent_for: float
+    output_bytes: int
+    has_all_input: bool
+
+
+class Examiner:
+    """`secrets` never appear in a probe, whichever process was given them as arguments."""
+
+    def __init__(self, secrets: Iterable[str]) -> None:
+        self.streams = Streams()
+        self._secrets = [secret for secret in secrets if len(secret) >= _SHORTEST_SECRET]
+        self._started = time.monotonic()
+        self.last = Tree(self._started, 0, [])
+
+    def conclude(self, before: Tree, after: Tree, known: Circumstances) -> Probe:
+        self.last = after
+        seconds = max(after.time - before.time, 0.01)
+        cpu_percent = _percent(after.cpu_seconds - before.cpu_seconds, seconds)
+        earlier = {process.pid: process.cpu_seconds for process in before.processes}
+        pids = {process.pid for process in after.processes}
+        listed = [
+            ProcessStatus(
+                pid=process.pid,
+                parent=process.parent if process.parent in pids else None,
+                command=self._shown(shlex.join(self._masked(process.command).split("\0"))),
+                activity=process.wait.activity,
+                waits_on=process.wait.on and self._shown(process.wait.on),
+                cpu_percent=_percent(process.cpu_seconds - earlier.get(process.pid, 0), seconds),
+                rss=process.rss,
+            )
+            for process in after.processes[:_MOST_LISTED]
+        ]
+        activity, finding = _explain(after.processes, cpu_percent, known)
+        return Probe(
+            activity=activity,
+            finding=self._shown(finding),
+            processes=listed,
+            process_count=len(after.processes),
+            cpu_percent=cpu_percent,
+            rss=sum(process.rss for process in after.processes),
+            elapsed=round(after.time - self._started, 3),
+            silent_for=round(known.silent_for, 3),
+            output_bytes=known.output_bytes,
+            has_all_input=known.has_all_input,
+        )
+
+    def _masked(self, text: str) -> str:
+        for secret in sorted(self._secrets, key=len, reverse=True):
+            text = text.replace(secret, "***")
+        return text
+
+    def _shown(self, text: str) -> str:
+        text = self._masked(text).encode(errors="replace").decode()
+        return text if len(text) <= _LONGEST_TEXT else text[: _LONGEST_TEXT - 3] + "..."
+
+
+async def look_at(jobs: Sequence[tuple[int, Streams]]) -> list[Tree]:
+    """Each job is given by its keeper's pid and its streams."""
+    return await asyncio.to_thread(_look_at, jobs)
+
+
+def _look_at(jobs: Sequence[tuple[int, Streams]]) -> list[Tree]:
+    survey = Survey()
+    trees = [survey.look(*job) for job in jobs]
+    # A process may just have woken for a moment, or met the disk once.
+    if restless := [index for index, tree in enumerate(trees) if _is_restless(tree)]:
+        time.sleep(_SECOND_LOOK_AFTER)
+        survey = Survey()
+        for index in restless:
+            trees[index] = survey.look(*jobs[index])
+    return trees
+
+
+def _is_restless(tree: Tree) -> bool:
+    return any(process.wait.kind in (Kind.RUNNING, Kind.DISK) for process in tree.processes)
+
+
+def _explain(
+    processes: Sequence[Sighting], cpu_percent: float, known: Circumstances
+) -> tuple[str, str]:
+    if known.paused:
+        return "paused", "it is stopped until it is resumed"
+    if known.prompt is not None:
+        return "waiting_for_input", f"it asks for a password: {known.prompt!r}"
+    if not processes:
+        return "unknown", "none of its processes can be seen"
+    process = processes[culprit([process.wait for process in processes])]
+    wait, who = process.wait, f"{process.name} (pid {process.pid})"
+    if wait.kind == Kind.RUNNING:
+        return "busy", f"{who} is running"
+    if wait.kind >= Kind.CONNECTION and cpu_percent > _BUSY_ABOVE:
+        return "busy", "its processes are using the CPU"
+    return wait.activity, _describe(who, wait)
+
+
+def _describe(who: str, wait: Wait) -> str:
+    return f"{who} waits on {wait.on}" if wait.on else f"the worker cannot see what {who} waits on"
+
+
+def _percent(cpu_seconds: float, seconds: float) -> float:
+    return round(100 * max(cpu_seconds, 0) / seconds, 1)

@@ -1,0 +1,98 @@
+"""One look at any number of jobs' process trees. It blocks, so it belongs in a thread."""
+
+import os
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import NamedTuple
+
+import psutil
+
+from farhand_worker.diagnosis.files import Files, Sockets, Streams
+from farhand_worker.diagnosis.threads import examine_process
+from farhand_worker.diagnosis.verdict import Kind, Wait
+from farhand_worker.process.keeper.linux import Family
+
+_KINDS: dict[str, Kind] = {
+    psutil.STATUS_RUNNING: Kind.RUNNING,
+    psutil.STATUS_DISK_SLEEP: Kind.DISK,
+    psutil.STATUS_STOPPED: Kind.STOPPED,
+}
+
+
+class Sighting(NamedTuple):
+    pid: int
+    parent: int
+    name: str
+    command: str  # Its arguments, with NUL between them.
+    cpu_seconds: float
+    rss: int
+    wait: Wait
+
+
+class Tree(NamedTuple):
+    time: float
+    cpu_seconds: float
+    processes: list[Sighting]  # Each before its children.
+
+
+class Survey:
+    def __init__(self) -> None:
+        self._sockets = Sockets()
+        self._family: Family | None = None
+        self._children: defaultdict[int, list[int]] = defaultdict(list)
+        if psutil.LINUX and not os.environ.get("FARHAND_PORTABLE_PROCESSES"):
+            self._family = Family()
+        else:
+            for process in psutil.process_iter(["ppid"]):
+                self._children[process.info["ppid"]].append(process.pid)
+
+    def look(self, keeper: int, streams: Streams) -> Tree:
+        now, seen, cpu_seconds = time.monotonic(), [], 0.0
+        for process in self.below(keeper):
+            with suppress(psutil.Error), process.oneshot():
+                times = process.cpu_times()
+                # With the children that it has reaped, so that a build's short compilers count.
+                cpu_seconds += sum(times[:4])
+                if process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1:
+                    seen.append(self._sight(process, sum(times[:2]), streams))
+        return Tree(now, cpu_seconds, seen)
+
+    def uses_more_than(self, keeper: int, limit: int) -> bool:
+        sizes = {}
+        for process in self.below(keeper):
+            with suppress(psutil.Error):
+                sizes[process] = process.memory_info().rss
+        if sum(sizes.values()) > limit and len(sizes) > 1:
+            # Forks share pages. Counting each once costs too much to do every time.
+            for process in sizes:
+                with suppress(psutil.AccessDenied, AttributeError):
+                    try:
+                        sizes[process] = process.memory_full_info().pss
+                    except psutil.NoSuchProcess:
+                        sizes[process] = 0
+        return sum(sizes.values()) > limit
+
+    def below(self, root: int) -> Iterator[psutil.Process]:
+        unvisited = self._children_of(root)[::-1]
+        while unvisited:
+            unvisited += self._children_of(pid := unvisited.pop())[::-1]
+            with suppress(psutil.Error):
+                yield psutil.Process(pid)
+
+    def _children_of(self, pid: int) -> list[int]:
+        if self._family:
+            return [child.pid for child in self._family.children(pid)]
+        return self._children.get(pid, [])
+
+    def _sight(self, process: psutil.Process, cpu_seconds: float, streams: Streams) -> Sighting:
+        if self._family:
+            wait = examine_process(process.pid, Files(process.pid, streams, self._sockets))
+        else:
+            wait = Wait(_KINDS.get(process.status(), Kind.HIDDEN))
+        name = command = process.name()
+        with suppress(psutil.Error):
+            command = "\0".join(process.cmdline()) or name
+        rss = process.memory_info().rss
+        return Sighting(process.pid, process.ppid(), name, command, cpu_seconds, rss, wait)
