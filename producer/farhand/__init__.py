@@ -23,9 +23,10 @@ if TYPE_CHECKING:
     from farhand.aio.job import AsyncJob
     from farhand.blocking.client import Client
     from farhand.blocking.job import Job
+    from farhand.diagnosis import Diagnosis, Progress
     from farhand.doctor import Check
     from farhand.options import JobOptions
-    from farhand.result import JobFailed, Result
+    from farhand.result import JobFailed, Reply, Result
     from farhand_protocol.events import (
         Event,
         Finished,
@@ -37,6 +38,7 @@ if TYPE_CHECKING:
         Resumed,
         Started,
     )
+    from farhand_protocol.probes import ProcessStatus
     from farhand_protocol.status import JobStatus, WorkerStatus
 
 __all__ = [
@@ -44,6 +46,7 @@ __all__ = [
     "AsyncJob",
     "Check",
     "Client",
+    "Diagnosis",
     "Event",
     "FarhandError",
     "Finished",
@@ -58,8 +61,11 @@ __all__ = [
     "Notice",
     "Output",
     "Paused",
+    "ProcessStatus",
+    "Progress",
     "RedisFull",
     "RedisUnavailable",
+    "Reply",
     "RequestRefused",
     "Result",
     "Resumed",
@@ -76,9 +82,11 @@ _LAZY = {
     "farhand.aio.job": ["AsyncJob"],
     "farhand.blocking.client": ["Client"],
     "farhand.blocking.job": ["Job"],
+    "farhand.diagnosis": ["Diagnosis", "Progress"],
+    "farhand_protocol.probes": ["ProcessStatus"],
     "farhand.doctor": ["Check"],
     "farhand.options": ["JobOptions"],
-    "farhand.result": ["JobFailed", "Result"],
+    "farhand.result": ["Reply", "JobFailed", "Result"],
     "farhand_protocol.events": [
         *("Event", "Finished", "Gap", "Heartbeat", "Notice"),
         *("Output", "Paused", "Resumed", "Started"),

@@ -5,7 +5,7 @@ import json
 import math
 import os
 import shlex
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple, TypedDict
 
 import msgspec
@@ -24,9 +24,10 @@ from farhand_protocol.spec import (
     from_word,
 )
 from farhand_protocol.submission import Record, Submission
-from farhand_protocol.units import Duration, Size, parse_count, parse_duration, parse_size
+from farhand_protocol.units import MIB, Duration, Size, parse_count, parse_duration, parse_size
 
 Command = str | Sequence[Word]
+OnAskpass = Callable[[str], str | Awaitable[str | None] | None]
 
 _MOST_RETRIES = 1000
 
@@ -45,6 +46,9 @@ class JobOptions(TypedDict, total=False):
     grace: Duration | None
     front: bool
     max_output: Size | None
+    max_memory: Size | None
+    askpass: bool
+    on_askpass: OnAskpass | None
     merge_stderr: bool
     stdin: bool
     tty: bool
@@ -140,10 +144,24 @@ def _build_spec(command: Command, options: JobOptions, caller: Caller | None) ->
         max_output=(
             DEFAULT_MAX_OUTPUT if max_output is None else parse_size(max_output, "max output")
         ),
+        max_memory=_memory_limit(options.get("max_memory")),
+        askpass=_flag(options.get("askpass"), "askpass") or _has_callback(options),
         merge_stderr=bool(options.get("merge_stderr")),
         stdin=_flag(options.get("stdin"), "stdin"),
         tty=_terminal(options.get("tty_size")) if _flag(options.get("tty"), "tty") else None,
     )
+
+
+def _memory_limit(value: Size | None) -> int | None:
+    if value is not None and (size := parse_size(value, "max memory")) < MIB:
+        raise InvalidInput(f"max memory: {size} bytes is under the least, 1M")
+    return None if value is None else size
+
+
+def _has_callback(options: JobOptions) -> bool:
+    if (callback := options.get("on_askpass")) is not None and not callable(callback):
+        raise InvalidInput(f"on_askpass must be a function, not {type(callback).__name__}")
+    return callback is not None
 
 
 def _flag(value: object, what: str) -> bool:

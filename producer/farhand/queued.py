@@ -1,7 +1,7 @@
 """Says why a job has not started."""
 
-from farhand import JobStatus, WorkerStatus
-from farhand.cli.screen import show_pairs
+from farhand.text import show_count, show_pairs
+from farhand_protocol.status import JobStatus, WorkerStatus
 
 
 def why_queued(job: JobStatus, workers: list[WorkerStatus]) -> str:
@@ -24,9 +24,5 @@ def why_queued(job: JobStatus, workers: list[WorkerStatus]) -> str:
         cause = "every worker that could take it is draining"
     else:
         slots = sum(worker.slots for worker in taking)
-        cause = f"other jobs are ahead of it for the {_count(slots, 'slot')} that it could use"
-    return f"{cause} ({_count(len(online), 'worker')} online; see `farhand workers`)"
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'' if number == 1 else 's'}"
+        cause = f"other jobs are ahead of it for the {show_count(slots, 'slot')} that it could use"
+    return f"{cause} ({show_count(len(online), 'worker')} online; see `farhand workers`)"

@@ -1,7 +1,7 @@
 """What an ended job came to."""
 
 from dataclasses import dataclass, field
-from typing import Any, AnyStr, Generic
+from typing import Any, AnyStr, Generic, Literal
 
 from farhand_protocol.errors import FarhandError
 from farhand_protocol.events import Event, Output
@@ -21,6 +21,23 @@ class Result(Generic[AnyStr]):
     stderr: AnyStr
     truncated: bool
     status: JobStatus = field(repr=False)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reply:
+    """What a job printed during `interact`, and why that returned."""
+
+    output: str
+    cursor: str
+    reason: Literal["exit", "match", "input", "deadline"]
+    truncated: bool
+    status: JobStatus = field(repr=False)
+
+    def to_dict(self) -> dict[str, Any]:
+        own = {name: getattr(self, name) for name in ("output", "cursor", "reason", "truncated")}
+        return own | {
+            name: getattr(self.status, name) for name in ("id", "state", "exit_code", "signal")
+        }
 
 
 class JobFailed(FarhandError):

@@ -1,5 +1,7 @@
 """What a client and its jobs share."""
 
+import asyncio
+from collections.abc import Coroutine
 from functools import partial
 
 from farhand.aio.watch import Watcher
@@ -25,6 +27,18 @@ class Backend:
         self.store = ProducerStore(address)
         self.held_jobs: set[str] = set()
         self.watcher = Watcher(self.store.listener)
+        self._errands: set[asyncio.Task[None]] = set()
+
+    def run_errand(self, errand: Coroutine[None, None, None]) -> None:
+        """In the background, until it is done or the client closes."""
+        self._errands.add(task := asyncio.create_task(errand))
+        task.add_done_callback(self._errands.discard)
+
+    async def close(self) -> None:
+        for errand in self._errands:
+            errand.cancel()
+        await asyncio.gather(*self._errands, return_exceptions=True)
+        await self.store.close()
 
     def caller(self) -> Caller | None:
         return Caller.capture(str(self._home.root)) if self._home else None

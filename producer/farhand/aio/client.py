@@ -4,14 +4,17 @@ import asyncio
 import logging
 import os
 from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Mapping
-from contextlib import aclosing, asynccontextmanager, suppress
+from contextlib import AsyncExitStack, aclosing, asynccontextmanager, suppress
+from copy import copy
 from typing import Any, Literal, Protocol, Self, Unpack, overload
 
 from msgspec.structs import replace
 
+from farhand.aio.answering import answering
 from farhand.aio.backend import Backend
 from farhand.aio.hold import Holder
 from farhand.aio.job import AsyncJob, input_bytes
+from farhand.aio.scope import Scope
 from farhand.aio.waiting import refuse_held, wait_for_ends
 from farhand.doctor import Check, examine
 from farhand.options import Command, JobOptions, build_submission
@@ -39,6 +42,7 @@ class AsyncClient:
 
     def __init__(self, url: str | None = None) -> None:
         self._backend = Backend(url if url is not None else os.environ.get("FARHAND_URL") or None)
+        self._scope: Scope | None = None
 
     async def __aenter__(self) -> Self:
         return self
@@ -48,7 +52,17 @@ class AsyncClient:
 
     async def close(self) -> None:
         """Close the connections. Jobs go on."""
-        await self._backend.store.close()
+        if not self._scope:  # A scope shares its client's.
+            await self._backend.close()
+
+    @asynccontextmanager
+    async def scope(self, *, lease: Duration = 30) -> AsyncIterator["AsyncClient"]:
+        """Give a client whose jobs are killed when the block ends, or `lease` after we die."""
+        scope = Scope(self._backend, lease)
+        try:
+            yield self._within(scope)
+        finally:
+            await scope.close()
 
     @overload
     async def run(
@@ -102,24 +116,25 @@ class AsyncClient:
         if submission.record.stdin and submission.record.idempotency_key:
             raise InvalidInput("with an idempotency key the job could get its input (-i) twice")
         holder = Holder(self._backend, max_unread)
-        job = AsyncJob(self._backend, submission.id, holder)
-        try:
-            [job.id] = await self._backend.store.submit([submission], holder.hold)
-        except asyncio.CancelledError:
-            await _abandon(job)  # It may have been stored.
-            raise
-        holder.begin(job.id)
-        try:
-            yield job
-        finally:
-            holder.release()
-            if job._kill_on_leaving:
-                await _abandon(job)
+        job = AsyncJob(self._backend, submission.id, holder, is_new=True)
+        async with answering(self._backend, [job.id], options.get("on_askpass")):
+            try:
+                [job.id] = await self._backend.store.submit([submission], holder.hold)
+            except asyncio.CancelledError:
+                await _abandon(job)  # It may have been stored.
+                raise
+            holder.begin(job.id)
+            try:
+                yield job
+            finally:
+                holder.release()
+                if job._kill_on_leaving:
+                    await _abandon(job)
 
     async def submit(self, command: Command, **options: Unpack[JobOptions]) -> AsyncJob:
         """Queue a command: a string is shell text, and a list is argv."""
-        [job_id] = await self._backend.store.submit(self._build([command], options))
-        return AsyncJob(self._backend, job_id)
+        [job_id] = await self._submit(self._build([command], options), options)
+        return AsyncJob(self._backend, job_id, is_new=True)
 
     async def map(
         self, commands: Iterable[Command], **options: Unpack[JobOptions]
@@ -132,8 +147,8 @@ class AsyncClient:
         submissions = self._build(commands, options)
         # Each job goes in front of the one before it, so the last must go first.
         step = -1 if options.get("front") else 1
-        job_ids = await self._backend.store.submit(submissions[::step])
-        return [AsyncJob(self._backend, job_id) for job_id in job_ids[::step]]
+        job_ids = await self._submit(submissions[::step], options)
+        return [AsyncJob(self._backend, job_id, is_new=True) for job_id in job_ids[::step]]
 
     @overload
     def as_completed(
@@ -214,7 +229,23 @@ class AsyncClient:
 
     def _build(self, commands: Iterable[Command], options: JobOptions) -> list[Submission]:
         caller, limit = self._backend.caller(), self._backend.limits.spec
-        return [build_submission(command, options, caller, limit) for command in commands]
+        submissions = [build_submission(command, options, caller, limit) for command in commands]
+        return [self._scope.enrol(each) for each in submissions] if self._scope else submissions
+
+    async def _submit(self, submissions: list[Submission], options: JobOptions) -> list[str]:
+        if not (on_askpass := options.get("on_askpass")):
+            return await self._backend.store.submit(submissions)
+        async with AsyncExitStack() as listening:
+            job_ids = [each.id for each in submissions]
+            await listening.enter_async_context(answering(self._backend, job_ids, on_askpass))
+            job_ids = await self._backend.store.submit(submissions)
+            self._backend.run_errand(_close_after(listening.pop_all(), self._backend, job_ids))
+        return job_ids
+
+    def _within(self, scope: Scope | None) -> "AsyncClient":
+        view = copy(self)
+        view._scope = scope
+        return view
 
 
 async def _feed_and_read(job: AsyncJob, data: bytes) -> tuple[JobStatus, Collector]:
@@ -228,6 +259,13 @@ async def _feed_and_read(job: AsyncJob, data: bytes) -> tuple[JobStatus, Collect
     finally:
         reading.cancel()
         await asyncio.gather(reading, return_exceptions=True)
+
+
+async def _close_after(stack: AsyncExitStack, backend: Backend, job_ids: list[str]) -> None:
+    with suppress(FarhandError):
+        async with stack:
+            async for _ in wait_for_ends(backend, job_ids, None, output=False):
+                pass
 
 
 async def _abandon(job: AsyncJob) -> None:

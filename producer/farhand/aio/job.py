@@ -1,17 +1,24 @@
 """A handle on one job."""
 
 import asyncio
+import re
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing, asynccontextmanager
 from typing import Any, Literal, overload
 
+from farhand.aio import explaining
+from farhand.aio.answering import answering
+from farhand.aio.asking import ask
 from farhand.aio.backend import Backend
 from farhand.aio.hold import Holder
+from farhand.aio.interacting import Interaction, compile_pattern
 from farhand.aio.reading import Page, read_pages
 from farhand.aio.waiting import parse_timeout, wait_for_ends, wait_timeout
 from farhand.aio.writing import Writer
-from farhand.options import check_terminal_size
-from farhand.result import Collector, Result
+from farhand.diagnosis import Diagnosis, Progress
+from farhand.excerpt import DEFAULT_SIZE, Excerpt
+from farhand.options import OnAskpass, check_terminal_size
+from farhand.result import Collector, Reply, Result
 from farhand_protocol.cursor import Cursor
 from farhand_protocol.errors import InvalidInput, RequestRefused
 from farhand_protocol.events import Event
@@ -47,13 +54,17 @@ _REFUSALS = {
 
 
 class AsyncJob:
-    """Get one from an `AsyncClient`. It holds no state of the job but its id."""
+    """Get one from an `AsyncClient`."""
 
-    def __init__(self, backend: Backend, job_id: str, holder: Holder | None = None) -> None:
+    def __init__(
+        self, backend: Backend, job_id: str, holder: Holder | None = None, *, is_new: bool = False
+    ) -> None:
         self.id = job_id
         self._backend = backend
         self._holder = holder
         self._writer: Writer | None = None
+        # How far `interact` has read. Whoever started the job has seen none of it.
+        self._place = str(Cursor()) if is_new else None
         self._has_terminal = False
         self._kill_on_leaving = True
 
@@ -104,13 +115,57 @@ class AsyncJob:
         """All events, or those after a cursor, from an attempt's start, or of the last bytes."""
         return _flatten(self._pages(starting_point(since, attempt, tail), follow=follow))
 
+    async def why(self) -> Diagnosis:
+        """What the job is doing now, what it waits for, or why it ended."""
+        return await explaining.why(self._backend, self.id)
+
+    def watch(
+        self, every: Duration = 10, *, max_output: Size = DEFAULT_SIZE
+    ) -> AsyncGenerator[Progress]:
+        """A diagnosis and the new output, after each interval and when the job ends."""
+        seconds = parse_duration(every, "every")
+        return explaining.watch(self._backend, self.id, self._follow, seconds, max_output)
+
+    async def interact(
+        self,
+        input: bytes | str | None = None,
+        *,
+        until: str | re.Pattern[str] | None = None,
+        wait: Duration = 30,
+        eof: bool = False,
+        since: str | None = None,
+        max_output: Size = DEFAULT_SIZE,
+    ) -> Reply:
+        """Type, then wait for the job's end, a match of `until`, its wish for input, or `wait`."""
+        raw, seconds = input_bytes(input or b""), parse_duration(wait, "wait", zero=True)
+        interaction = Interaction(
+            self._backend, self.id, Excerpt(max_output), compile_pattern(until)
+        )
+        place = self._place if since is None else since
+        cursor = None if place is None else Cursor.parse(place)
+
+        async def send() -> None:
+            await self.write(raw)
+            if eof:
+                await self.close_stdin()
+
+        has_typed, typing = self._writer is not None, send if raw or eof else None
+        if typing:
+            await self._open_input()
+        reply = await interaction.run(cursor, self._follow, typing, seconds, has_typed=has_typed)
+        self._place = reply.cursor
+        return reply
+
     @asynccontextmanager
-    async def attach(self, *, max_unread: Size | None = None) -> AsyncIterator["AsyncJob"]:
+    async def attach(
+        self, *, max_unread: Size | None = None, on_askpass: OnAskpass | None = None
+    ) -> AsyncIterator["AsyncJob"]:
         """Give a handle whose `events` lose no output from now on, as in `stream`. Never kills."""
         holder = Holder(self._backend, max_unread)
         try:
-            await holder.take(self.id)
-            yield AsyncJob(self._backend, self.id, holder)
+            async with answering(self._backend, [self.id], on_askpass):
+                await holder.take(self.id)
+                yield AsyncJob(self._backend, self.id, holder)
         finally:
             holder.release()
 
@@ -183,24 +238,14 @@ class AsyncJob:
 
     async def _refuse_line_that_would_be_cut(self) -> None:
         # A terminal starts in line mode.
-        if await self._ask(CheckLongLine()) in ("line_mode", "not_started"):
+        if await ask(self._backend, self.id, CheckLongLine()) in ("line_mode", "not_started"):
             raise InvalidInput(
                 f"the terminal of job {self.id} is in line mode, where the kernel cuts a line at "
                 f"{LONGEST_LINE} bytes; nothing was written. Send long lines without a terminal"
             )
 
     async def _request(self, request: Request, verb: str) -> None:
-        self._require_applied(await self._ask(request), verb)
-
-    async def _ask(self, request: Request) -> str:
-        store, request_id = self._backend.store, new_id()
-        answer = await store.request(self.id, request_id, request)
-        if answer == "pending":
-            with self._backend.watcher.watch("settled", [self.id]) as watch:
-                while answer == "pending":
-                    await watch.stirred()
-                    answer = await store.request(self.id, request_id, request, FOREVER)
-        return answer
+        self._require_applied(await ask(self._backend, self.id, request), verb)
 
     def _require_applied(self, answer: str, verb: str) -> None:
         if answer != "applied":
@@ -233,6 +278,9 @@ class AsyncJob:
         except TimeoutError:
             raise wait_timeout([self.id], seconds) from None
         return page.status, collector
+
+    def _follow(self, cursor: Cursor) -> AsyncGenerator[Page]:
+        return self._pages(cursor, follow=True)
 
     async def _pages(self, start: Cursor | int, follow: bool) -> AsyncGenerator[Page]:
         store = self._backend.store

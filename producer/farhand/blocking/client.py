@@ -2,9 +2,11 @@
 
 from collections.abc import Generator, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from copy import copy
 from typing import Any, Literal, Self, Unpack, overload
 
 from farhand.aio.client import AsyncClient, HasId
+from farhand.aio.scope import Scope
 from farhand.aio.waiting import refuse_held, wait_for_ends
 from farhand.blocking.job import Job
 from farhand.blocking.portal import Portal
@@ -23,6 +25,7 @@ class Client:
 
     def __init__(self, url: str | None = None) -> None:
         self._portal = Portal(url)
+        self._scope: Scope | None = None
 
     def __enter__(self) -> Self:
         return self
@@ -32,7 +35,16 @@ class Client:
 
     def close(self) -> None:
         """Close the connections. Jobs go on."""
-        self._portal.close()
+        if not self._scope:  # A scope shares its client's.
+            self._portal.close()
+
+    @contextmanager
+    def scope(self, *, lease: Duration = 30) -> Iterator["Client"]:
+        """Give a client whose jobs are killed when the block ends, or `lease` after we die."""
+        with self._portal.enter(lambda aio: aio.scope(lease=lease)) as scoped:
+            view = copy(self)
+            view._scope = scoped._scope
+            yield view
 
     @overload
     def run(
@@ -65,7 +77,9 @@ class Client:
     ) -> Result[Any]:
         """Run a command and return all of its output. Interrupting this kills the job."""
         result: Result[Any] = self._portal.call(
-            lambda aio: aio.run(command, input=input, text=text, check=check, **options)
+            lambda aio: aio._within(self._scope).run(
+                command, input=input, text=text, check=check, **options
+            )
         )
         return result
 
@@ -78,19 +92,22 @@ class Client:
         Leaving the block kills the job if it has not ended.
         """
         with self._portal.enter(
-            lambda aio: aio.stream(command, max_unread=max_unread, **options)
+            lambda aio: aio._within(self._scope).stream(command, max_unread=max_unread, **options)
         ) as job:
             yield Job(self._portal, job)
 
     def submit(self, command: Command, **options: Unpack[JobOptions]) -> Job:
         """Queue a command: a string is shell text, and a list is argv."""
-        return Job(self._portal, self._portal.call(lambda aio: aio.submit(command, **options)))
+        return Job(
+            self._portal,
+            self._portal.call(lambda aio: aio._within(self._scope).submit(command, **options)),
+        )
 
     def map(self, commands: Iterable[Command], **options: Unpack[JobOptions]) -> list[Job]:
         """Queue many commands. All are checked before the first is stored."""
         # Drawn in the caller's thread: a generator may block, or use this very client.
         drawn = commands if isinstance(commands, str | bytes) else list(commands)
-        jobs = self._portal.call(lambda aio: aio.map(drawn, **options))
+        jobs = self._portal.call(lambda aio: aio._within(self._scope).map(drawn, **options))
         return [Job(self._portal, job) for job in jobs]
 
     @overload

@@ -1,5 +1,6 @@
 """`AsyncJob`, for callers that block."""
 
+import re
 from collections.abc import Awaitable, Callable, Generator, Iterator
 from contextlib import contextmanager
 from typing import Any, Literal, TypeVar, overload
@@ -7,7 +8,10 @@ from typing import Any, Literal, TypeVar, overload
 from farhand.aio.client import AsyncClient
 from farhand.aio.job import AsyncJob, starting_point
 from farhand.blocking.portal import Portal
-from farhand.result import Result
+from farhand.diagnosis import Diagnosis, Progress
+from farhand.excerpt import DEFAULT_SIZE
+from farhand.options import OnAskpass
+from farhand.result import Reply, Result
 from farhand_protocol.events import Event
 from farhand_protocol.requests import Stream
 from farhand_protocol.status import JobStatus
@@ -17,7 +21,7 @@ T = TypeVar("T")
 
 
 class Job:
-    """Get one from a `Client`. It holds no state of the job but its id."""
+    """Get one from a `Client`."""
 
     def __init__(self, portal: Portal, job: AsyncJob) -> None:
         self.id = job.id
@@ -73,11 +77,40 @@ class Job:
         pages = self._portal.iterate(lambda client: self._on(client)._pages(start, follow))
         return (event for page in pages for event in page.events)
 
+    def why(self) -> Diagnosis:
+        """What the job is doing now, what it waits for, or why it ended."""
+        return self._call(AsyncJob.why)
+
+    def watch(
+        self, every: Duration = 10, *, max_output: Size = DEFAULT_SIZE
+    ) -> Generator[Progress]:
+        """A diagnosis and the new output, after each interval and when the job ends."""
+        return self._portal.iterate(lambda aio: self._on(aio).watch(every, max_output=max_output))
+
+    def interact(
+        self,
+        input: bytes | str | None = None,
+        *,
+        until: str | re.Pattern[str] | None = None,
+        wait: Duration = 30,
+        eof: bool = False,
+        since: str | None = None,
+        max_output: Size = DEFAULT_SIZE,
+    ) -> Reply:
+        """Type, then wait for the job's end, a match of `until`, its wish for input, or `wait`."""
+        return self._call(
+            lambda job: job.interact(
+                input, until=until, wait=wait, eof=eof, since=since, max_output=max_output
+            )
+        )
+
     @contextmanager
-    def attach(self, *, max_unread: Size | None = None) -> Iterator["Job"]:
+    def attach(
+        self, *, max_unread: Size | None = None, on_askpass: OnAskpass | None = None
+    ) -> Iterator["Job"]:
         """Give a handle whose `events` lose no output from now on, as in `stream`. Never kills."""
         with self._portal.enter(
-            lambda client: self._on(client).attach(max_unread=max_unread)
+            lambda aio: self._on(aio).attach(max_unread=max_unread, on_askpass=on_askpass)
         ) as held:
             yield Job(self._portal, held)
 

@@ -10,7 +10,7 @@ from typing import NoReturn
 import click
 
 import farhand
-from farhand.cli import control, fleet, inspect, local, start, worker
+from farhand.cli import control, diagnose, fleet, inspect, local, start, worker
 from farhand.cli.exit_status import OWN_FAILURE
 from farhand.cli.options import url_option
 from farhand.cli.screen import say
@@ -42,6 +42,7 @@ def completion(context: click.Context, shell: str) -> None:
 for verb in (
     *start.VERBS,
     *inspect.VERBS,
+    *diagnose.VERBS,
     *control.VERBS,
     *fleet.VERBS,
     worker.worker,

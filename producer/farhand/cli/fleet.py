@@ -7,7 +7,8 @@ import click
 import farhand
 from farhand.cli.exit_status import OWN_FAILURE
 from farhand.cli.options import connect, json_option, verb
-from farhand.cli.screen import emit_json, emit_table, say, show_pairs
+from farhand.cli.screen import emit_json, emit_table, say
+from farhand.text import show_pairs
 
 _LOOK_EVERY = 0.2
 

@@ -8,17 +8,8 @@ import farhand
 from farhand import State
 from farhand.cli.exit_status import TIMED_OUT, exit_status, explain
 from farhand.cli.options import connect, job_argument, json_option, pairs_option, verb
-from farhand.cli.screen import (
-    STDOUT,
-    emit,
-    emit_fields,
-    emit_json,
-    emit_table,
-    say,
-    show_age,
-    show_command,
-    show_pairs,
-)
+from farhand.cli.screen import STDOUT, emit, emit_fields, emit_json, emit_table, say, show_age
+from farhand.text import show_command, show_pairs
 
 _ROWS_ON_A_TERMINAL = 100
 

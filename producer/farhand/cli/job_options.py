@@ -55,6 +55,8 @@ _OPTIONS = [
     click.option("--grace", metavar="D", help="The time from TERM to KILL. Default: 5s."),
     click.option("--front", is_flag=True, help="Go to the front of the queue."),
     click.option("--max-output", metavar="SIZE", help="How much output is kept. Default: 16M."),
+    click.option("--max-memory", metavar="SIZE", help="Kill the job if its processes use more."),
+    click.option("--askpass", is_flag=True, help="Bring prompts of sudo -A, ssh and git here."),
     click.argument("argv", metavar="[--] CMD [ARG]...", nargs=-1, type=click.UNPROCESSED),
 ]
 

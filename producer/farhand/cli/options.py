@@ -9,7 +9,7 @@ import click
 from click.shell_completion import CompletionItem
 
 import farhand
-from farhand.cli.screen import printable, show_command
+from farhand.text import printable, show_command
 
 F = TypeVar("F", bound=Callable[..., Any])
 

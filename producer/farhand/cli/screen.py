@@ -4,7 +4,6 @@ import json
 import os
 import re
 import select
-import shlex
 import signal
 import stat
 import sys
@@ -13,6 +12,8 @@ from contextlib import suppress
 from datetime import UTC, datetime
 
 import click
+
+from farhand.text import printable
 
 STDIN, STDOUT, STDERR = 0, 1, 2
 DESCRIPTORS = {"stdout": STDOUT, "stderr": STDERR}
@@ -75,31 +76,10 @@ def mention_unread_input(advice: str) -> None:
         say(f"the job does not get this input; {advice}")
 
 
-def printable(text: str) -> str:
-    return text if text.isprintable() else "".join(map(_escape, text))
-
-
-def _escape(character: str) -> str:
-    if "\udc80" <= character <= "\udcff":
-        return f"\\x{ord(character) - 0xDC00:02x}"
-    return character if character.isprintable() else ascii(character)[1:-1]
-
-
 def _encode(data: str | bytes) -> bytes:
     if isinstance(data, bytes):
         return data
     return data.encode(sys.getfilesystemencoding(), "backslashreplace")
-
-
-def show_command(command: Sequence[str]) -> str:
-    match command:
-        case ["sh", "-c", text]:
-            return text
-    return shlex.join(command)
-
-
-def show_pairs(pairs: dict[str, str]) -> str:
-    return ",".join(f"{key}={value}" for key, value in pairs.items())
 
 
 def show_age(moment: datetime) -> str:

@@ -1,6 +1,8 @@
 """The verbs that start a job."""
 
 import os
+import re
+from contextlib import suppress
 from typing import Any
 
 import click
@@ -16,11 +18,25 @@ from farhand.cli.screen import (
     mention_unread_input,
     terminal_size,
 )
+from farhand.text import parse_duration
 
 
-@verb("farhand run --timeout 10m -- pytest -x", context_settings=COMMAND_SETTINGS)
+class _RunCommand(click.Command):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        """Left to click, a bare `--watch` would take the command's first word for its value."""
+        for index, (word, following) in enumerate(zip(args, [*args[1:], ""], strict=True)):
+            if word == "--watch" and not re.fullmatch(r"[\d.][\d.mshd]*", following):
+                with suppress(click.UsageError):
+                    argv = self.make_parser(ctx).parse_args([*args[:index], "--front"])[0]["argv"]
+                    if not isinstance(argv, tuple | list) or not argv:
+                        args[index] = "--watch=10s"
+        return super().parse_args(ctx, args)
+
+
+@verb("farhand run --timeout 10m -- pytest -x", context_settings=COMMAND_SETTINGS, cls=_RunCommand)
+@click.option("--watch", metavar="[D]", help="Say what the job is doing, every D. Default: 10s.")
 @job_options
-def run(shell: str | None, argv: tuple[str, ...], **options: Any) -> int:
+def run(shell: str | None, argv: tuple[str, ...], watch: str | None, **options: Any) -> int:
     """Run a command, with its live output and its exit status."""
     from farhand.cli.foreground.entry import run_in_foreground
 
@@ -33,7 +49,8 @@ def run(shell: str | None, argv: tuple[str, ...], **options: Any) -> int:
     if not options["stdin"]:
         mention_unread_input("add -i to send it")
     command = choose_command(shell, argv)
-    return run_in_foreground(given_url(), command, options | {"tty_size": terminal_size()})
+    every = None if watch is None else parse_duration(watch, "--watch")
+    return run_in_foreground(given_url(), command, options | {"tty_size": terminal_size()}, every)
 
 
 @verb("id=$(farhand submit -c 'make && make test')", context_settings=COMMAND_SETTINGS)

@@ -15,10 +15,14 @@ from farhand.cli.foreground.session import Session
 from farhand.cli.screen import STDOUT, mention_unread_input
 
 
-def run_in_foreground(url: str | None, command: str | list[str], options: dict[str, Any]) -> int:
+def run_in_foreground(
+    url: str | None, command: str | list[str], options: dict[str, Any], watch: float | None
+) -> int:
     async def run(fleet: AsyncClient, session: Session) -> int:
+        if options["askpass"]:
+            options["on_askpass"] = session.on_askpass
         opening = fleet.stream(command, max_unread=_max_unread(), **options)
-        return await session.run(opening, tty=options["tty"], stdin=options["stdin"])
+        return await session.run(opening, tty=options["tty"], stdin=options["stdin"], watch=watch)
 
     return _perform(url, Role.OWNER, run)
 
@@ -29,7 +33,8 @@ def attach_to(url: str | None, reference: str, *, read_only: bool) -> int:
         status = await job.status()
         if not (status.stdin or read_only):
             mention_unread_input("it was started without -i")
-        opening = nullcontext(job) if read_only else job.attach(max_unread=_max_unread())
+        held = job.attach(max_unread=_max_unread(), on_askpass=session.on_askpass)
+        opening = nullcontext(job) if read_only else held
         return await session.run(opening, tty=status.tty, stdin=status.stdin and not read_only)
 
     return _perform(url, Role.WATCHER if read_only else Role.GUEST, attach)

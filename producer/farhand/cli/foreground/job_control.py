@@ -8,6 +8,7 @@ from contextlib import suppress
 
 from farhand import FarhandError, Paused, RedisUnavailable, RequestRefused, State
 from farhand.cli.foreground.context import Context, Role
+from farhand.cli.foreground.terminal import has_controlling_terminal
 from farhand.cli.screen import STDERR
 
 _CTRL_Z = b"\x1a"
@@ -64,7 +65,7 @@ class JobControl:
 
     def _speaks_for_its_group(self) -> bool:
         """Whether a shell would say Stopped, with no script stopped for what someone else did."""
-        if self._context.role == Role.WATCHER or not _has_controlling_terminal():
+        if self._context.role == Role.WATCHER or not has_controlling_terminal():
             return False
         if self._context.terminal.is_raw and self._is_recent(self._typed_at):
             return True
@@ -143,11 +144,3 @@ class JobControl:
     @staticmethod
     def _is_recent(moment: float) -> bool:
         return time.monotonic() - moment < _CAUSES_FOR
-
-
-def _has_controlling_terminal() -> bool:
-    try:
-        os.close(os.open("/dev/tty", os.O_RDONLY | os.O_NONBLOCK))
-    except OSError:
-        return False
-    return True

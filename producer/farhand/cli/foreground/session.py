@@ -5,8 +5,10 @@ import errno
 import os
 import signal
 import stat
+from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, aclosing, suppress
 from datetime import UTC, datetime
+from functools import partial
 
 from farhand import (
     AsyncClient,
@@ -18,6 +20,7 @@ from farhand import (
     Notice,
     Output,
     Paused,
+    RedisUnavailable,
     Resumed,
     Started,
     State,
@@ -27,11 +30,11 @@ from farhand.cli.foreground.context import Context, Role
 from farhand.cli.foreground.escapes import ScreenModes, without_queries
 from farhand.cli.foreground.job_control import JobControl
 from farhand.cli.foreground.keyboard import Keyboard
+from farhand.cli.foreground.password import ask_for_password
 from farhand.cli.foreground.piped_input import send_piped_input
-from farhand.cli.foreground.queued import why_queued
 from farhand.cli.foreground.signals import Signals
 from farhand.cli.foreground.sink import Sink
-from farhand.cli.foreground.terminal import Mode
+from farhand.cli.foreground.terminal import Mode, has_controlling_terminal
 from farhand.cli.screen import DESCRIPTORS, STDERR, STDIN, STDOUT, say, terminal_size
 
 _EXPLAIN_AFTER = 2.0
@@ -52,8 +55,17 @@ class Session:
     def was_interrupted(self) -> bool:
         return self._signals.last == signal.SIGINT
 
+    @property
+    def on_askpass(self) -> Callable[[str], Awaitable[str | None]] | None:
+        return partial(ask_for_password, self._context) if has_controlling_terminal() else None
+
     async def run(
-        self, opening: AbstractAsyncContextManager[AsyncJob], *, tty: bool, stdin: bool
+        self,
+        opening: AbstractAsyncContextManager[AsyncJob],
+        *,
+        tty: bool,
+        stdin: bool,
+        watch: float | None = None,
     ) -> int:
         context, self._tty, self._stdin = self._context, tty, stdin
         self._signals.install()
@@ -61,6 +73,8 @@ class Session:
         try:
             async with opening as context.job:
                 context.has_job = True
+                if watch:
+                    context.run_errand(self._report_progress(watch))
                 await self._relay()
                 status = await context.job.status()
             self._put_screen_back()
@@ -201,5 +215,14 @@ class Session:
             due_in = (status.due_at - datetime.now(UTC)).total_seconds()
             await asyncio.sleep(max(due_in, 0) + _EXPLAIN_AFTER)
         if status.state == State.QUEUED:
-            cause = why_queued(status, await context.fleet.workers())
-            context.say(f"job {job.id} is still queued: {cause}")
+            diagnosis = await job.why()
+            if diagnosis.state == State.QUEUED:
+                context.say(f"job {job.id} is still {diagnosis.summary}")
+
+    async def _report_progress(self, every: float) -> None:
+        context, job = self._context, self._context.job
+        while True:
+            await asyncio.sleep(every)
+            with suppress(RedisUnavailable):
+                if not (diagnosis := await job.why()).state.final:
+                    context.say(f"job {job.id}: {diagnosis.summary}")

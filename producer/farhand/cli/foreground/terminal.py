@@ -4,8 +4,8 @@ import asyncio
 import errno
 import os
 import termios
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from enum import Enum, auto
 from typing import Any
 
@@ -31,6 +31,7 @@ class LocalTerminal:
         self._applied: list[Any] | None = None
         self._timer: asyncio.TimerHandle | None = None
         self._reader = STDIN
+        self._is_lent = False
         self._on_keys: Callable[[bytes], None] | None = None
         self._on_foreground: Callable[[], None] = lambda: None
 
@@ -50,7 +51,7 @@ class LocalTerminal:
 
     def take(self) -> None:
         """Take up the terminal now, or whenever the shell gives it to us."""
-        if self._mode is None:
+        if self._mode is None or self._is_lent:
             return
         self._stop_watching()
         loop = asyncio.get_running_loop()
@@ -79,6 +80,17 @@ class LocalTerminal:
             with suppress(termios.error):
                 if termios.tcgetattr(STDIN) == self._applied:  # Else a pager has set its own.
                     termios.tcsetattr(STDIN, termios.TCSANOW, saved)
+
+    @contextmanager
+    def lent(self) -> Iterator[None]:
+        """Leave the terminal, as it was, to someone else in this process."""
+        self.release()
+        self._is_lent = True
+        try:
+            yield
+        finally:
+            self._is_lent = False
+            self.take()
 
     def close(self) -> None:
         self.release()
@@ -129,3 +141,11 @@ def _changed(saved: list[Any], mode: Mode) -> list[Any]:
         new[_INPUT] &= ~termios.BRKINT
         new[_LOCAL] &= ~termios.ISIG
     return new
+
+
+def has_controlling_terminal() -> bool:
+    try:
+        os.close(os.open("/dev/tty", os.O_RDONLY | os.O_NONBLOCK))
+    except OSError:
+        return False
+    return True

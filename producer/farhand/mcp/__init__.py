@@ -1,0 +1,1 @@
+"""`farhand mcp`: the tools that an agent runs and watches jobs with."""

@@ -1,0 +1,58 @@
+"""Jobs and their output as text for people. No I/O."""
+
+import re
+import shlex
+from collections.abc import Sequence
+
+from farhand_protocol.units import format_duration as show_duration
+from farhand_protocol.units import format_size as show_size
+from farhand_protocol.units import parse_duration
+
+__all__ = [
+    "parse_duration",
+    "plain",
+    "printable",
+    "show_command",
+    "show_count",
+    "show_duration",
+    "show_pairs",
+    "show_size",
+]
+
+_ESCAPE_SEQUENCE = re.compile(
+    r"(?:\x1b\[|\x9b)[0-?]*[ -/]*[@-~]?"
+    r"|\x1b[\]PX^_][^\x07\x1b\n]*(?:\x07|\x1b\\)?"
+    r"|\x1b[ -/]*[0-~]?"
+)
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def plain(output: str) -> str:
+    """About what a terminal would leave on the screen: no escapes, and no overwritten progress."""
+    lines = _ESCAPE_SEQUENCE.sub("", output).split("\n")
+    return _CONTROL.sub("", "\n".join(line.rstrip("\r").rpartition("\r")[2] for line in lines))
+
+
+def printable(text: str) -> str:
+    return text if text.isprintable() else "".join(map(_escape, text))
+
+
+def _escape(character: str) -> str:
+    if "\udc80" <= character <= "\udcff":
+        return f"\\x{ord(character) - 0xDC00:02x}"
+    return character if character.isprintable() else ascii(character)[1:-1]
+
+
+def show_command(command: Sequence[str]) -> str:
+    match command:
+        case ["sh", "-c", text]:
+            return text
+    return shlex.join(command)
+
+
+def show_pairs(pairs: dict[str, str]) -> str:
+    return ",".join(f"{key}={value}" for key, value in pairs.items())
+
+
+def show_count(number: int, noun: str, plural: str | None = None) -> str:
+    return f"{number} {noun if number == 1 else plural or noun + 's'}"
