@@ -1,4 +1,5 @@
 import os
+import uuid
 
 import pytest
 from hypothesis import settings
@@ -36,6 +37,13 @@ def shared(tmp_path_factory):
 @pytest.fixture
 def fleet(shared):
     return shared.fleet
+
+
+@pytest.fixture
+def key(shared):
+    """For a session that is closed afterwards."""
+    yield (key := uuid.uuid4().hex)
+    shared.fleet.session(key).close()
 
 
 @pytest.fixture

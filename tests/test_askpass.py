@@ -4,10 +4,12 @@ import asyncio
 import shutil
 import subprocess
 import termios
+import threading
 
 import pytest
 
 from farhand import AsyncClient, Notice
+from tests.support.cluster import gate
 from tests.support.shell import CTRL_C, Shell
 from tests.support.waiting import until, wait_for_state
 
@@ -80,7 +82,7 @@ def test_prompt_fails_when_its_listener_leaves(shared):
             async with job.attach(on_askpass=never_answer):
                 await job.write("\n")
                 await asked.wait()
-                assert "asks for a password: 'Word: '" in (await job.why()).summary
+                assert 'asks for a password: "Word: "' in (await job.why()).summary
             return await job.wait()
 
     assert asyncio.run(scenario()).returncode == 1
@@ -126,3 +128,25 @@ def test_whoever_is_attached_is_asked(shell, fleet):
     shell.type("abcd\r")
     shell.expect("length 4")
     assert shell.status() == 0
+
+
+def test_answer_stays_out_of_probes(fleet):
+    job = fleet.submit(f"{ASKS}; sh -c 'sleep 300; :' $word", on_askpass=lambda _: "hunter2")
+    until(lambda: "***" in str(job.why().processes))
+    job.kill()
+
+
+def test_open_prompt_is_no_wish_for_stdin(fleet):
+    replied = threading.Event()
+    job = fleet.submit(ASKS, stdin=True, on_askpass=lambda _: replied.wait() and "x")
+    until(lambda: job.why().activity == "waiting_for_input")
+    assert job.interact(wait=0.5).reason == "deadline"
+    replied.set()
+
+
+def test_callback_serves_the_job_that_an_idempotency_key_finds(fleet, tmp_path):
+    text, key = f"{gate(tmp_path / 'go')}; {ASKS}", str(tmp_path)
+    fleet.submit(text, askpass=True, idempotency_key=key)
+    job = fleet.submit(text, on_askpass=lambda _: "ab", idempotency_key=key)
+    (tmp_path / "go").touch()
+    assert job.wait().stdout == b"length 2\n"

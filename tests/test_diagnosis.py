@@ -222,3 +222,9 @@ def test_example_watchdog(shared, command, status):
         [sys.executable, script, "0.05", *command], env=shared.cli.env, capture_output=True
     )
     assert (done.returncode, b"it is stuck" in done.stderr) == (status, bool(status))
+
+
+def test_max_memory_holds_during_the_grace_of_a_timeout(fleet):
+    grow = "signal.signal(15, lambda *_: x.append(b'1' * (200 << 20)))"
+    hog = python(f"import signal, time; x = []; {grow}; time.sleep(300)")
+    assert fleet.run(hog, timeout=2, grace="1h", max_memory="100M").state == "timed_out"

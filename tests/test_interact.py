@@ -1,6 +1,7 @@
 """Typing at a job and waiting for its answer."""
 
 import json
+import re
 import sys
 
 import pytest
@@ -86,3 +87,11 @@ def test_send(scope, cli):
 def test_raw_reader_that_follows_another_gets_end_of_file_too(fleet):
     repl = f"{sys.executable} -q"
     assert fleet.run(f"{repl}; {repl}; echo done", tty=True, timeout=30).returncode == 0
+
+
+def test_slow_pattern_cannot_stall_the_client(scope):
+    job = scope.submit("head -c 200000 /dev/zero | tr '\\0' x; echo; echo READY")
+    job.wait()
+    assert job.interact(until=re.compile("^ready$", re.I | re.M)).reason == "match"
+    with pytest.raises(InvalidInput, match="takes too long"):
+        scope.job(job.id).interact(until=r"(x|xx)+\d")

@@ -126,3 +126,16 @@ def test_signal_to_the_server_ends_its_jobs(shared):
     assert (
         shared.fleet.job(answer["result"]["structuredContent"]["job_id"]).wait().state == "killed"
     )
+
+
+def test_shell_tool(shared):
+    async def scenario():
+        async with agent_of(shared) as agent:
+            await agent("shell", cmd="cd /usr; x=1")
+            slow = await agent("shell", cmd="sleep 300", wait=0.1)
+            assert slow["job_id"] in await agent.error("shell", cmd="true")
+            await agent("stop_job", job_id=slow["job_id"])
+            assert (await agent("shell", cmd="echo $x $PWD"))["output"] == "1 /usr\n"
+
+    asyncio.run(scenario())
+    assert not [each for each in shared.fleet.sessions() if each.key.startswith("mcp-")]

@@ -50,3 +50,13 @@ def test_jobs_outlast_the_lease_and_an_outage_but_not_their_owner(durable_cluste
     assert [job.wait().reason for job in (running, delayed)] == ["scope_expired"] * 2
     assert running.status().attempt == 1
     until(lambda: not [key for key in cluster.stored_keys() if "scope" in key])
+
+
+def test_queued_job_of_a_dead_owner_never_starts(cluster):
+    owner = OWNER.replace("sys.stdin.read()", "__import__('os')._exit(0)")
+    done = subprocess.run([sys.executable, "-c", owner], env=cluster.cli.env, capture_output=True)
+    job = cluster.fleet.job(done.stdout.split()[0].decode())
+    [(_, expiry)] = cluster.redis.zrange("farhand:scopes", 0, -1, withscores=True)
+    until(lambda: cluster.redis.time()[0] * 1000 > expiry)
+    cluster.worker()
+    assert (job.wait().reason, job.status().started_at) == ("scope_expired", None)

@@ -14,6 +14,7 @@ from farhand_protocol.errors import (
     RedisFull,
     RedisUnavailable,
     RequestRefused,
+    SessionBusy,
     WaitTimeout,
 )
 from farhand_protocol.states import State
@@ -21,12 +22,15 @@ from farhand_protocol.states import State
 if TYPE_CHECKING:
     from farhand.aio.client import AsyncClient
     from farhand.aio.job import AsyncJob
+    from farhand.aio.session import AsyncSession, AsyncShell
     from farhand.blocking.client import Client
     from farhand.blocking.job import Job
+    from farhand.blocking.session import Session, Shell
     from farhand.diagnosis import Diagnosis, Progress
     from farhand.doctor import Check
     from farhand.options import JobOptions
     from farhand.result import JobFailed, Reply, Result
+    from farhand.turns import Permission, Turn, TurnError
     from farhand_protocol.events import (
         Event,
         Finished,
@@ -39,11 +43,13 @@ if TYPE_CHECKING:
         Started,
     )
     from farhand_protocol.probes import ProcessStatus
-    from farhand_protocol.status import JobStatus, WorkerStatus
+    from farhand_protocol.status import JobStatus, SessionStatus, WorkerStatus
 
 __all__ = [
     "AsyncClient",
     "AsyncJob",
+    "AsyncSession",
+    "AsyncShell",
     "Check",
     "Client",
     "Diagnosis",
@@ -61,6 +67,7 @@ __all__ = [
     "Notice",
     "Output",
     "Paused",
+    "Permission",
     "ProcessStatus",
     "Progress",
     "RedisFull",
@@ -69,8 +76,14 @@ __all__ = [
     "RequestRefused",
     "Result",
     "Resumed",
+    "Session",
+    "SessionBusy",
+    "SessionStatus",
+    "Shell",
     "Started",
     "State",
+    "Turn",
+    "TurnError",
     "WaitTimeout",
     "WorkerStatus",
     "__version__",
@@ -84,6 +97,9 @@ _LAZY = {
     "farhand.blocking.job": ["Job"],
     "farhand.diagnosis": ["Diagnosis", "Progress"],
     "farhand_protocol.probes": ["ProcessStatus"],
+    "farhand.aio.session": ["AsyncSession", "AsyncShell"],
+    "farhand.blocking.session": ["Session", "Shell"],
+    "farhand.turns": ["Permission", "Turn", "TurnError"],
     "farhand.doctor": ["Check"],
     "farhand.options": ["JobOptions"],
     "farhand.result": ["Reply", "JobFailed", "Result"],
@@ -91,7 +107,7 @@ _LAZY = {
         *("Event", "Finished", "Gap", "Heartbeat", "Notice"),
         *("Output", "Paused", "Resumed", "Started"),
     ],
-    "farhand_protocol.status": ["JobStatus", "WorkerStatus"],
+    "farhand_protocol.status": ["SessionStatus", "JobStatus", "WorkerStatus"],
 }
 
 if not TYPE_CHECKING:  # A type checker that saw this would accept any name.

@@ -12,6 +12,8 @@ class Limits(NamedTuple):
     spec: int
     unread: int
     hold_timeout: float
+    agent_line: int
+    turn: int
 
     @classmethod
     def from_environment(cls) -> "Limits":
@@ -22,4 +24,6 @@ class Limits(NamedTuple):
             spec=parse_size(*setting("FARHAND_MAX_SPEC", "1M")),
             unread=max(parse_size(*setting("FARHAND_MAX_UNREAD", "8M")), SMALLEST_WINDOW),
             hold_timeout=parse_duration(*setting("FARHAND_HOLD_TIMEOUT", "30s")),
+            agent_line=max(parse_size(*setting("FARHAND_MAX_AGENT_LINE", "64M")), 1),
+            turn=max(parse_size(*setting("FARHAND_MAX_TURN", "256M")), 1),
         )

@@ -20,6 +20,7 @@ from farhand_protocol.spec import (
     Inherited,
     Spec,
     Tty,
+    TurnSpec,
     Word,
     from_word,
 )
@@ -82,12 +83,16 @@ def _current_directory() -> str:
     return named if os.path.isabs(named) and os.path.realpath(named) == current else current
 
 
+def refuse_unknown(options: Mapping[str, object], known: Iterable[str], what: str) -> None:
+    if unknown := options.keys() - known:
+        raise TypeError(f"unknown {what} option {min(unknown)!r}")
+
+
 def build_submission(
-    command: Command, options: JobOptions, caller: Caller | None, spec_limit: int
+    command: Command | TurnSpec, options: JobOptions, caller: Caller | None, spec_limit: int
 ) -> Submission:
-    if unknown := options.keys() - JobOptions.__optional_keys__:
-        raise TypeError(f"unknown job option {min(unknown)!r}")
-    spec = _build_spec(command, options, caller)
+    refuse_unknown(options, JobOptions.__optional_keys__, "job")
+    spec = build_spec(command, options, caller)
     data = encode_spec(spec, spec_limit)
     record = _build_record(spec, options)
     if (key := options.get("idempotency_key")) is not None:
@@ -124,8 +129,8 @@ def _milliseconds(seconds: float) -> int:
     return math.ceil(seconds * 1000)
 
 
-def _build_spec(command: Command, options: JobOptions, caller: Caller | None) -> Spec:
-    argv, shell = _split(command)
+def build_spec(command: Command | TurnSpec, options: JobOptions, caller: Caller | None) -> Spec:
+    argv, shell = (None, None) if isinstance(command, TurnSpec) else _split(command)
     cwd = None if (given := options.get("cwd")) is None else from_word(given, "the directory")
     if cwd == "":
         raise InvalidInput("the directory is empty")
@@ -135,6 +140,7 @@ def _build_spec(command: Command, options: JobOptions, caller: Caller | None) ->
     return Spec(
         argv=argv,
         shell=shell,
+        turn=command if isinstance(command, TurnSpec) else None,
         env=_variables(options.get("env") or {}),
         cwd=cwd,
         inherited=caller.inherited if caller else None,

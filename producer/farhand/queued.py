@@ -1,7 +1,7 @@
 """Says why a job has not started."""
 
 from farhand.text import show_count, show_pairs
-from farhand_protocol.status import JobStatus, WorkerStatus
+from farhand_protocol.status import JobStatus, SessionStatus, WorkerStatus
 
 
 def why_queued(job: JobStatus, workers: list[WorkerStatus]) -> str:
@@ -26,3 +26,24 @@ def why_queued(job: JobStatus, workers: list[WorkerStatus]) -> str:
         slots = sum(worker.slots for worker in taking)
         cause = f"other jobs are ahead of it for the {show_count(slots, 'slot')} that it could use"
     return f"{cause} ({show_count(len(online), 'worker')} online; see `farhand workers`)"
+
+
+def why_turn_waits(
+    job: JobStatus, session: SessionStatus | None, workers: list[WorkerStatus]
+) -> str:
+    if session and session.turn:
+        return f"its session is busy with job {session.turn}"
+    fitting = [
+        each
+        for each in workers
+        if job.queue in each.queues and job.on.items() <= each.labels.items()
+    ]
+    if not any(each.state in ("idle", "busy") for each in fitting):
+        return why_queued(job, workers)
+    if session and session.job:
+        return "its session's process is being replaced"
+    if session and session.session_id and session.worker in [each.name for each in fitting]:
+        return (
+            f"worker {session.worker} has its conversation, and no room for a session (--sessions)"
+        )
+    return "no worker has room for another session (see `farhand worker --sessions`)"

@@ -22,6 +22,11 @@ class Result(Generic[AnyStr]):
     truncated: bool
     status: JobStatus = field(repr=False)
 
+    @property
+    def context_lost(self) -> bool:
+        """For a shell's command: the shell that earlier commands had is gone."""
+        return self.status.context_lost
+
 
 @dataclass(frozen=True, kw_only=True)
 class Reply:

@@ -111,6 +111,7 @@ class Cursor:
             case FinishedEntry():
                 fields = msgspec.structs.asdict(entry)
                 del fields["stdout"], fields["stderr"], fields["unconfirmed"], fields["probe"]
+                del fields["context_lost"]
                 yield events.Finished(**fields, **self._stamp(time))
             case msgspec.Struct():
                 yield _PLAIN[type(entry)](**msgspec.structs.asdict(entry), **self._stamp(time))

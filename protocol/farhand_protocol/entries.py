@@ -57,6 +57,7 @@ class Outcome(Struct, frozen=True, omit_defaults=True):
     signal: str | None = None
     leftovers: int = 0
     unconfirmed: int = 0  # 1 if processes may still run, which forbids a retry.
+    context_lost: int = 0  # 1 if a turn had to start its session afresh.
     probe: str | None = None  # As JSON, from just before the kill. Kept in the record alone.
 
 

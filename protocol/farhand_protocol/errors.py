@@ -29,5 +29,9 @@ class RequestRefused(FarhandError):
     """The job is in no state for what was asked of it."""
 
 
+class SessionBusy(RequestRefused):
+    """The session has a turn, and the caller asked not to wait."""
+
+
 class WaitTimeout(FarhandError, TimeoutError):
     """A wait ran out of time. The job goes on."""

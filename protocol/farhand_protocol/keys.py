@@ -39,12 +39,12 @@ RQ = {
 _ROOT = "farhand:" if RQ_KEY_PREFIX == "rq" else f"{RQ_KEY_PREFIX}:farhand:"
 _SINGLE = (
     *("format", "sequence", "usage", "upkeep", "contact"),
-    *("ids", "ended", "timers", "idempotency", "leases", "scopes"),
+    *("ids", "ended", "timers", "idempotency", "leases", "scopes", "sessions", "unplaced"),
 )
-_PER_JOB = ("job", "events", "tail", "beats", "holds", "requests", "input")
-_PER_WORKER = ("worker", "owned", "inbox", "drained")
-_INDEXES = ("state", "name", "tag", "idle", "scope")
-_CHANNELS = ("news", "settled", "prompt", "secret")
+_PER_JOB = ("job", "events", "tail", "beats", "holds", "requests", "input", "turn")
+_PER_WORKER = ("worker", "owned", "inbox", "drained", "hosted", "ready")
+_INDEXES = ("state", "name", "tag", "idle", "scope", "session", "line")
+_CHANNELS = ("news", "settled", "prompt", "permission", "secret")
 
 KEY = {name: _ROOT + name for name in _SINGLE} | {
     name: f"{_ROOT}{name}:" for name in _PER_JOB + _PER_WORKER + _INDEXES + _CHANNELS

@@ -83,8 +83,11 @@ class Drain(Struct, frozen=True, tag="drain"):
 Message = Delivery | Poke | Room | Input | Drain
 
 
+Topic = Literal["prompt", "permission"]  # A password, or leave for an agent's tool.
+
+
 class Prompt(Struct, frozen=True):
-    """A job's question for a password, repeated until it is withdrawn by one without `text`."""
+    """A job's question, repeated until it is withdrawn by one without `text`."""
 
     id: str
     text: str | None = None

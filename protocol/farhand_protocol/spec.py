@@ -5,7 +5,7 @@ is not UTF-8 stands as a lone surrogate, whatever the locale of either machine.
 """
 
 import os
-from typing import Annotated
+from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
@@ -14,13 +14,18 @@ from farhand_protocol.units import KIB, LARGEST, LONGEST, MIB, format_size
 
 Word = str | bytes | os.PathLike[str]
 
+Dialect = Literal["claude", "acp", "shell"]
+
 DEFAULT_GRACE = 5.0
+DEFAULT_MAX_LINE, DEFAULT_MAX_TURN = 64 * MIB, 256 * MIB
 DEFAULT_MAX_OUTPUT = 16 * MIB
 # Linux's MAX_ARG_STRLEN, which counts the closing NUL.
 WORD_LIMIT = 128 * KIB
 
 # What Linux keeps of a line that is typed at a terminal in canonical mode.
 LONGEST_LINE = 4095
+
+_SHOWN = 1000
 
 TerminalLength = Annotated[int, Meta(ge=1, le=65535)]
 _Seconds = Annotated[float, Meta(ge=0, le=LONGEST)]
@@ -45,6 +50,31 @@ class Tty(Struct, frozen=True, forbid_unknown_fields=True):
         _check_word(self.term, "TERM")
 
 
+class Hosting(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+    """Makes a command the process of a session."""
+
+    dialect: Dialect
+    system_prompt: str | None = None
+
+    def __post_init__(self) -> None:
+        _check_word(self.system_prompt or "", "the system prompt")
+
+
+class TurnSpec(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+    """In place of a command: text for the process of a session."""
+
+    text: str
+    shell: bool = False
+    max_line: Annotated[int, Meta(ge=1)] = DEFAULT_MAX_LINE
+    max_bytes: Annotated[int, Meta(ge=1)] = DEFAULT_MAX_TURN
+
+    def __post_init__(self) -> None:
+        if self.shell:
+            _check_word(self.text, "the shell text", limit=LARGEST)
+        elif not self.text.strip():
+            raise InvalidInput("the turn's text is empty")
+
+
 # Unknown fields are refused: an old worker must not ignore a limit that a new producer set.
 class Spec(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
     argv: list[str] | None = None
@@ -61,8 +91,12 @@ class Spec(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
     merge_stderr: bool = False
     stdin: bool = False
     tty: Tty | None = None
+    hosting: Hosting | None = None
+    turn: TurnSpec | None = None
 
     def __post_init__(self) -> None:
+        if self.turn:
+            return
         if self.argv is not None and self.shell is not None:
             raise InvalidInput("give either arguments or shell text, not both")
         if not (self.argv[0] if self.argv else (self.shell or "").strip()):
@@ -76,6 +110,8 @@ class Spec(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
     @property
     def command(self) -> list[str]:
         """The command as it is shown."""
+        if turn := self.turn:
+            return ["sh", "-c", turn.text[:_SHOWN]] if turn.shell else ["ask", turn.text[:_SHOWN]]
         return self.argv or ["sh", "-c", self.shell or ""]
 
     def __repr__(self) -> str:
@@ -109,14 +145,14 @@ def _check_variables(variables: dict[str, str]) -> None:
         _check_word(f"{name}={value}", f"variable {name!r:.60}")
 
 
-def _check_word(text: str, what: str) -> None:
+def _check_word(text: str, what: str, limit: int = WORD_LIMIT) -> None:
     if "\0" in text:
         raise InvalidInput(f"{what} holds a NUL byte, which no process can be given")
     try:
         size = len(to_bytes(text))
     except UnicodeError:
         raise InvalidInput(f"{what} holds a character that has no bytes") from None
-    if size >= WORD_LIMIT:
+    if size >= limit:
         raise InvalidInput(
-            f"{what} is too long: {size} bytes, and the limit is under {format_size(WORD_LIMIT)}"
+            f"{what} is too long: {size} bytes, and the limit is under {format_size(limit)}"
         )

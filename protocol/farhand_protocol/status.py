@@ -42,6 +42,8 @@ class JobStatus(Report, frozen=True, kw_only=True):
     output_bytes: int
     truncated: bool
     leftovers: int
+    session: str | None
+    context_lost: bool
 
     @property
     def returncode(self) -> int | None:
@@ -59,10 +61,26 @@ class WorkerStatus(Report, frozen=True, kw_only=True):
     state: str
     slots: int
     running: int
+    sessions: int
+    max_sessions: int
     queues: list[str]
     labels: dict[str, str]
     version: str
     seen_at: datetime
+
+
+class SessionStatus(Report, frozen=True, kw_only=True):
+    key: str
+    dialect: str
+    state: str
+    command: list[str]
+    worker: str | None
+    job: str | None
+    turn: str | None
+    waiting: int
+    turns: int
+    session_id: str | None
+    used_at: datetime
 
 
 def from_milliseconds(milliseconds: int) -> datetime:

@@ -30,6 +30,19 @@ class Record(Struct, frozen=True, omit_defaults=True):
     scope: str | None = None
     scope_lease: int | None = None  # In milliseconds.
     queue_timeout: int | None = None  # In milliseconds.
+    session: str | None = None  # The key, for a turn.
+    fresh: int = 0
+
+
+class SessionSetup(Struct, frozen=True, omit_defaults=True):
+    """What a turn says of its session, beside the spec of its process."""
+
+    dialect: str  # `agent` for any but `shell`, if there is no spec.
+    if_idle: bool = False  # Refuse the turn rather than let it wait for another.
+    if_new: bool = False  # The spec is only for a session that has none.
+    setup: str | None = None  # The fingerprint.
+    command: str | None = None  # As JSON.
+    idle_expiry: int | None = None  # In milliseconds.
 
 
 class Submission(Struct, frozen=True):
@@ -38,3 +51,5 @@ class Submission(Struct, frozen=True):
     description: str
     record: Record
     delay: int = 0  # In milliseconds.
+    session: SessionSetup | None = None
+    session_data: bytes = b""

@@ -59,12 +59,12 @@ def test_loading_is_waited_out(cluster):
     worker = cluster.worker()
     job = cluster.fleet.submit(["sleep", "300"])
     wait_for_state(job, "running")
-    cluster.redis.mset({f"filler:{number}": "x" * 1024 for number in range(200)})
+    # A loading server answers only after every 2 MiB.
+    cluster.redis.mset({f"filler:{number}": "x" * 65536 for number in range(200)})
     cluster.redis.config_set("rdbcompression", "no")
     cluster.redis.save()
     cluster.server.kill()
     cluster.server.options += ["--key-load-delay", "10000"]
-    cluster.server.options += ["--loading-process-events-interval-bytes", "1024"]
     cluster.server.start_again()
     assert "errorstat_LOADING" in cluster.redis.info("errorstats")
     assert job.kill().signal == "SIGTERM"

@@ -3,9 +3,10 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from functools import partial
 from math import inf
+from typing import cast
 
 from farhand_protocol.entries import Outcome
 from farhand_protocol.errors import InvalidInput
@@ -15,10 +16,10 @@ from farhand_protocol.spec import Spec
 from farhand_protocol.store.worker import Claim, WorkerStore
 from farhand_worker import outcomes
 from farhand_worker.execution import Execution
-from farhand_worker.launch import Launcher
 from farhand_worker.logs import log_end, log_start
-from farhand_worker.process.pool import KeeperPool
+from farhand_worker.process.handle import Launch
 from farhand_worker.publisher import Publisher
+from farhand_worker.running import Running
 
 log = logging.getLogger("farhand")
 
@@ -30,39 +31,43 @@ class Attempt:
         self, store: WorkerStore, claim: Claim, safe_until: float, outage_buffer: int
     ) -> None:
         self.id = claim.attempt
-        self._store = store
+        self.seat = claim.seat
+        self.store = store
         self._safe_until = safe_until
         self._has_retries = claim.has_retries
-        self._stop_reason: Outcome | None = None
-        self._spec: Spec | None = None
+        self.stop_reason: Outcome | None = None
+        self.spec: Spec | None = None
         try:
-            self._spec = decode_spec(claim.data)
+            self.spec = decode_spec(claim.data)
         except InvalidInput as error:
-            self._stop_reason = outcomes.bad_spec(str(error))
-        self.publisher = Publisher(store, claim, self._spec, outage_buffer)
-        self._execution: Execution | None = None
+            self.stop_reason = outcomes.bad_spec(str(error))
+        self.publisher = Publisher(store, claim, self.spec, outage_buffer)
+        self._execution: Running | None = None
         self._early_requests: list[tuple[str, Order]] | None = []
         self._seen_requests: set[str] = set()
         self._news = asyncio.Event()
 
     @property
-    def execution(self) -> Execution | None:
+    def execution(self) -> Running | None:
         """While its processes exist."""
         execution = self._execution
         return execution if execution and not execution.is_over and execution.keeper.alive else None
 
     async def run(
-        self, launcher: Launcher, pool: KeeperPool, free_slot: Callable[[], None]
+        self,
+        perform: Callable[["Attempt", Spec], Awaitable[Outcome]],
+        free_slot: Callable[[], None],
     ) -> tuple[Outcome, float]:
         """Return the outcome, once it is stored, and the seconds that it took to come to it."""
         started = time.monotonic()
-        log_start(self.id, self._spec)
+        log_start(self.id, self.spec)
         # A claim whose reply was held up may have been reaped since.
-        while time.monotonic() >= self._safe_until and not self._stop_reason:
+        while time.monotonic() >= self._safe_until and not self.stop_reason:
             self._news.clear()
             await self._news.wait()
         try:
-            outcome = self._stop_reason or await self._execute(launcher, pool)
+            assert self.stop_reason or self.spec  # A bad spec is a reason to stop.
+            outcome = self.stop_reason or await perform(self, cast(Spec, self.spec))
         except Exception as error:
             log.exception("job %s could not be run", self.id.job)
             outcome = outcomes.worker_error(error)
@@ -86,7 +91,7 @@ class Attempt:
 
     def stop(self, reason: Outcome, grace: float | None = None) -> None:
         """End the job. The first reason counts, and the shortest grace."""
-        self._stop_reason = self._stop_reason or reason
+        self.stop_reason = self.stop_reason or reason
         self._news.set()
         if self.execution:
             self.execution.stop(grace)
@@ -98,23 +103,23 @@ class Attempt:
             self._early_requests.append((request_id, request))
         elif request_id not in self._seen_requests:
             self._seen_requests.add(request_id)
-            answer = partial(self._store.acknowledge, self.id.job, request_id)
+            answer = partial(self.store.acknowledge, self.id.job, request_id)
             self.execution.apply(request, answer) if self.execution else answer("ended")
 
     def note_input(self) -> None:
-        if self.execution and self.execution.feeder:
-            self.execution.feeder.note_input()
+        if self.execution:
+            self.execution.note_input()
 
-    async def _execute(self, launcher: Launcher, pool: KeeperPool) -> Outcome:
-        assert self._spec is not None  # A bad spec is a reason to stop.
-        launch = launcher.prepare(self._spec, self.id)
-        self._execution = Execution(
-            self._store, self.id, self._spec, self.publisher, pool, self.stop
-        )
+    async def execute(self, execution: Execution, launch: Launch) -> Outcome:
         # Once the lease may have run out, the next attempt may start somewhere else.
         fence = self._safe_until if self._has_retries else inf
-        ending = await self._execution.run(launch, fence, self._replay_early_requests)
-        return outcomes.conclude(ending, launch, self._stop_reason)
+        ending = await execution.run(launch, fence, partial(self.begin, execution))
+        return outcomes.conclude(ending, launch, self.stop_reason)
+
+    def begin(self, running: Running) -> None:
+        """From now on, requests go to it."""
+        self._execution = running
+        self._replay_early_requests()
 
     def _replay_early_requests(self) -> None:
         requests, self._early_requests = self._early_requests, None

@@ -10,6 +10,7 @@ from farhand_protocol.errors import FarhandError
 from farhand_protocol.spec import LONGEST_LINE
 from farhand_protocol.store.worker import AttemptId, WorkerStore
 from farhand_protocol.units import KIB
+from farhand_worker.process.pipes import write_all
 from farhand_worker.process.terminal import Terminal
 
 _LOOK_EVERY = 5.0
@@ -99,15 +100,7 @@ class Feeder:
         assert self._descriptor is not None
         if self._terminal and self._terminal.cuts_a_line_of(data):
             self._warn(f"its terminal is in line mode, and cut a line at {LONGEST_LINE} bytes")
-        loop, view = asyncio.get_running_loop(), memoryview(data)
-        while view:
-            try:
-                view = view[os.write(self._descriptor, view) :]
-            except BlockingIOError:
-                writable = asyncio.Event()
-                loop.add_writer(self._descriptor, writable.set)
-                await writable.wait()
-                loop.remove_writer(self._descriptor)
+        await write_all(self._descriptor, data)
 
     def _close_descriptor(self) -> None:
         if self._descriptor is not None:

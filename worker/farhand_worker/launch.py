@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import tempfile
 from typing import Literal
 
 from farhand_protocol.environment import own_environment
@@ -21,6 +22,17 @@ class Launcher:
         self.environment = _encode(
             {k: v for k, v in own_environment().items() if not k.startswith("FARHAND_")}
         )
+
+    def make_scratch(self) -> str:
+        """A folder whose files the job can open by name, but which only the worker can change."""
+        folder = tempfile.mkdtemp(prefix="farhand-")
+        if self._account:
+            os.chmod(folder, 0o711)
+        return folder
+
+    def give_to_job(self, path: str) -> None:
+        if self._account:
+            os.chown(path, self._account.uid, self._account.gid, follow_symlinks=False)
 
     def prepare(self, spec: Spec, attempt: AttemptId) -> Launch:
         cwd = os.path.join(self._workdir, to_bytes(spec.cwd)) if spec.cwd else self._workdir

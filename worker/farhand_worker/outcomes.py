@@ -14,6 +14,7 @@ from farhand_worker.process.handle import Ended, Ending, KeeperDied, Launch, Uns
 KILLED = Outcome(State.KILLED, "killed")
 SHUT_DOWN = Outcome(State.FAILED, "worker_shutdown", "its worker was shut down")
 DISOWNED = Outcome(State.LOST, "worker_lost", "it was reaped or deleted while its worker ran it")
+SESSION_GONE = Outcome(State.FAILED, "session_gone", "its session's process had just ended")
 _FENCED = Outcome(State.LOST, "worker_lost", "its worker lost Redis, and killed it for a retry")
 _KEEPER_DIED = Outcome(State.LOST, "keeper_died", "the process that supervised it was killed")
 

@@ -52,12 +52,15 @@ class Publisher:
         self._wake = asyncio.Event()
         self._task: asyncio.Task[None] | None = None
         self._last_output = time.monotonic()
-        self.pipes = Pipes(self._add_output)
+        self.on_output: Callable[[Stream, bytes], None] | None = None
+        self.may_be_silent = False
+        self.pipes = Pipes(self.add_output)
 
     @property
     def silent_for(self) -> float:
         """Time under backpressure is not silence."""
-        return time.monotonic() - self._last_output if self.pipes.flowing else 0.0
+        is_excused = self.may_be_silent or not self.pipes.flowing
+        return 0.0 if is_excused else time.monotonic() - self._last_output
 
     @property
     def output_bytes(self) -> int:
@@ -125,9 +128,11 @@ class Publisher:
             except FarhandError as error:
                 await self._pause_after(error)
 
-    def _add_output(self, stream: Stream, data: bytes) -> None:
+    def add_output(self, stream: Stream, data: bytes) -> None:
         self._last_output = time.monotonic()
         self._backlog.add(stream, data)
+        if self.on_output:
+            self.on_output(stream, data)
         if not self._ended:
             self.regulate()
             if not self._starved:

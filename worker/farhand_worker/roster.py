@@ -5,6 +5,7 @@ import logging
 from collections.abc import Callable
 
 from farhand_protocol.entries import Outcome
+from farhand_protocol.spec import Spec
 from farhand_protocol.store.worker import AttemptId, Claim, WorkerStore
 from farhand_protocol.units import MIB
 from farhand_worker import outcomes
@@ -12,6 +13,9 @@ from farhand_worker.attempt import Attempt
 from farhand_worker.execution import Execution
 from farhand_worker.launch import Launcher
 from farhand_worker.process.pool import KeeperPool
+from farhand_worker.running import Running
+from farhand_worker.sessions.session import Session
+from farhand_worker.sessions.turns import take_turn
 from farhand_worker.settings import Settings
 
 # Shared out among the slots, for output that is written while Redis is away.
@@ -29,6 +33,7 @@ class Roster:
         self._pool = pool
         self._outage_buffer = _OUTAGE_BUFFER // settings.slots
         self._tasks: dict[AttemptId, asyncio.Task[None]] = {}
+        self._sessions: dict[str, Session] = {}  # By the job that hosts each.
         self.attempts: dict[AttemptId, Attempt] = {}
         self.free_slots = settings.slots
         self.last_claim = 0
@@ -41,7 +46,7 @@ class Roster:
         self.claim_answered.set()
 
     @property
-    def executions(self) -> list[Execution]:
+    def executions(self) -> list[Running]:
         """Those that have processes to look at."""
         running = (attempt.execution for attempt in self.attempts.values())
         return [execution for execution in running if execution and execution.keeper.pid]
@@ -53,7 +58,10 @@ class Roster:
         if self.aborting.is_set():
             attempt.stop(outcomes.SHUT_DOWN)
         self.attempts[attempt.id] = attempt
-        self.free_slots -= 1
+        if claim.seat is None:
+            self.free_slots -= 1
+        elif claim.seat.host == attempt.id.job:
+            self._sessions[claim.seat.host] = Session(claim.seat, self._launcher, self._pool)
         self._tasks[attempt.id] = asyncio.create_task(self._see_through(attempt))
 
     def drain(self) -> None:
@@ -79,13 +87,38 @@ class Roster:
             task.cancel()
         await asyncio.gather(*self._tasks.values(), return_exceptions=True)
 
+    @property
+    def is_at_work(self) -> bool:
+        """Whether it has anything but sessions' processes."""
+        return len(self.attempts) > len(self._sessions)
+
     async def _see_through(self, attempt: Attempt) -> None:
+        outcome = outcomes.SHUT_DOWN
         try:
-            outcome, seconds = await attempt.run(self._launcher, self._pool, self._free_slot)
+            free_slot = (lambda: None) if attempt.seat else self._free_slot
+            outcome, seconds = await attempt.run(self._perform, free_slot)
             if self.on_outcome:
                 self.on_outcome(outcome, seconds)
         finally:
             del self.attempts[attempt.id], self._tasks[attempt.id]
+            # Only now that Redis knows, or the next turn would be sent to the dead process.
+            if attempt.seat and (session := self._sessions.pop(attempt.id.job, None)):
+                session.end(outcome)
+
+    async def _perform(self, attempt: Attempt, spec: Spec) -> Outcome:
+        if attempt.seat is None:
+            if spec.turn or spec.hosting:
+                return outcomes.bad_spec("it belongs to a session, and cannot run by itself")
+            launch = self._launcher.prepare(spec, attempt.id)
+            execution = Execution(
+                self._store, attempt.id, spec, attempt.publisher, self._pool, attempt.stop
+            )
+            return await attempt.execute(execution, launch)
+        if not (session := self._sessions.get(attempt.seat.host)):
+            return outcomes.SESSION_GONE
+        return await (
+            take_turn(session, attempt, spec) if spec.turn else session.host(attempt, spec)
+        )
 
     def _free_slot(self) -> None:
         # Called just before the outcome is sent, so that the next claim shares its round trip.

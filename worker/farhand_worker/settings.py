@@ -18,6 +18,7 @@ MOST_SLOTS = 10_000
 class Settings:
     name: str
     slots: int
+    sessions: int
     queues: tuple[str, ...]
     lease: float
     heartbeat: float
@@ -37,6 +38,7 @@ class Settings:
         *,
         name: str | None,
         slots: int | None,
+        sessions: int,
         queues: Sequence[str],
         lease: str,
         heartbeat: str,
@@ -62,6 +64,7 @@ class Settings:
         return cls(
             name=name,
             slots=parse_count(_cores() if slots is None else slots, "--slots", 1, MOST_SLOTS),
+            sessions=parse_count(sessions, "--sessions", 0, MOST_SLOTS),
             queues=tuple(dict.fromkeys(check_identifier(queue, "--queue") for queue in queues)),
             lease=_at_least(1, lease, "--lease"),
             heartbeat=_at_least(0.05, heartbeat, "--heartbeat"),

@@ -1,29 +1,57 @@
-"""Answers jobs' questions for a password."""
+"""Answers jobs' questions: for a password, or for an agent's permission."""
 
 import asyncio
 import inspect
+import json
 import logging
-from collections.abc import AsyncIterator, Callable, Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import asynccontextmanager, suppress
+from typing import Any, NamedTuple
 
 import msgspec
 
 from farhand.aio.backend import Backend
 from farhand.options import OnAskpass
+from farhand.turns import OnPermission, Permission
 from farhand_protocol.errors import FarhandError
 from farhand_protocol.keys import KEY
-from farhand_protocol.requests import Prompt, Secret
+from farhand_protocol.requests import Prompt, Secret, Topic
 from farhand_protocol.spec import to_bytes
 
 log = logging.getLogger("farhand")
 
 
+class Responder(NamedTuple):
+    topic: Topic
+    respond: Callable[[str], Awaitable[bytes | None]]
+
+
+def for_passwords(on_askpass: OnAskpass | None) -> Responder | None:
+    async def respond(prompt: str) -> bytes | None:
+        answer = await _call_back(on_askpass, prompt)
+        return None if answer is None else to_bytes(answer)
+
+    return Responder("prompt", respond) if on_askpass else None
+
+
+def for_permissions(on_permission: OnPermission | None) -> Responder | None:
+    async def respond(request: str) -> bytes | None:
+        # Nothing but True: the string "deny" is true too.
+        return (
+            b""
+            if await _call_back(on_permission, Permission(**json.loads(request))) is True
+            else None
+        )
+
+    return Responder("permission", respond) if on_permission else None
+
+
 @asynccontextmanager
 async def answering(
-    backend: Backend, job_ids: Iterable[str], on_askpass: OnAskpass | None
+    backend: Backend, job_ids: Iterable[str], responder: Responder | None
 ) -> AsyncIterator[None]:
-    """Enters once the subscriptions stand, since a prompt that nobody hears fails at once."""
-    answerers = [_Answerer(backend, job_id, on_askpass) for job_id in job_ids] if on_askpass else []
+    """Enters once the subscriptions stand, since a question that nobody hears fails at once."""
+    answerers = [_Answerer(backend, job_id, responder) for job_id in job_ids] if responder else []
     try:
         for answerer in answerers:
             while not answerer.subscribed.is_set():
@@ -36,7 +64,7 @@ async def answering(
         await asyncio.gather(*(answerer.close() for answerer in answerers))
 
 
-async def call_back(callback: Callable[[str], object], argument: str) -> object:
+async def _call_back(callback: Any, argument: object) -> Any:
     """A plain function gets a thread, since it may block."""
     if inspect.iscoroutinefunction(callback):
         return await callback(argument)
@@ -45,18 +73,19 @@ async def call_back(callback: Callable[[str], object], argument: str) -> object:
 
 
 class _Answerer:
-    def __init__(self, backend: Backend, job_id: str, on_askpass: OnAskpass) -> None:
+    def __init__(self, backend: Backend, job_id: str, responder: Responder) -> None:
         self._store = backend.store
         self._job_id = job_id
-        self._on_askpass = on_askpass
+        self._channel = KEY[responder.topic] + job_id
+        self._respond = responder.respond
         self._prompt_id = ""
         self._secret: Secret | None = None
         self._asking: asyncio.Task[None] | None = None
         self.subscribed = asyncio.Event()
-        self._store.listener.add(KEY["prompt"] + job_id, self._hear)
+        self._store.listener.add(self._channel, self._hear)
 
     async def close(self) -> None:
-        self._store.listener.discard(KEY["prompt"] + self._job_id, self._hear, at_once=True)
+        self._store.listener.discard(self._channel, self._hear, at_once=True)
         if self._asking:
             self._asking.cancel()
             await asyncio.wait([self._asking])
@@ -82,10 +111,13 @@ class _Answerer:
             await asyncio.wait([earlier])
         value = None
         try:
-            if (answer := await call_back(self._on_askpass, text)) is not None:
-                value = to_bytes(answer)  # type: ignore[arg-type]
+            value = await self._respond(text)
         except Exception as error:  # Its message may hold the secret.
-            log.warning("job %s: on_askpass failed with %s", self._job_id, type(error).__name__)
+            log.warning(
+                "job %s: the callback for its question failed with %s",
+                self._job_id,
+                type(error).__name__,
+            )
         self._secret = Secret(self._prompt_id, value)
         self._send()
 

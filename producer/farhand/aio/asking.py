@@ -10,7 +10,7 @@ from farhand_protocol.names import new_id
 from farhand_protocol.probes import Probe
 from farhand_protocol.requests import Examine, Request
 
-_PROBE_PATIENCE = 5.0
+_PROBE_PATIENCE = 8.0
 
 
 async def ask(backend: Backend, job_id: str, request: Request) -> str:

@@ -1,35 +1,32 @@
 """The asynchronous client."""
 
 import asyncio
-import logging
 import os
-from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Mapping
-from contextlib import AsyncExitStack, aclosing, asynccontextmanager, suppress
+from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Mapping, Sequence
+from contextlib import aclosing, asynccontextmanager, suppress
 from copy import copy
 from typing import Any, Literal, Protocol, Self, Unpack, overload
 
 from msgspec.structs import replace
 
-from farhand.aio.answering import answering
+from farhand.aio.answering import for_passwords
 from farhand.aio.backend import Backend
-from farhand.aio.hold import Holder
 from farhand.aio.job import AsyncJob, input_bytes
+from farhand.aio.launching import launch, launch_held
 from farhand.aio.scope import Scope
+from farhand.aio.session import AsyncSession, AsyncShell
 from farhand.aio.waiting import refuse_held, wait_for_ends
 from farhand.doctor import Check, examine
 from farhand.options import Command, JobOptions, build_submission
 from farhand.result import Collector, Result
-from farhand_protocol.errors import FarhandError, InvalidInput, JobNotFound, RequestRefused
+from farhand.sessions import SessionOptions, ShellOptions, define_agent, define_shell
+from farhand_protocol.errors import InvalidInput, RequestRefused
 from farhand_protocol.names import LONGEST_TEXT, check_pairs
+from farhand_protocol.spec import Word
 from farhand_protocol.states import State
-from farhand_protocol.status import JobStatus, WorkerStatus
+from farhand_protocol.status import JobStatus, SessionStatus, WorkerStatus
 from farhand_protocol.submission import Submission
 from farhand_protocol.units import Duration, Size, parse_count
-
-# How long an interrupted `run` waits to see its job gone. The kill is stored by then.
-_KILL_PATIENCE = 10.0
-
-log = logging.getLogger("farhand")
 
 
 class HasId(Protocol):
@@ -115,26 +112,14 @@ class AsyncClient:
         [submission] = self._build([command], options)
         if submission.record.stdin and submission.record.idempotency_key:
             raise InvalidInput("with an idempotency key the job could get its input (-i) twice")
-        holder = Holder(self._backend, max_unread)
-        job = AsyncJob(self._backend, submission.id, holder, is_new=True)
-        async with answering(self._backend, [job.id], options.get("on_askpass")):
-            try:
-                [job.id] = await self._backend.store.submit([submission], holder.hold)
-            except asyncio.CancelledError:
-                await _abandon(job)  # It may have been stored.
-                raise
-            holder.begin(job.id)
-            try:
-                yield job
-            finally:
-                holder.release()
-                if job._kill_on_leaving:
-                    await _abandon(job)
+        responder = for_passwords(options.get("on_askpass"))
+        async with launch_held(self._backend, submission, responder, max_unread) as job:
+            yield job
 
     async def submit(self, command: Command, **options: Unpack[JobOptions]) -> AsyncJob:
         """Queue a command: a string is shell text, and a list is argv."""
-        [job_id] = await self._submit(self._build([command], options), options)
-        return AsyncJob(self._backend, job_id, is_new=True)
+        [job] = await self._submit(self._build([command], options), options)
+        return job
 
     async def map(
         self, commands: Iterable[Command], **options: Unpack[JobOptions]
@@ -147,8 +132,7 @@ class AsyncClient:
         submissions = self._build(commands, options)
         # Each job goes in front of the one before it, so the last must go first.
         step = -1 if options.get("front") else 1
-        job_ids = await self._submit(submissions[::step], options)
-        return [AsyncJob(self._backend, job_id, is_new=True) for job_id in job_ids[::step]]
+        return (await self._submit(submissions[::step], options))[::step]
 
     @overload
     def as_completed(
@@ -211,6 +195,20 @@ class AsyncClient:
                     break
         return found
 
+    def session(
+        self, key: str, command: Sequence[Word] | None = None, **options: Unpack[SessionOptions]
+    ) -> AsyncSession:
+        """An agent that stays warm between turns. Once it has had a turn, the key is enough."""
+        return AsyncSession(self._backend, self._scope, define_agent(key, command, options))
+
+    def shell(self, key: str, **options: Unpack[ShellOptions]) -> AsyncShell:
+        """A bash that keeps its directory, variables and functions between commands."""
+        return AsyncShell(self._backend, self._scope, define_shell(key, options))
+
+    async def sessions(self) -> list[SessionStatus]:
+        """Agents and shells, those with a process first."""
+        return await self._backend.store.sessions()
+
     async def workers(self) -> list[WorkerStatus]:
         return await self._backend.store.workers()
 
@@ -232,15 +230,8 @@ class AsyncClient:
         submissions = [build_submission(command, options, caller, limit) for command in commands]
         return [self._scope.enrol(each) for each in submissions] if self._scope else submissions
 
-    async def _submit(self, submissions: list[Submission], options: JobOptions) -> list[str]:
-        if not (on_askpass := options.get("on_askpass")):
-            return await self._backend.store.submit(submissions)
-        async with AsyncExitStack() as listening:
-            job_ids = [each.id for each in submissions]
-            await listening.enter_async_context(answering(self._backend, job_ids, on_askpass))
-            job_ids = await self._backend.store.submit(submissions)
-            self._backend.run_errand(_close_after(listening.pop_all(), self._backend, job_ids))
-        return job_ids
+    async def _submit(self, submissions: list[Submission], options: JobOptions) -> list[AsyncJob]:
+        return await launch(self._backend, submissions, for_passwords(options.get("on_askpass")))
 
     def _within(self, scope: Scope | None) -> "AsyncClient":
         view = copy(self)
@@ -259,22 +250,6 @@ async def _feed_and_read(job: AsyncJob, data: bytes) -> tuple[JobStatus, Collect
     finally:
         reading.cancel()
         await asyncio.gather(reading, return_exceptions=True)
-
-
-async def _close_after(stack: AsyncExitStack, backend: Backend, job_ids: list[str]) -> None:
-    with suppress(FarhandError):
-        async with stack:
-            async for _ in wait_for_ends(backend, job_ids, None, output=False):
-                pass
-
-
-async def _abandon(job: AsyncJob) -> None:
-    try:
-        with suppress(JobNotFound, TimeoutError):
-            async with asyncio.timeout(_KILL_PATIENCE):
-                await job.kill()
-    except FarhandError as error:
-        log.warning("job %s may still be running: %s", job.id, error)
 
 
 def _states(names: Iterable[str] | None) -> set[State]:

@@ -11,7 +11,7 @@ from farhand.aio.backend import Backend
 from farhand.aio.reading import Page, read_pages
 from farhand.diagnosis import Diagnosis, Progress, diagnose, why_waiting
 from farhand.excerpt import Excerpt
-from farhand.queued import why_queued
+from farhand.queued import why_queued, why_turn_waits
 from farhand.text import plain
 from farhand_protocol.cursor import Cursor
 from farhand_protocol.events import Output
@@ -34,6 +34,12 @@ async def why(backend: Backend, job_id: str) -> Diagnosis:
             obstacle = f"its worker {status.worker} does not say what it is doing"
         case State.QUEUED:
             found, obstacle = None, why_queued(status, await store.workers())
+        case State.WAITING if status.session:
+            sessions, workers = await store.sessions(status.session), await store.workers()
+            found, obstacle = (
+                None,
+                why_turn_waits(status, sessions[0] if sessions else None, workers),
+            )
         case State.WAITING:
             found, obstacle = None, why_waiting(status)
         case _:

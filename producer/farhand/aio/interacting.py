@@ -1,7 +1,6 @@
 """Types at a job, then reads until there is a reason to stop."""
 
 import asyncio
-import re
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing, suppress
 from typing import Literal
@@ -10,10 +9,9 @@ from farhand.aio.asking import probe
 from farhand.aio.backend import Backend
 from farhand.aio.reading import Page, read_pages
 from farhand.excerpt import Excerpt
+from farhand.patterns import Pattern
 from farhand.result import Reply
-from farhand.text import plain
 from farhand_protocol.cursor import Cursor
-from farhand_protocol.errors import InvalidInput
 from farhand_protocol.events import Output
 from farhand_protocol.status import JobStatus
 from farhand_protocol.units import KIB
@@ -27,18 +25,9 @@ _LONGEST_MATCH = 16 * KIB
 Reason = Literal["exit", "match", "input", "deadline"]
 
 
-def compile_pattern(pattern: str | re.Pattern[str] | None) -> re.Pattern[str] | None:
-    if not isinstance(getattr(pattern, "pattern", pattern), str | None):
-        raise InvalidInput(f"until must be a pattern for text, not {pattern!r:.60}")
-    try:
-        return None if pattern is None else re.compile(pattern)
-    except (re.error, OverflowError, RecursionError) as error:
-        raise InvalidInput(f"until: {pattern!r:.60} is not a regular expression: {error}") from None
-
-
 class Interaction:
     def __init__(
-        self, backend: Backend, job_id: str, excerpt: Excerpt, until: re.Pattern[str] | None
+        self, backend: Backend, job_id: str, excerpt: Excerpt, until: Pattern | None
     ) -> None:
         self._backend = backend
         self._job_id = job_id
@@ -148,7 +137,7 @@ class Interaction:
             self._last_output = asyncio.get_running_loop().time()
         if texts and (until := self._until):
             recent = self._recent = self._recent[-_LONGEST_MATCH:] + "".join(texts)
-            self._has_match |= bool(until.search(recent) or until.search(plain(recent)))
+            self._has_match |= until.is_in(recent)
 
     async def _wait_until_input_is_wanted(self) -> Reason:
         loop = asyncio.get_running_loop()

@@ -7,18 +7,20 @@ from contextlib import aclosing, asynccontextmanager
 from typing import Any, Literal, overload
 
 from farhand.aio import explaining
-from farhand.aio.answering import answering
+from farhand.aio.answering import answering, for_passwords
 from farhand.aio.asking import ask
 from farhand.aio.backend import Backend
 from farhand.aio.hold import Holder
-from farhand.aio.interacting import Interaction, compile_pattern
+from farhand.aio.interacting import Interaction
 from farhand.aio.reading import Page, read_pages
 from farhand.aio.waiting import parse_timeout, wait_for_ends, wait_timeout
 from farhand.aio.writing import Writer
 from farhand.diagnosis import Diagnosis, Progress
 from farhand.excerpt import DEFAULT_SIZE, Excerpt
 from farhand.options import OnAskpass, check_terminal_size
+from farhand.patterns import Pattern
 from farhand.result import Collector, Reply, Result
+from farhand.turns import Turn, conclude_turn
 from farhand_protocol.cursor import Cursor
 from farhand_protocol.errors import InvalidInput, RequestRefused
 from farhand_protocol.events import Event
@@ -48,6 +50,7 @@ _REFUSALS = {
     "no_stdin": "it was started without stdin (-i)",
     "no_terminal": "it has no terminal",
     "closed": "its stdin is closed",
+    "session": "it belongs to a session; take a new turn instead",
     "unfinished": "it has not ended",
     "unconfirmed": "nobody saw its last attempt end, and it may still run (--force overrides this)",
 }
@@ -104,6 +107,13 @@ class AsyncJob:
         status, collector = await self._wait(timeout, output=output)
         return collector.result(status, text=text, check=check)
 
+    async def turn(self, timeout: Duration | None = None) -> Turn:
+        """For an agent's turn: wait for it, and return its result or raise `TurnError`."""
+        status, _ = await self._wait(timeout, output=False)
+        if status.session is None or status.command[0] != "ask":
+            raise InvalidInput(f"job {self.id} is not a turn of an agent")
+        return conclude_turn(status, await self._backend.store.answer(self.id))
+
     def events(
         self,
         *,
@@ -139,7 +149,7 @@ class AsyncJob:
         """Type, then wait for the job's end, a match of `until`, its wish for input, or `wait`."""
         raw, seconds = input_bytes(input or b""), parse_duration(wait, "wait", zero=True)
         interaction = Interaction(
-            self._backend, self.id, Excerpt(max_output), compile_pattern(until)
+            self._backend, self.id, Excerpt(max_output), None if until is None else Pattern(until)
         )
         place = self._place if since is None else since
         cursor = None if place is None else Cursor.parse(place)
@@ -163,7 +173,7 @@ class AsyncJob:
         """Give a handle whose `events` lose no output from now on, as in `stream`. Never kills."""
         holder = Holder(self._backend, max_unread)
         try:
-            async with answering(self._backend, [self.id], on_askpass):
+            async with answering(self._backend, [self.id], for_passwords(on_askpass)):
                 await holder.take(self.id)
                 yield AsyncJob(self._backend, self.id, holder)
         finally:

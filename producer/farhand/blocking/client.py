@@ -1,6 +1,6 @@
 """`AsyncClient`, for callers that block."""
 
-from collections.abc import Generator, Iterable, Iterator, Mapping
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from copy import copy
 from typing import Any, Literal, Self, Unpack, overload
@@ -10,10 +10,13 @@ from farhand.aio.scope import Scope
 from farhand.aio.waiting import refuse_held, wait_for_ends
 from farhand.blocking.job import Job
 from farhand.blocking.portal import Portal
+from farhand.blocking.session import Session, Shell
 from farhand.doctor import Check
 from farhand.options import Command, JobOptions
 from farhand.result import Result
-from farhand_protocol.status import JobStatus, WorkerStatus
+from farhand.sessions import SessionOptions, ShellOptions, define_agent, define_shell
+from farhand_protocol.spec import Word
+from farhand_protocol.status import JobStatus, SessionStatus, WorkerStatus
 from farhand_protocol.units import Duration, Size
 
 
@@ -165,6 +168,20 @@ class Client:
     ) -> list[JobStatus]:
         """The jobs in any of `states` that have all of `tags`, newest first."""
         return self._portal.call(lambda aio: aio.jobs(states=states, tags=tags, limit=limit))
+
+    def session(
+        self, key: str, command: Sequence[Word] | None = None, **options: Unpack[SessionOptions]
+    ) -> Session:
+        """An agent that stays warm between turns. Once it has had a turn, the key is enough."""
+        return Session(self._portal, self._scope, define_agent(key, command, options))
+
+    def shell(self, key: str, **options: Unpack[ShellOptions]) -> Shell:
+        """A bash that keeps its directory, variables and functions between commands."""
+        return Shell(self._portal, self._scope, define_shell(key, options))
+
+    def sessions(self) -> list[SessionStatus]:
+        """Agents and shells, those with a process first."""
+        return self._portal.call(AsyncClient.sessions)
 
     def workers(self) -> list[WorkerStatus]:
         return self._portal.call(AsyncClient.workers)

@@ -12,6 +12,7 @@ from farhand.diagnosis import Diagnosis, Progress
 from farhand.excerpt import DEFAULT_SIZE
 from farhand.options import OnAskpass
 from farhand.result import Reply, Result
+from farhand.turns import Turn
 from farhand_protocol.events import Event
 from farhand_protocol.requests import Stream
 from farhand_protocol.status import JobStatus
@@ -63,6 +64,10 @@ class Job:
         """Wait for any final state. Never kills. With `output=False` no output is fetched."""
         status, collector = self._call(lambda job: job._wait(timeout, output=output))
         return collector.result(status, text=text, check=check)
+
+    def turn(self, timeout: Duration | None = None) -> Turn:
+        """For an agent's turn: wait for it, and return its result or raise `TurnError`."""
+        return self._call(lambda job: job.turn(timeout))
 
     def events(
         self,

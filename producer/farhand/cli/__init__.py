@@ -10,7 +10,7 @@ from typing import NoReturn
 import click
 
 import farhand
-from farhand.cli import control, diagnose, fleet, inspect, local, start, worker
+from farhand.cli import control, diagnose, fleet, inspect, local, sessions, start, worker
 from farhand.cli.exit_status import OWN_FAILURE
 from farhand.cli.options import url_option
 from farhand.cli.screen import say
@@ -44,6 +44,7 @@ for verb in (
     *inspect.VERBS,
     *diagnose.VERBS,
     *control.VERBS,
+    *sessions.VERBS,
     *fleet.VERBS,
     worker.worker,
     local.local,

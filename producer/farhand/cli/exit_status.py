@@ -17,6 +17,8 @@ def exit_status(status: "farhand.JobStatus") -> int:
         return TIMED_OUT
     if status.state in (State.LOST, State.SKIPPED) or status.reason in _NEVER_RAN:
         return OWN_FAILURE
+    if status.reason == "shell_ended" and not status.returncode:
+        return OWN_FAILURE
     code = status.returncode or -signal.SIGTERM
     return code if code > 0 else 128 - code
 

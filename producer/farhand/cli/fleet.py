@@ -21,12 +21,22 @@ def workers(as_json: bool) -> None:
     if as_json:
         emit_json([each.to_dict() for each in found])
     else:
-        emit_table(("NAME", "HOST", "STATE", "JOBS", "QUEUES", "LABELS"), map(_row, found))
+        emit_table(
+            ("NAME", "HOST", "STATE", "JOBS", "SESSIONS", "QUEUES", "LABELS"), map(_row, found)
+        )
 
 
 def _row(each: "farhand.WorkerStatus") -> tuple[object, ...]:
     load, queues = f"{each.running}/{each.slots}", ",".join(each.queues)
-    return each.name, each.host, each.state, load, queues, show_pairs(each.labels)
+    return (
+        each.name,
+        each.host,
+        each.state,
+        load,
+        f"{each.sessions}/{each.max_sessions}",
+        queues,
+        show_pairs(each.labels),
+    )
 
 
 @verb("farhand drain --wait build-3")

@@ -1,7 +1,7 @@
 """The options of the verbs that start a job."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import click
 
@@ -65,6 +65,18 @@ def job_options(function: F) -> F:
     for option in reversed(_OPTIONS):
         function = option(function)
     return function
+
+
+def some_job_options(*names: str) -> Callable[[F], F]:
+    """Those that fill these keywords."""
+
+    def declare(function: F) -> F:
+        declared = job_options(lambda: None).__click_params__  # type: ignore[attr-defined]
+        chosen = [option for option in declared if option.name in names]
+        function.__dict__.setdefault("__click_params__", []).extend(chosen)
+        return function
+
+    return declare
 
 
 def choose_command(shell: str | None, argv: tuple[str, ...]) -> str | list[str]:

@@ -22,6 +22,7 @@ from farhand.cli.options import given_url, pairs_option, verb
     default=["default"],
     help="A queue to serve; earlier ones go first. Default: default.",
 )
+@click.option("--sessions", type=int, default=16, metavar="N", help="Live sessions. Default: 16.")
 @click.option("--name", metavar="NAME", help="Default: the host's name.")
 @click.option("--workdir", metavar="DIR", default=".", help="Where jobs run. Default: here.")
 @click.option(

@@ -48,7 +48,8 @@ async def _serve(url: str | None) -> None:
         "farhand", instructions=_INSTRUCTIONS, version=__version__, log_level="WARNING"
     )
     async with AsyncClient(url) as fleet, AsyncExitStack() as scope:
-        for tool in Tools(fleet, await scope.enter_async_context(fleet.scope())).all:
+        tools = Tools(fleet, await scope.enter_async_context(fleet.scope()))
+        for tool in tools.all:
             hints = ToolAnnotations(read_only_hint=tool.__name__ in _READ_ONLY)
             server.add_tool(tool, annotations=hints)
         signalled = asyncio.Event()
@@ -59,7 +60,7 @@ async def _serve(url: str | None) -> None:
             [serving, asyncio.create_task(signalled.wait())], return_when="FIRST_COMPLETED"
         )
         with suppress(TimeoutError, FarhandError):  # The scope's lease then ends the jobs.
-            await asyncio.wait_for(scope.aclose(), _EXIT_PATIENCE)
+            await asyncio.wait_for(asyncio.gather(scope.aclose(), tools.close()), _EXIT_PATIENCE)
         if signalled.is_set():
             os._exit(0)  # The SDK's thread that reads stdin cannot be cancelled.
         await serving

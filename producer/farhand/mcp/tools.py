@@ -1,6 +1,7 @@
 """The tools. Their docstrings and the descriptions of their arguments are what a model reads."""
 
 import asyncio
+import secrets
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
@@ -10,7 +11,7 @@ from mcp.server.mcpserver import Context
 from mcp.server.mcpserver.exceptions import ToolError
 from pydantic import Field
 
-from farhand import AsyncClient, AsyncJob, FarhandError, State
+from farhand import AsyncClient, AsyncJob, FarhandError, SessionBusy, State
 from farhand.mcp.views import JobLine, JobList, JobView, process_lines
 
 Cmd = Annotated[str, Field(description="Shell text, run by bash")]
@@ -36,12 +37,13 @@ class Tools:
         self._fleet = fleet
         self._scoped = scoped
         self._handles: dict[str, AsyncJob] = {}  # Each remembers how far the model has read.
+        self._own_shell, self._has_own_shell = f"mcp-{secrets.token_hex(6)}", False
 
     @property
     def all(self) -> list[Callable[..., Awaitable[Any]]]:
         return [
             *(self.run_command, self.start_job, self.list_jobs, self.view_job),
-            *(self.wait_job, self.send_input, self.signal_job, self.stop_job),
+            *(self.wait_job, self.send_input, self.signal_job, self.stop_job, self.shell),
         ]
 
     async def run_command(
@@ -82,6 +84,38 @@ class Tools:
             cmd, detach, cwd=cwd, name=name, timeout=timeout, env=env, stdin=stdin, tty=tty
         )
         return JobLine.of(await job.status())
+
+    async def shell(
+        self,
+        context: Context[None, Any],
+        cmd: Cmd,
+        key: Annotated[
+            str | None, Field(description="Names a shell that outlives this server")
+        ] = None,
+        wait: Wait = 10,
+        timeout: Timeout = None,
+        fresh: Annotated[bool, Field(description="Start with a new shell")] = False,
+    ) -> JobView:
+        """Run a command in a bash that keeps its directory, variables and functions between calls.
+
+        It has no stdin, and runs one command at a time. One that has not ended after `wait` seconds
+        keeps running: use wait_job or stop_job, which leaves the shell as it is.
+        """
+        _require_command(cmd)
+        self._has_own_shell |= not key
+        try:
+            shell = self._scoped.shell(key or self._own_shell)
+            job = await shell.submit(cmd, wait=False, timeout=timeout, fresh=fresh)
+        except SessionBusy as error:
+            raise ToolError(f"{error}; wait_job or stop_job that job, or use run_command") from None
+        view = await _interact(context, self._remember(job), wait=wait)
+        if (await job.status()).context_lost:
+            view.summary += "; this is a new shell, without the directory and variables of the old"
+        return view
+
+    async def close(self) -> None:
+        if self._has_own_shell:
+            await self._fleet.shell(self._own_shell).close()
 
     async def list_jobs(
         self, unfinished: bool = False, limit: Annotated[int, Field(ge=1, le=200)] = 20
@@ -149,8 +183,7 @@ class Tools:
         return await _interact(context, job, wait=0)
 
     async def _start(self, cmd: str, detach: bool, **options: Any) -> AsyncJob:
-        if not cmd.strip():
-            raise ToolError('`cmd` is empty; give the shell text to run, as in {"cmd": "ls -l"}')
+        _require_command(cmd)
         client = self._fleet if detach else self._scoped
         options["cwd"] = options["cwd"] or None
         return self._remember(await client.submit(cmd, merge_stderr=True, **options))
@@ -162,6 +195,11 @@ class Tools:
         if len(self._handles) >= _MOST_HANDLES:
             del self._handles[next(iter(self._handles))]
         return self._handles.setdefault(job.id, job)
+
+
+def _require_command(cmd: str) -> None:
+    if not cmd.strip():
+        raise ToolError('`cmd` is empty; give the shell text to run, as in {"cmd": "ls -l"}')
 
 
 async def _interact(context: Context[None, Any], job: AsyncJob, **options: Any) -> JobView:

@@ -1,8 +1,10 @@
--- Gives a worker jobs for its free slots, from its lanes in their order.
--- In:  worker id, the claim's number (one higher for each new claim), free slots.
+-- Gives a worker its sessions' next turns, and jobs for its free slots from its lanes in order.
+-- In:  worker id, the claim's number (one higher for each new claim), free slots or -1 if it
+--      is draining.
 -- Out: {ms until a timer is due or -1, then for each job {id, attempt, RQ's `data`,
---      1 if a reader holds it, 1 if it has retries left}}.
+--      1 if a reader holds it, 1 if it has retries left, its seat as JSON or ''}}.
 --#include lease
+--#include turns
 
 local MOST_JOBS, MOST_POPS = 64, 1000
 
@@ -13,7 +15,7 @@ if not worker or number < tonumber(worker.claim or 0) then return claimed end
 local function hand_over(job)
   claimed[#claimed + 1] = {job.id, tonumber(job.attempt),
     call('HGET', RQ.job .. job.id, 'data') or '', call('EXISTS', KEY.holds .. job.id),
-    retries_left(job) > 0 and 1 or 0}
+    retries_left(job) > 0 and 1 or 0, describe_seat(job)}
 end
 
 ignore_memory_limit()
@@ -36,10 +38,23 @@ local function start(job)
   hand_over(job)
 end
 
+-- Its scope is overdue: soon either its owner renews that, or the upkeep kills it.
+local function is_orphan(job)
+  return job.scope and tonumber(call('ZSCORE', KEY.scopes, job.scope) or 0) < now
+end
+
+if free < 0 and not worker.draining then
+  worker.draining = 1
+  call('HSET', KEY.worker .. worker.id, 'draining', 1)
+end
 local state = worker_state(worker)
 if state == 'draining' or state == 'suspended' then free = 0 end
 
 claimed[1] = run_timers() or -1
+
+for _, key in ipairs(state ~= 'suspended' and call('SMEMBERS', KEY.ready .. worker.id) or {}) do
+  for _, job in ipairs(take_turn(worker, key)) do start(job) end
+end
 
 local lanes, left_behind, pops = cjson.decode(worker.lanes), {}, 0
 for _, lane in ipairs(lanes) do call('ZREM', KEY.idle .. lane, worker.id) end
@@ -50,7 +65,10 @@ for _, lane in ipairs(lanes) do
   while share > 0 and waiting > 0 and free > 0 and #claimed <= MOST_JOBS and pops < MOST_POPS do
     local job = load_job(call('LPOP', LANE_KEY .. lane) or '')
     waiting, pops = waiting - 1, pops + 1
-    if job and job.state == 'queued' then
+    if job and job.state == 'queued' and is_orphan(job) then
+      set_state(job, 'waiting', {})
+      schedule(job, 1000)
+    elseif job and job.state == 'queued' then
       start(job)
       share, free = share - 1, free - 1
     end

@@ -1,4 +1,5 @@
--- Registers a worker or extends its lease, reaps others, and compares its jobs with Redis's.
+-- Registers a worker or extends its lease, reaps others, compares its jobs with Redis's, and stops
+-- its sessions that have been idle for too long.
 -- In:  worker id, its description as JSON, the number of the last claim that it has had answered,
 --      then a job id and an attempt for everything that it runs.
 -- Out: for each of those, 'keep', 'drop' (no longer its own), or a kill request as JSON.
@@ -69,6 +70,14 @@ for _, job_id in ipairs(call('SMEMBERS', KEY.owned .. id)) do
     end
   end
 end
+
+local idle = call('ZRANGEBYSCORE', KEY.hosted .. id, 0, '(+inf', 'WITHSCORES')
+for i = 1, #idle, 2 do
+  local expiry = tonumber(call('HGET', KEY.session .. idle[i], 'idle_expiry') or 0)
+  local reason = worker.draining and 'worker_draining' or now - idle[i + 1] >= expiry and 'session_idle'
+  if reason then stop_process(read_session(idle[i]) or {}, reason) end
+end
+seat_the_unplaced(50)
 
 register_in_rq(worker, lanes)
 return verdicts

@@ -1,8 +1,11 @@
 -- Puts a job on its queue and wakes a worker.
 -- In:  id, RQ's `data`, description, the record as JSON, a delay in ms, a hold as JSON or ''.
+--      For a turn, also its session's set-up as JSON, and the `data` of its process or ''.
 -- Out: {'accepted', id}; {'conflict', id} if the idempotency key belongs to a different job;
---      or {'full', the limit in bytes}.
+--      {'full', the limit in bytes}; or for a turn {'busy', the turn ahead}, {'undefined', ''} or
+--      {'dialect', the session's}.
 --#include evict
+--#include turns
 
 local id, data, description, record, delay, hold = unpack(ARGV)
 record, delay = cjson.decode(record), tonumber(delay)
@@ -27,14 +30,27 @@ end
 local most = call('HGET', KEY.upkeep, 'most') or '1073741824'
 if tonumber(call('GET', KEY.usage) or 0) > 1.1 * most then return {'full', most} end
 
+if record.session then
+  local setup = cjson.decode(ARGV[7])
+  local refusal = refuse_turn(record.session, setup, ARGV[8])
+  if refusal then return refusal end
+  note_setup(id, record, setup, ARGV[8])
+end
+
 if record.idempotency_key then call('HSET', KEY.idempotency, record.idempotency_key, id) end
-local job = create_job(id, delay > 0 and 'waiting' or 'queued', record, #data)
+local job = create_job(id, (delay > 0 or record.session) and 'waiting' or 'queued', record, #data)
 call('HSET', RQ.job .. id, 'data', data, 'description', description, 'origin', rq_queue(job),
   'created_at', rq_now(), 'timeout', -1)
 if job.scope then
   call('ZADD', KEY.scope .. job.scope, job.sequence, id)
   call('ZADD', KEY.scopes, now + job.scope_lease, job.scope)
 end
-if delay > 0 then schedule(job, delay) else enqueue(job) end
+if job.session then
+  join_line(job)
+elseif delay > 0 then
+  schedule(job, delay)
+else
+  enqueue(job)
+end
 make_room()
 return accept(job)

@@ -9,7 +9,12 @@ for _, id in ipairs(call('ZRANGE', KEY.leases, 0, -1)) do
   local worker = read_worker(id)
   if worker then
     worker.state = is_silent(id) and 'unreachable' or worker_state(worker)
-    worker.running = call('SCARD', KEY.owned .. id)
+    worker.running, worker.hosted = call('SCARD', KEY.owned .. id), 0
+    for _, key in ipairs(call('ZRANGE', KEY.hosted .. id, 0, -1)) do
+      local host, turn = unpack(call('HMGET', KEY.session .. key, 'job', 'turn'))
+      worker.running = worker.running - (host and 1 or 0) - (turn and 1 or 0)
+      worker.hosted = worker.hosted + 1
+    end
     workers[#workers + 1] = cjson.encode(worker)
   end
 end

@@ -6,9 +6,11 @@ from collections.abc import AsyncGenerator, Collection, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
+from msgspec import convert
 from msgspec.json import decode, encode
 
 from farhand_protocol.address import Address
+from farhand_protocol.answers import Answer
 from farhand_protocol.cursor import Cursor, Stored
 from farhand_protocol.errors import (
     CommandRefused,
@@ -17,6 +19,7 @@ from farhand_protocol.errors import (
     JobNotFound,
     RedisFull,
     RedisUnavailable,
+    SessionBusy,
 )
 from farhand_protocol.keys import KEY
 from farhand_protocol.link import FOREVER, PATIENCE, Link
@@ -26,8 +29,8 @@ from farhand_protocol.probes import Probe
 from farhand_protocol.requests import Request, Secret
 from farhand_protocol.spec import to_bytes
 from farhand_protocol.states import State
-from farhand_protocol.status import JobStatus, WorkerStatus
-from farhand_protocol.store.records import Lane, job_status, lanes, worker_status
+from farhand_protocol.status import JobStatus, SessionStatus, WorkerStatus
+from farhand_protocol.store.records import Lane, job_status, lanes, session_status, worker_status
 from farhand_protocol.submission import Hold, Submission
 from farhand_protocol.units import GIB, format_size
 
@@ -68,8 +71,9 @@ class ProducerStore:
 
     def _submit(self, job: Submission, hold: Hold | None) -> asyncio.Future[Any]:
         record, held = encode(job.record), encode(hold) if hold else ""
+        session = (encode(job.session), job.session_data) if job.session else ()
         return self._control.run(
-            "submit", job.id, job.data, job.description, record, job.delay, held
+            "submit", job.id, job.data, job.description, record, job.delay, held, *session
         )
 
     def _explain_submit(
@@ -201,6 +205,24 @@ class ProducerStore:
         workers = map(worker_status, await self._control.run("workers"))
         return sorted(workers, key=lambda worker: worker.id)
 
+    async def sessions(self, key: str | None = None) -> list[SessionStatus]:
+        """The one with this key if there is one, or all."""
+        found: list[SessionStatus] = []
+        while page := await self._control.run("sessions", key or "", len(found), PAGE):
+            found += map(session_status, page)
+            if len(page) < PAGE:
+                break
+        return found
+
+    async def close_session(self, key: str) -> list[str] | None:
+        """Return the jobs that have yet to end, or None if there is no such session."""
+        ids = await self._control.run("close_session", key)
+        return None if ids is None else [job_id.decode() for job_id in ids]
+
+    async def answer(self, job_id: str) -> Answer:
+        stored = await self._bulk.call("HGET", KEY["turn"] + job_id, "answer", patience=FOREVER)
+        return convert(json.loads(stored), Answer) if stored else Answer()
+
     async def drain(self, worker_id: str) -> None:
         await self._control.run("drain", worker_id)
 
@@ -240,6 +262,17 @@ def _accepted_id(job: Submission, verdict: bytes, subject: bytes) -> str:
         raise RedisFull(
             f"Farhand's data is past its limit of {format_size(int(subject))} (worker --max-data); "
             "wait for jobs to end, or remove some"
+        )
+    if verdict == b"busy":
+        raise SessionBusy(f"session {job.record.session!r} is busy with job {subject.decode()}")
+    if verdict == b"undefined":
+        raise InvalidInput(
+            f"there is no session {job.record.session!r}; its first turn needs a command"
+        )
+    if verdict == b"dialect":
+        kind = "a shell, not an agent" if subject == b"shell" else "an agent, not a shell"
+        raise InvalidInput(
+            f"session {job.record.session!r} is {kind}; close it, or use another key"
         )
     if verdict == b"conflict":
         raise InvalidInput(

@@ -10,7 +10,7 @@ from farhand_protocol.errors import InvalidInput
 from farhand_protocol.names import parse_route
 from farhand_protocol.payload import decode_spec
 from farhand_protocol.states import State
-from farhand_protocol.status import JobStatus, WorkerStatus, from_milliseconds
+from farhand_protocol.status import JobStatus, SessionStatus, WorkerStatus, from_milliseconds
 
 
 class _Job(msgspec.Struct):
@@ -39,6 +39,9 @@ class _Job(msgspec.Struct):
     stdout: int = 0
     stderr: int = 0
     truncated: bool = False
+    session: str | None = None
+    hosts: str | None = None
+    context_lost: bool = False
 
 
 class _Worker(msgspec.Struct):
@@ -49,6 +52,8 @@ class _Worker(msgspec.Struct):
     state: str
     slots: int
     running: int
+    sessions: int
+    hosted: int
     queues: str
     labels: str
     version: str
@@ -87,6 +92,8 @@ def job_status(record: bytes, data: bytes) -> JobStatus:
         output_bytes=job.stdout + job.stderr,
         truncated=job.truncated,
         leftovers=job.leftovers,
+        session=job.session or job.hosts,
+        context_lost=job.context_lost,
     )
 
 
@@ -107,10 +114,30 @@ def worker_status(record: bytes) -> WorkerStatus:
         state=worker.state,
         slots=worker.slots,
         running=worker.running,
+        sessions=worker.hosted,
+        max_sessions=worker.sessions,
         queues=json.loads(worker.queues),
         labels=json.loads(worker.labels),
         version=worker.version,
         seen_at=from_milliseconds(worker.renewed_at),
+    )
+
+
+def session_status(record: bytes) -> SessionStatus:
+    session = json.loads(record)
+    has_turn = "turn" in session or session["waiting"]
+    return SessionStatus(
+        key=session["key"],
+        dialect=session["dialect"],
+        state="busy" if has_turn else "idle" if "job" in session else "stopped",
+        command=json.loads(session["command"]),
+        worker=session.get("home"),
+        job=session.get("job"),
+        turn=session.get("turn"),
+        waiting=session["waiting"],
+        turns=int(session.get("turns", 0)),
+        session_id=session.get("agent_id"),
+        used_at=from_milliseconds(int(session["used_at"])),
     )
 
 

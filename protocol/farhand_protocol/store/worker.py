@@ -1,6 +1,7 @@
 """What a worker can do in Redis. Unless it says otherwise, a call outlasts any outage."""
 
 import asyncio
+import json
 import logging
 from collections.abc import AsyncIterator, Sequence
 from typing import Literal, NamedTuple
@@ -9,12 +10,13 @@ import msgspec
 from msgspec.json import encode
 
 from farhand_protocol.address import Address
+from farhand_protocol.answers import Answer
 from farhand_protocol.entries import Batch, Outcome, OutputEntry
 from farhand_protocol.keys import KEY
 from farhand_protocol.link import FOREVER, REPLY_TIMEOUT, Argument, Link
 from farhand_protocol.listener import Listener
 from farhand_protocol.names import new_id
-from farhand_protocol.requests import Kill, Message, Prompt
+from farhand_protocol.requests import Kill, Message, Prompt, Topic
 from farhand_protocol.spec import from_bytes, to_bytes
 from farhand_protocol.store.records import Lane, lanes
 from farhand_protocol.units import KIB
@@ -34,6 +36,7 @@ class Description(msgspec.Struct, frozen=True, omit_defaults=True):
     pid: int
     version: str
     slots: int
+    sessions: int
     queues: Sequence[str]
     labels: dict[str, str]
     lease: int  # In milliseconds.
@@ -45,12 +48,24 @@ class AttemptId(NamedTuple):
     number: int
 
 
+class Seat(msgspec.Struct, frozen=True):
+    """Comes with the claim of a turn, and of the job that hosts its process."""
+
+    host: str
+    had_context: bool = False
+    agent_id: str | None = None
+    cost: float = 0
+
+
 class Claim(NamedTuple):
     attempt: AttemptId
     data: bytes
     held: bool
     has_retries: bool
+    seat: Seat | None
 
+
+_decode_seat = msgspec.json.Decoder(Seat, strict=False).decode
 
 Verdict = Literal["keep", "drop"] | Kill
 
@@ -88,12 +103,18 @@ class WorkerStore:
         await self._lease.run("leave", self.worker_id, patience=0)
 
     async def claim(self, number: int, free_slots: int) -> tuple[list[Claim], float | None]:
-        """Return the jobs, and the seconds until some job's timer is due."""
+        """Return the jobs, and the seconds until a timer is due. -1 slots means draining."""
         reply = self._jobs.run("claim", self.worker_id, number, free_slots, patience=FOREVER)
         due_in, *jobs = await reply
         claims = [
-            Claim(AttemptId(from_bytes(job), attempt), data, bool(held), bool(has_retries))
-            for job, attempt, data, held, has_retries in jobs
+            Claim(
+                AttemptId(from_bytes(job), attempt),
+                data,
+                bool(held),
+                bool(has_retries),
+                _decode_seat(seat) if seat else None,
+            )
+            for job, attempt, data, held, has_retries, seat in jobs
         ]
         return claims, due_in / 1000 if due_in >= 0 else None
 
@@ -121,6 +142,16 @@ class WorkerStore:
             "finish", *self._fence(attempt), encode(outcome), *_flatten(batch), patience=FOREVER
         )
 
+    def store_answer(self, attempt: AttemptId, answer: Answer, total_cost: float | None) -> None:
+        """Call before `finish`, whose round trip it shares."""
+        # msgspec refuses the lone surrogates that an agent's JSON may hold.
+        stored, cost = (
+            json.dumps(msgspec.to_builtins(answer)),
+            "" if total_cost is None else total_cost,
+        )
+        arguments = (*self._fence(attempt), stored, to_bytes(answer.session_id or ""), cost)
+        self._jobs.run("answer", *arguments, patience=FOREVER)
+
     async def input(self, attempt: AttemptId, after: int) -> tuple[list[tuple[int, bytes]], bool]:
         """Return entries, each with the position of its end, and whether more are stored."""
         key = to_bytes(KEY["input"] + attempt.job)
@@ -138,9 +169,9 @@ class WorkerStore:
         # On the link that finishes use, so that a signal is acknowledged before the end it causes.
         self._jobs.run("acknowledge", job, request_id, answer, patience=FOREVER)
 
-    def prompt(self, job: str, prompt: Prompt) -> asyncio.Future[int]:
+    def prompt(self, topic: Topic, job: str, prompt: Prompt) -> asyncio.Future[int]:
         """Sent whether or not it is awaited. Gives the number of listeners."""
-        return self._input.call("PUBLISH", KEY["prompt"] + job, encode(prompt))
+        return self._input.call("PUBLISH", KEY[topic] + job, encode(prompt))
 
     def kill(self, job: str) -> None:
         """Record a kill that came by another way than a client."""

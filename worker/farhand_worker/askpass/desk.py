@@ -10,25 +10,22 @@ import sysconfig
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 
-import msgspec
-
 from farhand_protocol.errors import FarhandError
-from farhand_protocol.keys import KEY
-from farhand_protocol.names import new_id
-from farhand_protocol.requests import Prompt, Secret
+from farhand_protocol.spec import from_bytes
 from farhand_protocol.store.worker import WorkerStore
 from farhand_worker.askpass.program import GRANTED, VARIABLE
+from farhand_worker.questions import NobodyThere, ask
 
-_REPEAT_EVERY = 0.5
-# Once someone has heard the prompt, they may be reconnecting.
-_UNHEARD_REPEATS = 6
 _LONGEST_PROMPT = 1000
 
 
 class Desk:
-    """`warn` tells the job's readers something."""
+    """`warn` tells the job's readers something. `hide` is told each answer, to keep it unseen."""
 
-    def __init__(self, store: WorkerStore, job: str, warn: Callable[[str], None]) -> None:
+    def __init__(
+        self, store: WorkerStore, job: str, warn: Callable[[str], None], hide: Callable[[str], None]
+    ) -> None:
+        self._hide = hide
         self._store = store
         self._job = job
         self._warn = warn
@@ -64,39 +61,17 @@ class Desk:
             if secrets.compare_digest(token, self._token):
                 async with self._turn:
                     shown = text[:-1].decode(errors="replace")[:_LONGEST_PROMPT]
-                    if (value := await self._ask(Prompt(new_id(), shown), reader)) is not None:
+                    self.prompt = shown
+                    try:
+                        value = await ask(self._store, "prompt", self._job, shown, reader.at_eof)
+                    except NobodyThere:
+                        return self._warn("it asked for a password, and nobody was there to answer")
+                    finally:
+                        self.prompt = None
+                    if value is not None:
+                        self._hide(from_bytes(value))
                         writer.write(GRANTED + value)
-
-    async def _ask(self, prompt: Prompt, asker: asyncio.StreamReader) -> bytes | None:
-        answers: list[Secret] = []
-        stirred = asyncio.Event()
-
-        def hear(channel: str, message: bytes | None) -> None:
-            with suppress(msgspec.DecodeError):
-                if (
-                    message
-                    and (secret := msgspec.json.decode(message, type=Secret)).prompt == prompt.id
-                ):
-                    answers.append(secret)
-            stirred.set()
-
-        self.prompt, channel, chances = prompt.text, KEY["secret"] + self._job, 0
-        self._store.listener.add(channel, hear)
-        try:
-            while not answers and not asker.at_eof():
-                stirred.clear()
-                if await self._store.prompt(self._job, prompt):
-                    chances = _UNHEARD_REPEATS
-                elif (chances := chances - 1) < 0:
-                    self._warn("it asked for a password, and nobody was there to answer")
-                    return None
-                with suppress(TimeoutError):
-                    await asyncio.wait_for(stirred.wait(), _REPEAT_EVERY)
-            return answers[0].value if answers else None
-        finally:
-            self.prompt = None
-            self._store.listener.discard(channel, hear)
-            self._store.prompt(self._job, Prompt(prompt.id))
+        return None
 
 
 def _find_program() -> bytes:

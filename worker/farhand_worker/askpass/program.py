@@ -1,6 +1,7 @@
 """`farhand-askpass`: what sudo, ssh and git run in a job to ask for a password."""
 
 import os
+import signal
 import socket
 import sys
 
@@ -9,6 +10,7 @@ GRANTED = b"+"
 
 
 def main() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
     port, _, token = os.environ.get(VARIABLE, "").partition(":")
     if not token:
         sys.exit("farhand-askpass: this is no job that was started with --askpass")

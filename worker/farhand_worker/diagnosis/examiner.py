@@ -7,8 +7,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from farhand_protocol.probes import Probe, ProcessStatus
-from farhand_worker.diagnosis.files import Streams
-from farhand_worker.diagnosis.survey import Sighting, Survey, Tree
+from farhand_worker.diagnosis.survey import Sighting, Subject, Survey, Tree
 from farhand_worker.diagnosis.verdict import Kind, Wait, culprit
 
 # Percent of one core. Above it, a job that we caught in a nap between two pieces of work is busy.
@@ -23,7 +22,7 @@ class Circumstances(NamedTuple):
     """What the worker knows of a job without looking."""
 
     paused: bool
-    prompt: str | None
+    question: str | None  # What it is asking a person, in words.
     silent_for: float
     output_bytes: int
     has_all_input: bool
@@ -33,8 +32,7 @@ class Examiner:
     """`secrets` never appear in a probe, whichever process was given them as arguments."""
 
     def __init__(self, secrets: Iterable[str]) -> None:
-        self.streams = Streams()
-        self._secrets = [secret for secret in secrets if len(secret) >= _SHORTEST_SECRET]
+        self.secrets = list(secrets)
         self._started = time.monotonic()
         self.last = Tree(self._started, 0, [])
 
@@ -71,8 +69,8 @@ class Examiner:
         )
 
     def _masked(self, text: str) -> str:
-        for secret in sorted(self._secrets, key=len, reverse=True):
-            text = text.replace(secret, "***")
+        for secret in sorted(self.secrets, key=len, reverse=True):
+            text = text.replace(secret, "***") if len(secret) >= _SHORTEST_SECRET else text
         return text
 
     def _shown(self, text: str) -> str:
@@ -80,20 +78,19 @@ class Examiner:
         return text if len(text) <= _LONGEST_TEXT else text[: _LONGEST_TEXT - 3] + "..."
 
 
-async def look_at(jobs: Sequence[tuple[int, Streams]]) -> list[Tree]:
-    """Each job is given by its keeper's pid and its streams."""
+async def look_at(jobs: Sequence[Subject]) -> list[Tree]:
     return await asyncio.to_thread(_look_at, jobs)
 
 
-def _look_at(jobs: Sequence[tuple[int, Streams]]) -> list[Tree]:
+def _look_at(jobs: Sequence[Subject]) -> list[Tree]:
     survey = Survey()
-    trees = [survey.look(*job) for job in jobs]
+    trees = [survey.look(job) for job in jobs]
     # A process may just have woken for a moment, or met the disk once.
     if restless := [index for index, tree in enumerate(trees) if _is_restless(tree)]:
         time.sleep(_SECOND_LOOK_AFTER)
         survey = Survey()
         for index in restless:
-            trees[index] = survey.look(*jobs[index])
+            trees[index] = survey.look(jobs[index])
     return trees
 
 
@@ -106,8 +103,8 @@ def _explain(
 ) -> tuple[str, str]:
     if known.paused:
         return "paused", "it is stopped until it is resumed"
-    if known.prompt is not None:
-        return "waiting_for_input", f"it asks for a password: {known.prompt!r}"
+    if known.question is not None:
+        return "waiting_for_input", known.question
     if not processes:
         return "unknown", "none of its processes can be seen"
     process = processes[culprit([process.wait for process in processes])]

@@ -21,6 +21,12 @@ _KINDS: dict[str, Kind] = {
 }
 
 
+class Subject(NamedTuple):
+    keeper: int
+    streams: Streams = Streams()
+    ignored: frozenset[int] = frozenset()  # Processes that are not this job's, with their children.
+
+
 class Sighting(NamedTuple):
     pid: int
     parent: int
@@ -48,20 +54,20 @@ class Survey:
             for process in psutil.process_iter(["ppid"]):
                 self._children[process.info["ppid"]].append(process.pid)
 
-    def look(self, keeper: int, streams: Streams) -> Tree:
+    def look(self, subject: Subject) -> Tree:
         now, seen, cpu_seconds = time.monotonic(), [], 0.0
-        for process in self.below(keeper):
+        for process in self._processes(subject):
             with suppress(psutil.Error), process.oneshot():
                 times = process.cpu_times()
                 # With the children that it has reaped, so that a build's short compilers count.
                 cpu_seconds += sum(times[:4])
                 if process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1:
-                    seen.append(self._sight(process, sum(times[:2]), streams))
+                    seen.append(self._sight(process, sum(times[:2]), subject.streams))
         return Tree(now, cpu_seconds, seen)
 
-    def uses_more_than(self, keeper: int, limit: int) -> bool:
+    def uses_more_than(self, subject: Subject, limit: int) -> bool:
         sizes = {}
-        for process in self.below(keeper):
+        for process in self._processes(subject):
             with suppress(psutil.Error):
                 sizes[process] = process.memory_info().rss
         if sum(sizes.values()) > limit and len(sizes) > 1:
@@ -74,10 +80,16 @@ class Survey:
                         sizes[process] = 0
         return sum(sizes.values()) > limit
 
-    def below(self, root: int) -> Iterator[psutil.Process]:
-        unvisited = self._children_of(root)[::-1]
+    def pids(self, subject: Subject) -> Iterator[int]:
+        """Each before its children."""
+        unvisited = self._children_of(subject.keeper)[::-1]
         while unvisited:
-            unvisited += self._children_of(pid := unvisited.pop())[::-1]
+            if (pid := unvisited.pop()) not in subject.ignored:
+                unvisited += self._children_of(pid)[::-1]
+                yield pid
+
+    def _processes(self, subject: Subject) -> Iterator[psutil.Process]:
+        for pid in self.pids(subject):
             with suppress(psutil.Error):
                 yield psutil.Process(pid)
 

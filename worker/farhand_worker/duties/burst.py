@@ -13,9 +13,10 @@ _LOOK_EVERY = 0.1
 async def drain_when_done(store: WorkerStore, roster: Roster) -> None:
     while True:
         await asyncio.sleep(_LOOK_EVERY)
-        await roster.wait_until_empty()
+        if roster.is_at_work:
+            continue
         with suppress(FarhandError):  # The other duties report it.
             # On the link that claims use, so a job is either still in a lane or in the roster.
             lanes = await store.lanes()
-            if not roster.attempts and not any(lane.queued or lane.retrying for lane in lanes):
+            if not roster.is_at_work and not any(lane.queued or lane.retrying for lane in lanes):
                 return roster.drain()

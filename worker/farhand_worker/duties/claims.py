@@ -19,9 +19,9 @@ async def claim_jobs(store: WorkerStore, roster: Roster, settings: Settings) -> 
         await roster.claim_wanted.wait()
         roster.claim_wanted.clear()
         # With no free slot the claim still tells Redis so, and passes a poke on.
-        wanted = 0 if roster.draining.is_set() else roster.free_slots
+        wanted = -1 if roster.draining.is_set() else roster.free_slots
         deadline = safe_until(settings)
-        if wanted:
+        if wanted >= 0:  # A turn needs no slot.
             roster.claim_answered.clear()
         try:
             claims, due_in = await store.claim(roster.last_claim + 1, wanted)

@@ -51,6 +51,7 @@ async def renew(store: WorkerStore, roster: Roster, settings: Settings) -> None:
         pid=getpid(),
         version=__version__,
         slots=settings.slots,
+        sessions=settings.sessions,
         queues=settings.queues,
         labels=settings.labels,
         lease=int(settings.lease * 1000),

@@ -5,8 +5,8 @@ import time
 
 from farhand_worker import outcomes
 from farhand_worker.diagnosis.survey import Survey
-from farhand_worker.execution import Execution
 from farhand_worker.roster import Roster
+from farhand_worker.running import Running
 
 _LOOK_EVERY = 0.1
 # However many jobs have a limit, looking takes no more than this share of the time.
@@ -24,6 +24,6 @@ async def limit_memory(roster: Roster) -> None:
         effort = time.monotonic() - began
 
 
-def _over_limit(limits: dict[Execution, int]) -> list[Execution]:
+def _over_limit(limits: dict[Running, int]) -> list[Running]:
     survey = Survey()
-    return [each for each, limit in limits.items() if survey.uses_more_than(each.subject[0], limit)]
+    return [each for each, limit in limits.items() if survey.uses_more_than(each.subject, limit)]

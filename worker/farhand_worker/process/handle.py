@@ -21,6 +21,7 @@ class Launch(NamedTuple):
     shell: bytes
     stdin: Literal["null", "pipe", "tty"]
     grace: float
+    scratch: str | None = None  # A folder for the keeper to remove if the worker dies.
 
 
 class Ended(NamedTuple):
@@ -44,6 +45,8 @@ Ending = Ended | Unstartable | KeeperDied
 
 
 class Observer(Protocol):
+    def on_start(self, pid: int) -> None: ...
+
     def on_exit(self) -> None:
         """The command has exited before the rest of its processes."""
 
@@ -140,6 +143,8 @@ class Keeper:
                 self.pid = pid
             case ("answer", text):
                 self._askers.popleft()(text)
+            case ("started", pid) if self._observer:
+                self._observer.on_start(pid)
             case ("exited",) if self._observer:
                 self._observer.on_exit()
             case ("paused", number, requested) if self._observer:

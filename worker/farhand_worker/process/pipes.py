@@ -1,4 +1,4 @@
-"""The pipes that carry a job's output to the worker."""
+"""The pipes that join a job to the worker."""
 
 import asyncio
 import os
@@ -16,53 +16,73 @@ class Pipes:
     def __init__(self, on_output: Callable[[Stream, bytes], None]) -> None:
         self._on_output = on_output
         self._loop = asyncio.get_running_loop()
-        self._readers: dict[Stream, int] = {}
+        self._readers: dict[int, Stream] = {}
         self.flowing = True
 
     def adopt(self, stream: Stream, reader: int) -> None:
         """Take over a pipe's read end, or a terminal's master."""
-        self._readers[stream] = reader
+        self._readers[reader] = stream
         os.set_blocking(reader, False)
-        self._loop.add_reader(reader, self._read, stream)
+        if self.flowing:
+            self._loop.add_reader(reader, self._read, reader)
 
     def set_flowing(self, flowing: bool) -> None:
         """While the pipes are not read they fill, and the job's writes block."""
         if flowing != self.flowing:
             self.flowing = flowing
-            for stream, reader in self._readers.items():
+            for reader in self._readers:
                 if flowing:
-                    self._loop.add_reader(reader, self._read, stream)
+                    self._loop.add_reader(reader, self._read, reader)
                 else:
                     self._loop.remove_reader(reader)
 
     def read_now(self) -> None:
         """Read what the job has written so far, unless it is being held back."""
-        for stream in tuple(self._readers):
+        for reader in tuple(self._readers):
             left = _LARGEST_PIPE
-            while self.flowing and left > 0 and (size := self._read(stream)):
+            while self.flowing and left > 0 and (size := self._read(reader)):
                 left -= size
 
     def close_stream(self, stream: Stream) -> None:
-        if (reader := self._readers.pop(stream, None)) is not None:
+        for reader in [reader for reader, its in self._readers.items() if its == stream]:
+            self._close(reader)
+
+    def drain_and_close(self) -> None:
+        for reader in tuple(self._readers):
+            left = _LARGEST_PIPE
+            while left > 0 and (size := self._read(reader)):
+                left -= size
+            self._close(reader)
+
+    def _close(self, reader: int) -> None:
+        if self._readers.pop(reader, None):
             self._loop.remove_reader(reader)
             os.close(reader)
 
-    def drain_and_close(self) -> None:
-        for stream in tuple(self._readers):
-            left = _LARGEST_PIPE
-            while left > 0 and (size := self._read(stream)):
-                left -= size
-            self.close_stream(stream)
-
-    def _read(self, stream: Stream) -> int:
+    def _read(self, reader: int) -> int:
+        if reader not in self._readers:
+            return 0
         try:
-            data = os.read(self._readers[stream], _READ_SIZE)
+            data = os.read(reader, _READ_SIZE)
         except BlockingIOError:
             return 0
         except OSError:
             data = b""  # A terminal's end of file is EIO.
         if data:
-            self._on_output(stream, data)
+            self._on_output(self._readers[reader], data)
         else:
-            self.close_stream(stream)
+            self._close(reader)
         return len(data)
+
+
+async def write_all(descriptor: int, data: bytes) -> None:
+    """To a non-blocking descriptor. Whoever closes that meanwhile must call `remove_writer`."""
+    loop, view = asyncio.get_running_loop(), memoryview(data)
+    while view:
+        try:
+            view = view[os.write(descriptor, view) :]
+        except BlockingIOError:
+            writable = asyncio.Event()
+            loop.add_writer(descriptor, writable.set)
+            await writable.wait()
+            loop.remove_writer(descriptor)

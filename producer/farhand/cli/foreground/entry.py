@@ -1,4 +1,4 @@
-"""The three ways into a job's foreground."""
+"""The ways into a job's foreground."""
 
 import asyncio
 import os
@@ -23,6 +23,16 @@ def run_in_foreground(
             options["on_askpass"] = session.on_askpass
         opening = fleet.stream(command, max_unread=_max_unread(), **options)
         return await session.run(opening, tty=options["tty"], stdin=options["stdin"], watch=watch)
+
+    return _perform(url, Role.OWNER, run)
+
+
+def run_in_shell(
+    url: str | None, key: str, text: str, setup: dict[str, Any], options: dict[str, Any]
+) -> int:
+    async def run(fleet: AsyncClient, session: Session) -> int:
+        opening = fleet.shell(key, **setup).stream(text, max_unread=_max_unread(), **options)
+        return await session.run(opening, tty=False, stdin=False)
 
     return _perform(url, Role.OWNER, run)
 

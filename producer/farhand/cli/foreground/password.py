@@ -27,7 +27,7 @@ async def ask_for_password(context: Context, prompt: str) -> str | None:
             # With the job's id, so that it cannot pass for a prompt of this machine.
             lines = "\n".join(map(printable, prompt.splitlines()))
             write_all(terminal, f"farhand: job {context.job.id} asks: {lines}".encode())
-            line = await _read_line(terminal)
+            line = await read_line(terminal)
     finally:
         os.close(terminal)
     return os.fsdecode(line.removesuffix(b"\n")) if line else None
@@ -49,7 +49,7 @@ def _without_echo(terminal: int) -> Iterator[None]:
             os.write(terminal, b"\n")
 
 
-async def _read_line(terminal: int) -> bytes:
+async def read_line(terminal: int) -> bytes:
     loop, readable = asyncio.get_running_loop(), asyncio.Event()
     loop.add_reader(terminal, readable.set)
     try:

@@ -49,7 +49,7 @@ class Session:
         self._job_control = JobControl(self._context)
         self._screen = ScreenModes()
         self._tty = self._stdin = False
-        self._output_lost = self._pipe_broken = False
+        self._has_announced_retry = self._output_lost = self._pipe_broken = False
 
     @property
     def was_interrupted(self) -> bool:
@@ -138,7 +138,7 @@ class Session:
                 self._output_lost |= context.role != Role.WATCHER
                 context.say(f"{event.bytes} bytes of {event.stream} were dropped here")
             case Started():
-                if event.attempt > 1:
+                if event.attempt > 1 and self._has_announced_retry:
                     context.say(
                         f"job {job.id}: attempt {event.attempt} has started on {event.worker}"
                     )
@@ -149,7 +149,8 @@ class Session:
                 self._job_control.on_resumed()
             case Notice():
                 context.say(f"job {job.id}: {event.message}")
-            case Finished(final=False):
+            case Finished(final=False) if event.reason != "session_gone":
+                self._has_announced_retry = True
                 self._announce_retry(event)
             case Finished(leftovers=leftovers) if leftovers and os.isatty(STDERR):
                 context.say(f"ended {leftovers} processes that the command left running")
@@ -214,9 +215,9 @@ class Session:
         while (status := await job.status()).due_at:
             due_in = (status.due_at - datetime.now(UTC)).total_seconds()
             await asyncio.sleep(max(due_in, 0) + _EXPLAIN_AFTER)
-        if status.state == State.QUEUED:
+        if status.state in (State.QUEUED, State.WAITING):
             diagnosis = await job.why()
-            if diagnosis.state == State.QUEUED:
+            if diagnosis.state == status.state:
                 context.say(f"job {job.id} is still {diagnosis.summary}")
 
     async def _report_progress(self, every: float) -> None:
@@ -224,5 +225,6 @@ class Session:
         while True:
             await asyncio.sleep(every)
             with suppress(RedisUnavailable):
-                if not (diagnosis := await job.why()).state.final:
+                diagnosis = await job.why()
+                if not diagnosis.state.final and not context.terminal.is_lent:
                     context.say(f"job {job.id}: {diagnosis.summary}")

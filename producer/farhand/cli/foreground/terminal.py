@@ -31,7 +31,7 @@ class LocalTerminal:
         self._applied: list[Any] | None = None
         self._timer: asyncio.TimerHandle | None = None
         self._reader = STDIN
-        self._is_lent = False
+        self.is_lent = False
         self._on_keys: Callable[[bytes], None] | None = None
         self._on_foreground: Callable[[], None] = lambda: None
 
@@ -51,7 +51,7 @@ class LocalTerminal:
 
     def take(self) -> None:
         """Take up the terminal now, or whenever the shell gives it to us."""
-        if self._mode is None or self._is_lent:
+        if self._mode is None or self.is_lent:
             return
         self._stop_watching()
         loop = asyncio.get_running_loop()
@@ -85,11 +85,11 @@ class LocalTerminal:
     def lent(self) -> Iterator[None]:
         """Leave the terminal, as it was, to someone else in this process."""
         self.release()
-        self._is_lent = True
+        self.is_lent = True
         try:
             yield
         finally:
-            self._is_lent = False
+            self.is_lent = False
             self.take()
 
     def close(self) -> None:

@@ -1,5 +1,6 @@
 -- The one way in which an attempt ends, and the one way in which another begins.
 --#include execution
+--#include sessions
 
 local LAST_NUMBER = '9999999999999'
 local RETRIED = {failed = true, timed_out = true, lost = true}
@@ -82,7 +83,10 @@ local function finish(job, outcome)
   if job.kill and (outcome.state == 'lost' or outcome.state == 'killed') then
     outcome.state, outcome.reason = 'killed', job.kill
   end
-  local retry = deserves_retry(job, outcome)
+  -- A turn that found its process gone has not begun, and goes back to the front of its line.
+  local rejoins = outcome.reason == 'session_gone' and not job.kill
+  if outcome.reason == 'session_gone' and job.kill then outcome = {state = 'killed', reason = job.kill} end
+  local retry = rejoins or deserves_retry(job, outcome)
   if job.owner then end_ownership(job) else withdraw(job) end
   discard_input(job)
 
@@ -92,7 +96,12 @@ local function finish(job, outcome)
   entry.probe = nil
   add_entry(job, LAST_NUMBER, cjson.encode(entry))
 
-  if retry then
+  if rejoins then
+    leave_session(job, outcome.reason)
+    unset(job, 'fresh')
+    begin_next_attempt(job, 'waiting')
+    join_line(job)
+  elseif retry then
     save(job, {retried = (job.retried or 0) + 1})
     begin_next_attempt(job, 'waiting')
     schedule(job, backoff(job))
@@ -104,6 +113,7 @@ local function finish(job, outcome)
     set_state(job, outcome.state, outcome)
     call('ZADD', KEY.ended, now, job.id)
     finish_in_rq(job)
+    if job.session or job.hosts then leave_session(job, outcome.reason) end
   end
   announce(job, true)
 end

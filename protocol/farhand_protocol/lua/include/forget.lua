@@ -1,5 +1,6 @@
 -- Deletes every trace of a job. A worker that still runs it learns so when it next renews.
 --#include execution
+--#include sessions
 
 local function forget(job)
   local id, queue = job.id, rq_queue(job)
@@ -12,11 +13,12 @@ local function forget(job)
   end
   if job.idempotency_key then call('HDEL', KEY.idempotency, job.idempotency_key) end
   call('DEL', KEY.job .. id, KEY.events .. id, KEY.tail .. id, KEY.beats .. id, KEY.holds .. id,
-    KEY.requests .. id, KEY.input .. id,
+    KEY.requests .. id, KEY.input .. id, KEY.turn .. id,
     RQ.job .. id, RQ.job .. id .. ':dependents', RQ.results .. id)
   for attempt = job.oldest_tail or job.attempt, job.attempt - 1 do
     call('DEL', earlier_tail(job, attempt))
   end
   call('DECRBY', KEY.usage, job.size)
+  if UNFINISHED[job.state] and (job.session or job.hosts) then leave_session(job) end
   announce(job, true)
 end

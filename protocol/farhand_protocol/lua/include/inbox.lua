@@ -1,5 +1,5 @@
 -- Messages to workers.
---#include base
+--#include job
 
 local function send(worker_id, message)
   call('XADD', KEY.inbox .. worker_id, '*', 'message', message)
@@ -9,6 +9,13 @@ end
 local function deliver(job, request_id, request)
   send(job.owner, string.format('{"type":"request","job":%s,"attempt":%d,"id":%s,"request":%s}',
     cjson.encode(job.id), job.attempt, cjson.encode(request_id), request))
+end
+
+-- A kill is recorded on the job, where finish, renew and reap all see it. The inbox only hurries.
+local function order_kill(job, reason, grace)
+  if grace and job.kill_grace then grace = math.min(grace, job.kill_grace) end
+  save(job, {kill = job.kill or reason, kill_grace = grace})
+  deliver(job, '', cjson.encode({type = 'kill', grace = grace}))
 end
 
 -- A live worker renews every second.

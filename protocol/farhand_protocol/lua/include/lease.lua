@@ -9,10 +9,12 @@ end
 local function worker_state(worker)
   if worker.draining then return 'draining' end
   if call('EXISTS', RQ.suspended) == 1 then return 'suspended' end
-  return call('SCARD', KEY.owned .. worker.id) > 0 and 'busy' or 'idle'
+  local idle_sessions = call('ZCOUNT', KEY.hosted .. worker.id, 0, '(+inf')
+  return call('SCARD', KEY.owned .. worker.id) > idle_sessions and 'busy' or 'idle'
 end
 
 local function remove_worker(id, message)
+  call('HSET', KEY.worker .. id, 'draining', 1)  -- So that no session is given to it meanwhile.
   for _, job_id in ipairs(call('SMEMBERS', KEY.owned .. id)) do
     local job = load_job(job_id)
     if job and job.owner == id then
@@ -21,13 +23,14 @@ local function remove_worker(id, message)
         unconfirmed = retries_left(job) <= 0 and 1 or nil})
     end
   end
+  for _, key in ipairs(call('ZRANGE', KEY.hosted .. id, 0, -1)) do advance(key) end
   for _, lane in ipairs(cjson.decode(call('HGET', KEY.worker .. id, 'lanes') or '[]')) do
     leave_lane(id, lane)
   end
   call('SREM', RQ.workers, RQ.worker .. id)
   call('ZREM', KEY.leases, id)
-  call('DEL', KEY.worker .. id, KEY.owned .. id, KEY.inbox .. id,
-    RQ.worker .. id, RQ.worker .. id .. ':executions')
+  call('DEL', KEY.worker .. id, KEY.owned .. id, KEY.inbox .. id, KEY.hosted .. id,
+    KEY.ready .. id, RQ.worker .. id, RQ.worker .. id .. ':executions')
 end
 
 local SILENCE = 3000

@@ -50,7 +50,8 @@ local function obey_timer(job)
   elseif job.expires_at and tonumber(job.expires_at) <= now then
     ignore_memory_limit()
     finish(job, {state = 'timed_out', reason = 'queue_timeout',
-      message = string.format('no worker took it within %gs', job.queue_timeout / 1000)})
+      message = string.format(job.session and 'its session was not free within %gs'
+        or 'no worker took it within %gs', job.queue_timeout / 1000)})
   end
 end
 

@@ -1,13 +1,14 @@
 """Messages between the worker and a keeper: tuples, marshalled, each behind its length.
 
 Worker to keeper:
-    ("run", argv, env, cwd, umask, user, shell, stdin, grace, fence), with descriptors attached
+    ("run", argv, env, cwd, umask, user, shell, stdin, grace, scratch, fence), with descriptors
     ("signal", number), ("pause",), ("resume",)     each gets an ("answer", text), in order
     ("stop", grace)         TERM now, KILL after `grace` seconds
     ("fence", time)         kill the job when time.monotonic() passes this
 
 Keeper to worker:
     ("hello", pid)
+    ("started", pid)        only for a command that has a stdin
     ("unstartable", "cwd" or "program", errno)
     ("paused", signal, whether the worker asked for it), ("resumed",)
     ("exited",)             the command has gone, but has left processes behind

@@ -38,7 +38,7 @@ def serve(connection: socket.socket, *, portable: bool) -> None:
 
 
 def _run(worker: Worker, make_tree: type[Tree], order: Message) -> bool:
-    _, argv, env, cwd, umask, user, shell, stdin, grace, fence = order
+    _, argv, env, cwd, umask, user, shell, stdin, grace, scratch, fence = order
     descriptors, worker.receiver.descriptors = worker.receiver.descriptors, []
     try:
         if time.monotonic() >= fence:
@@ -52,7 +52,14 @@ def _run(worker: Worker, make_tree: type[Tree], order: Message) -> bool:
     finally:
         for descriptor in descriptors:
             os.close(descriptor)
-    return Supervision(worker, make_tree(leader), grace, fence).see_through()
+    if stdin != "null":
+        worker.tell("started", leader)
+    all_gone = Supervision(worker, make_tree(leader), grace, fence).see_through()
+    if scratch and worker.is_gone:  # Otherwise the worker removes it.
+        from farhand_worker.process.keeper.folders import remove_folder
+
+        remove_folder(scratch)
+    return all_gone
 
 
 def _survive_signals() -> None:

@@ -1,0 +1,150 @@
+"""Handles on live sessions."""
+
+import inspect
+from collections.abc import Callable, Generator
+from contextlib import AbstractAsyncContextManager, aclosing, suppress
+from typing import Any, Literal, Self, Unpack, overload
+
+from farhand.aio.answering import for_permissions
+from farhand.aio.backend import Backend
+from farhand.aio.job import AsyncJob
+from farhand.aio.launching import launch, launch_held
+from farhand.aio.scope import Scope
+from farhand.aio.waiting import wait_for_ends
+from farhand.result import Result
+from farhand.sessions import Definition, TurnOptions, build_turn
+from farhand.turns import OnPermission, Turn
+from farhand_protocol.errors import JobNotFound
+from farhand_protocol.events import Output
+from farhand_protocol.status import SessionStatus
+from farhand_protocol.submission import Submission
+from farhand_protocol.units import Size
+
+
+class AsyncHandle:
+    """Nothing is stored or started before the first turn."""
+
+    def __init__(self, backend: Backend, scope: Scope | None, definition: Definition) -> None:
+        self.key = definition.key
+        self._backend = backend
+        self._scope = scope
+        self._definition = definition
+        self._wants_fresh = bool(definition.options.get("fresh"))
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.key!r}>"
+
+    def __await__(self) -> Generator[None, None, Self]:
+        """So that `await client.session(...)` reads like the client's other methods."""
+        yield from ()
+        return self
+
+    async def status(self) -> SessionStatus | None:
+        """None if there is no such session."""
+        return next(iter(await self._backend.store.sessions(self.key)), None)
+
+    async def interrupt(self) -> bool:
+        """End the running turn, and return whether there was one."""
+        if not ((status := await self.status()) and status.turn):
+            return False
+        await AsyncJob(self._backend, status.turn).kill()
+        return True
+
+    async def close(self) -> bool:
+        """End its turns and its process, and forget it. Return whether it existed."""
+        job_ids = await self._backend.store.close_session(self.key)
+        with suppress(JobNotFound):
+            async for _ in wait_for_ends(self._backend, job_ids or [], None, output=False):
+                pass
+        return job_ids is not None
+
+    def _build(self, text: str, options: TurnOptions) -> Submission:
+        if self._wants_fresh:
+            options["fresh"] = True
+        backend = self._backend
+        turn = build_turn(self._definition, text, options, backend.caller(), backend.limits)
+        self._wants_fresh = False
+        return self._scope.enrol(turn) if self._scope else turn
+
+
+class AsyncSession(AsyncHandle):
+    async def ask(
+        self,
+        text: str,
+        *,
+        on_delta: Callable[[str], object] | None = None,
+        on_permission: OnPermission | None = None,
+        **options: Unpack[TurnOptions],
+    ) -> Turn:
+        """Take a turn, or raise `TurnError`. Cancelling this interrupts it."""
+        async with self._stream(text, on_permission, options) as job:
+            if on_delta:
+                async with aclosing(job.events(follow=True)) as events:
+                    async for event in events:
+                        delta = event.text if isinstance(event, Output) else ""
+                        if delta and inspect.isawaitable(result := on_delta(delta)):
+                            await result
+            return await job.turn()
+
+    async def submit(
+        self,
+        text: str,
+        *,
+        on_permission: OnPermission | None = None,
+        **options: Unpack[TurnOptions],
+    ) -> AsyncJob:
+        """Queue a turn. The job's output is its deltas, and `job.turn()` gives its result."""
+        [job] = await launch(
+            self._backend, [self._build(text, options)], for_permissions(on_permission)
+        )
+        return job
+
+    def _stream(
+        self, text: str, on_permission: OnPermission | None, options: TurnOptions
+    ) -> AbstractAsyncContextManager[AsyncJob]:
+        return launch_held(
+            self._backend, self._build(text, options), for_permissions(on_permission), None
+        )
+
+
+class AsyncShell(AsyncHandle):
+    @overload
+    async def run(
+        self,
+        command: str,
+        *,
+        text: Literal[False] = False,
+        check: bool = False,
+        **options: Unpack[TurnOptions],
+    ) -> Result[bytes]: ...
+    @overload
+    async def run(
+        self,
+        command: str,
+        *,
+        text: Literal[True],
+        check: bool = False,
+        **options: Unpack[TurnOptions],
+    ) -> Result[str]: ...
+    async def run(
+        self,
+        command: str,
+        *,
+        text: bool = False,
+        check: bool = False,
+        **options: Unpack[TurnOptions],
+    ) -> Result[Any]:
+        """Run a command and return all of its output. Cancelling this ends it, not the shell."""
+        async with self.stream(command, **options) as job:
+            status, collector = await job._wait(None, output=True)
+        return collector.result(status, text=text, check=check)
+
+    def stream(
+        self, command: str, *, max_unread: Size | None = None, **options: Unpack[TurnOptions]
+    ) -> AbstractAsyncContextManager[AsyncJob]:
+        """As the client's `stream`."""
+        return launch_held(self._backend, self._build(command, options), None, max_unread)
+
+    async def submit(self, command: str, **options: Unpack[TurnOptions]) -> AsyncJob:
+        [job] = await launch(self._backend, [self._build(command, options)], None)
+        return job

@@ -1,0 +1,143 @@
+"""`AsyncSession` and `AsyncShell`, for callers that block."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, Generic, Literal, TypeVar, Unpack, overload
+
+from farhand.aio.client import AsyncClient
+from farhand.aio.scope import Scope
+from farhand.aio.session import AsyncHandle, AsyncSession, AsyncShell
+from farhand.blocking.job import Job
+from farhand.blocking.portal import Portal
+from farhand.result import Result
+from farhand.sessions import Definition, TurnOptions
+from farhand.turns import OnPermission, Turn
+from farhand_protocol.events import Output
+from farhand_protocol.status import SessionStatus
+from farhand_protocol.units import Size
+
+H = TypeVar("H", bound=AsyncHandle)
+
+
+class Handle(Generic[H]):
+    """Nothing is stored or started before the first turn."""
+
+    _kind: type[H]
+
+    def __init__(self, portal: Portal, scope: Scope | None, definition: Definition) -> None:
+        self.key = definition.key
+        self._portal = portal
+        self._scope = scope
+        self._definition = definition
+        self._handle: H | None = None
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.key!r}>"
+
+    def status(self) -> SessionStatus | None:
+        """None if there is no such session."""
+        return self._portal.call(lambda aio: self._on(aio).status())
+
+    def interrupt(self) -> bool:
+        """End the running turn, and return whether there was one."""
+        return self._portal.call(lambda aio: self._on(aio).interrupt())
+
+    def close(self) -> bool:
+        """End its turns and its process, and forget it. Return whether it existed."""
+        return self._portal.call(lambda aio: self._on(aio).close())
+
+    def _on(self, client: AsyncClient) -> H:
+        self._handle = self._handle or self._kind(client._backend, self._scope, self._definition)
+        self._handle._backend = client._backend  # Another one after a fork.
+        return self._handle
+
+
+class Session(Handle[AsyncSession]):
+    _kind = AsyncSession
+
+    def ask(
+        self,
+        text: str,
+        *,
+        on_delta: Callable[[str], object] | None = None,
+        on_permission: OnPermission | None = None,
+        **options: Unpack[TurnOptions],
+    ) -> Turn:
+        """Take a turn, or raise `TurnError`. Interrupting this interrupts it."""
+        if on_delta is None:
+            return self._portal.call(
+                lambda aio: self._on(aio).ask(text, on_permission=on_permission, **options)
+            )
+        # So that `on_delta` runs in the caller's thread, where it may block or use this client.
+        with self._portal.enter(
+            lambda aio: self._on(aio)._stream(text, on_permission, options)
+        ) as held:
+            job = Job(self._portal, held)
+            for event in job.events(follow=True):
+                if isinstance(event, Output) and event.text:
+                    on_delta(event.text)
+            return job.turn()
+
+    def submit(
+        self,
+        text: str,
+        *,
+        on_permission: OnPermission | None = None,
+        **options: Unpack[TurnOptions],
+    ) -> Job:
+        """Queue a turn. The job's output is its deltas, and `job.turn()` gives its result."""
+        job = self._portal.call(
+            lambda aio: self._on(aio).submit(text, on_permission=on_permission, **options)
+        )
+        return Job(self._portal, job)
+
+
+class Shell(Handle[AsyncShell]):
+    _kind = AsyncShell
+
+    @overload
+    def run(
+        self,
+        command: str,
+        *,
+        text: Literal[False] = False,
+        check: bool = False,
+        **options: Unpack[TurnOptions],
+    ) -> Result[bytes]: ...
+    @overload
+    def run(
+        self,
+        command: str,
+        *,
+        text: Literal[True],
+        check: bool = False,
+        **options: Unpack[TurnOptions],
+    ) -> Result[str]: ...
+    def run(
+        self,
+        command: str,
+        *,
+        text: Any = False,
+        check: bool = False,
+        **options: Unpack[TurnOptions],
+    ) -> Result[Any]:
+        """Run a command and return all of its output. Interrupting this ends it, not the shell."""
+        result: Result[Any] = self._portal.call(
+            lambda aio: self._on(aio).run(command, text=text, check=check, **options)
+        )
+        return result
+
+    @contextmanager
+    def stream(
+        self, command: str, *, max_unread: Size | None = None, **options: Unpack[TurnOptions]
+    ) -> Iterator[Job]:
+        """As the client's `stream`."""
+        with self._portal.enter(
+            lambda aio: self._on(aio).stream(command, max_unread=max_unread, **options)
+        ) as job:
+            yield Job(self._portal, job)
+
+    def submit(self, command: str, **options: Unpack[TurnOptions]) -> Job:
+        return Job(
+            self._portal, self._portal.call(lambda aio: self._on(aio).submit(command, **options))
+        )

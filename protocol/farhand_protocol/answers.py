@@ -1,0 +1,46 @@
+"""What an agent's turn came to. It is stored apart from the turn's output."""
+
+from typing import Any, Literal
+
+from msgspec import Struct
+
+FailureReason = Literal[
+    "auth",
+    "billing",
+    "rate_limit",
+    "overloaded",
+    "server_error",
+    "timeout",
+    "context_overflow",
+    "model_not_found",
+    "session_expired",
+    "format",
+    "aborted",
+    "unknown",
+]
+
+# For a failure that no HTTP response caused.
+USUAL_STATUS: dict[str, int] = {
+    "auth": 401,
+    "billing": 402,
+    "rate_limit": 429,
+    "overloaded": 503,
+    "server_error": 500,
+    "timeout": 408,
+    "context_overflow": 413,
+    "model_not_found": 404,
+    "session_expired": 410,
+    "format": 400,
+    "aborted": 499,
+}
+
+
+class Answer(Struct, omit_defaults=True):
+    text: str = ""
+    session_id: str | None = None
+    usage: dict[str, Any] = {}
+    cost: float | None = None
+    stop_reason: str | None = None
+    pid: int | None = None
+    status: int | None = None  # Of the response that failed it.
+    stderr: str = ""

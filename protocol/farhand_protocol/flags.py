@@ -1,0 +1,28 @@
+"""Finds and removes an agent's flags, written as `--flag value` or as `--flag=value`."""
+
+from collections.abc import Sequence
+
+_TAKE_NO_VALUE = {"--continue", "--fork-session"}
+_TAKE_SEVERAL = {"--mcp-config"}
+
+
+def has_flag(argv: Sequence[str], *flags: str) -> bool:
+    return any(_name(word) in flags for word in argv)
+
+
+def without_flags(argv: Sequence[str], *flags: str) -> list[str]:
+    kept: list[str] = []
+    dropping = None  # The flag whose value may follow.
+    for word in argv:
+        if _name(word) in flags:
+            dropping = None if "=" in word or word in _TAKE_NO_VALUE else word
+        elif dropping and not word.startswith("-"):
+            dropping = dropping if dropping in _TAKE_SEVERAL else None
+        else:
+            kept.append(word)
+            dropping = None
+    return kept
+
+
+def _name(word: str) -> str:
+    return word.partition("=")[0]

@@ -1,0 +1,91 @@
+-- Which worker holds which session. A session has a seat there from the moment that a turn is
+-- bound for it until its process has gone. Seats are scored by when they fell idle, else +inf.
+--#include lanes
+
+local function read_session(key)
+  local fields = call('HMGET', KEY.session .. key,
+    'dialect', 'setup', 'worker', 'home', 'job', 'turn', 'closing', 'agent_id', 'evicting')
+  if not (fields[1] or fields[3]) then return nil end
+  return {key = key, dialect = fields[1], setup = fields[2], worker = fields[3], home = fields[4],
+    job = fields[5], turn = fields[6], closing = fields[7], agent_id = fields[8],
+    evicting = fields[9]}
+end
+
+-- A value of false removes its field.
+local function update_session(session, fields)
+  for name, value in pairs(fields) do
+    if value then
+      call('HSET', KEY.session .. session.key, name, value)
+    elseif session[name] ~= false then
+      call('HDEL', KEY.session .. session.key, name)
+    end
+    session[name] = value
+  end
+end
+
+local function stop_process(session, reason)
+  local host = session.job and not session.closing and read_job(session.job)
+  if not (host and host.owner) then return end
+  update_session(session, {closing = 1})
+  call('ZADD', KEY.hosted .. session.worker, '+inf', session.key)
+  order_kill(host, reason)
+end
+
+local function is_staying(worker_id)
+  local lease, draining = unpack(call('HMGET', KEY.worker .. worker_id, 'lease', 'draining'))
+  return lease and not draining
+end
+
+local function can_host(worker, turn)
+  if not worker or worker.draining or tonumber(worker.sessions or 0) == 0 then return false end
+  for _, queue in ipairs(cjson.decode(worker.queues)) do
+    if queue == turn.queue then return has_labels(cjson.decode(worker.labels), turn.route or '') end
+  end
+  return false
+end
+
+local function needs_restart(session, turn)
+  return turn.fresh or turn.setup and turn.setup ~= session.setup
+end
+
+-- Only the worker that has the conversation on its disk, if that one is there.
+local function candidates(session, turn)
+  local all, homes = {}, {}
+  for _, id in ipairs(call('ZRANGE', KEY.leases, 0, -1)) do
+    local worker = read_worker(id)
+    if can_host(worker, turn) and not is_silent(id) then
+      all[#all + 1] = worker
+      if worker.name == session.home then homes[#homes + 1] = worker end
+    end
+  end
+  return session.agent_id and not needs_restart(session, turn) and #homes > 0 and homes or all
+end
+
+-- Returns whether it has a seat now. If not, it may have had an idle session stopped for one.
+local function find_seat(session, turn)
+  local roomiest, most_room, idlest, idle_since = nil, 0, nil, math.huge
+  for _, worker in ipairs(candidates(session, turn)) do
+    local seats = KEY.hosted .. worker.id
+    local room = worker.sessions - call('ZCARD', seats)
+    if room > most_room then roomiest, most_room = worker, room end
+    local key, since = unpack(call('ZRANGEBYSCORE', seats, 0, '(+inf', 'WITHSCORES', 'LIMIT', 0, 1))
+    if key and tonumber(since) < idle_since then idlest, idle_since = key, tonumber(since) end
+  end
+  if roomiest then
+    update_session(session, {worker = roomiest.id, evicting = false})
+    return true
+  end
+  local victim = idlest and read_session(idlest)
+  local is_evicting = session.evicting and call('HEXISTS', KEY.job .. session.evicting, 'owner') == 1
+  if victim and not is_evicting then
+    update_session(session, {evicting = victim.job})
+    stop_process(victim, 'session_evicted')
+  end
+  return false
+end
+
+local function leave_seat(session)
+  call('ZREM', KEY.hosted .. session.worker, session.key)
+  call('SREM', KEY.ready .. session.worker, session.key)
+  update_session(session, {worker = false})
+end

@@ -1,0 +1,90 @@
+-- A turn's way into its session: at its submit, and at its claim.
+--#include load
+
+local SETUP_FIELDS = {'dialect', 'setup', 'command', 'idle_expiry', 'queue', 'route', 'data'}
+
+local function copy_setup(from, to)
+  local values = call('HMGET', from, unpack(SETUP_FIELDS))
+  for i, name in ipairs(SETUP_FIELDS) do
+    if values[i] then call('HSET', to, name, values[i]) else call('HDEL', to, name) end
+  end
+end
+
+-- Returns nil if the session takes the turn; else why not, and a detail.
+local function refuse_turn(key, setup, data)
+  local session = read_session(key) or {}
+  if not session.dialect and data == '' then return {'undefined', ''} end
+  local keeps_dialect = session.dialect and (data == '' or setup.if_new)
+  if keeps_dialect and (session.dialect == 'shell') ~= (setup.dialect == 'shell') then
+    return {'dialect', session.dialect}
+  end
+  local ahead = session.turn or call('ZRANGE', KEY.line .. key, 0, 0)[1]
+  if setup.if_idle and ahead then return {'busy', ahead} end
+end
+
+-- Completes the record of a turn that has yet to be created. A new set-up waits with the turn, so
+-- that the turns ahead of it still run under the old one.
+local function note_setup(id, record, setup, data)
+  local session = KEY.session .. record.session
+  local is_new = call('HEXISTS', session, 'dialect') == 0
+  if is_new or data ~= '' and not setup.if_new then
+    record.setup = setup.setup
+    write_hash(KEY.turn .. id, {dialect = setup.dialect, setup = setup.setup, data = data,
+      command = setup.command, idle_expiry = setup.idle_expiry, queue = record.queue,
+      route = record.route})
+    if is_new then copy_setup(KEY.turn .. id, session) end
+  else
+    local queue, route = unpack(call('HMGET', session, 'queue', 'route'))
+    record.queue, record.route = queue, route or nil
+  end
+  call('HSET', session, 'used_at', now)
+end
+
+local function create_host(session, turn)
+  local id = redis.sha1hex(turn.id .. ':' .. turn.attempt):sub(1, 12)
+  local data, command = unpack(call('HMGET', KEY.session .. session.key, 'data', 'command'))
+  local host = create_job(id, 'waiting',
+    {queue = turn.queue, route = turn.route, command = command, hosts = session.key}, #data)
+  call('HSET', RQ.job .. id, 'data', data, 'description', 'session ' .. session.key,
+    'origin', rq_queue(host), 'created_at', rq_now(), 'timeout', -1)
+  return host
+end
+
+-- Returns the jobs for the worker to start: none, a turn, or a new host and its turn.
+local function take_turn(worker, key)
+  local session, turn = read_session(key), first_in_line(key)
+  if turn then turn = load_job(turn.id) end
+  local is_due = session and session.worker == worker.id and not session.turn and not session.closing
+    and turn and turn.state == 'waiting' and not worker.draining
+    and not (session.job and needs_restart(session, turn))
+  call('SREM', KEY.ready .. worker.id, key)
+  if not is_due then
+    advance(key)
+    return {}
+  end
+  if needs_restart(session, turn) then
+    call('HDEL', KEY.session .. key, 'agent_id', 'cost')
+    if turn.fresh then call('HDEL', KEY.session .. key, 'had_context') end
+  end
+  if turn.setup then
+    copy_setup(KEY.turn .. turn.id, KEY.session .. key)
+    call('DEL', KEY.turn .. turn.id)
+    unset(turn, 'setup')
+  end
+  local host = not session.job and create_host(session, turn)
+  update_session(session, {turn = turn.id, job = host and host.id or session.job, home = worker.name})
+  call('HINCRBY', KEY.session .. key, 'turns', 1)
+  call('ZREM', KEY.line .. key, turn.id)
+  call('ZREM', RQ.deferred .. rq_queue(turn), turn.id)
+  return host and {host, turn} or {turn}
+end
+
+-- What a worker needs to know of the session of a job that it has claimed, as JSON.
+local function describe_seat(job)
+  if not (job.session or job.hosts) then return '' end
+  local host, turn, had_context, agent_id, cost = unpack(call('HMGET',
+    KEY.session .. (job.session or job.hosts), 'job', 'turn', 'had_context', 'agent_id', 'cost'))
+  if job.id ~= host and job.id ~= turn then return '' end  -- RQ has requeued it.
+  return cjson.encode({host = host or '', had_context = had_context or nil,
+    agent_id = agent_id or nil, cost = cost or nil})
+end

@@ -1,0 +1,103 @@
+"""The real Claude Code CLI against a mock API, in a network namespace that has loopback alone."""
+
+import fcntl
+import importlib.util
+import os
+import socket
+import struct
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+
+from farhand import TurnError
+from tests.support.cluster import Cluster
+from tests.support.mock_api import MockApi
+from tests.support.servers import FARHAND
+from tests.support.waiting import wait_for_output
+
+ROOT = Path(__file__).parents[2]
+CLAUDE = Path(importlib.util.find_spec("claude_agent_sdk").origin).with_name("_bundled") / "claude"
+ISOLATE = ["unshare", "--net", *([] if os.geteuid() == 0 else ["--map-root-user"])]
+SIOCSIFFLAGS, IFF_UP = 0x8914, 1
+
+
+@pytest.mark.parametrize("scenario", ["converse", "drive_with_the_sdk"])
+def test_in_isolation(scenario, tmp_path):
+    if subprocess.run([*ISOLATE, "true"]).returncode:
+        pytest.skip("cannot make a network namespace")
+    kept = {name: os.environ[name] for name in ["TEST_REDIS_SERVER"] if name in os.environ}
+    env = kept | {"PATH": f"{Path(FARHAND[0]).parent}:{os.environ['PATH']}", "HOME": str(tmp_path)}
+    module = "tests.sessions.test_real_claude"
+    subprocess.run(
+        [*ISOLATE, sys.executable, "-m", module, scenario], env=env, cwd=ROOT, check=True
+    )
+
+
+def converse(cluster, api, home):
+    command = [CLAUDE, "--permission-mode", "default"]
+    agent, deltas = cluster.fleet.session("real", command, system_prompt="Be a walrus."), []
+    first, second = agent.ask("pineapple", on_delta=deltas.append), agent.ask("recall pineapple")
+    assert (first.text, "".join(deltas)) == ("you said pineapple",) * 2
+    assert (second.text, second.pid, second.session_id) == ("yes", first.pid, first.session_id)
+    assert (second.cost, second.usage["output_tokens"]) == (pytest.approx(first.cost), 10)
+    assert "Be a walrus." in str(api.requests[-1]["system"])
+
+    assert agent.ask(f"touch {home}/made").text == "tool failed"
+    assert not (home / "made").exists()
+    assert (
+        agent.ask(f"touch {home}/made", on_permission=lambda asked: asked.tool == "Bash").text
+        == "tool worked"
+    )
+    assert (home / "made").exists()
+
+    wait_for_output(agent.submit("hang"), b"thinking")
+    assert agent.interrupt()
+    with pytest.raises(TurnError) as refused:
+        agent.ask("refuse 429")
+    assert (refused.value.reason, refused.value.status, refused.value.turn.pid) == (
+        "rate_limit",
+        429,
+        first.pid,
+    )
+
+    cluster.fleet.job(agent.status().job).kill()
+    resumed = agent.ask("recall pineapple")
+    assert (resumed.text, resumed.context_lost, resumed.pid != first.pid) == ("yes", False, True)
+    assert resumed.cost == pytest.approx(first.cost)
+
+    host = cluster.fleet.job(agent.status().job)
+    psutil.Process(resumed.pid).kill()
+    host.wait()
+    for transcript in home.rglob(f"{first.session_id}.jsonl"):
+        transcript.unlink()
+    afresh = agent.ask("recall pineapple")
+    assert (afresh.text, afresh.context_lost) == ("no", True)
+
+
+def drive_with_the_sdk(cluster, api, home):
+    example = [sys.executable, ROOT / "examples/remote_claude/main.py", f"touch {home}/made"]
+    env = cluster.cli.env | {"REMOTE_CLAUDE": str(CLAUDE)}
+    assert subprocess.check_output(example, env=env).endswith(b"tool worked\n")
+    assert (home / "made").exists()
+
+
+def main(scenario):
+    with socket.socket() as control:
+        fcntl.ioctl(control, SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", IFF_UP))
+    api, home = MockApi(), Path.home()
+    settings = {
+        "ANTHROPIC_BASE_URL": api.url,
+        "ANTHROPIC_API_KEY": "dummy",
+        "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1",
+        "CLAUDE_CODE_MAX_RETRIES": "1",
+    }
+    with Cluster(home) as cluster:
+        cluster.worker(env=settings)
+        globals()[scenario](cluster, api, home)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

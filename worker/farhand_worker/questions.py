@@ -1,0 +1,50 @@
+"""Puts a job's question to whoever listens. It and its answer travel by pub/sub alone."""
+
+import asyncio
+from collections.abc import Callable
+from contextlib import suppress
+
+import msgspec
+
+from farhand_protocol.keys import KEY
+from farhand_protocol.names import new_id
+from farhand_protocol.requests import Prompt, Secret, Topic
+from farhand_protocol.store.worker import WorkerStore
+
+_REPEAT_EVERY = 0.5
+# Once someone has heard the question, they may be reconnecting.
+_UNHEARD_REPEATS = 6
+
+
+class NobodyThere(Exception):
+    pass
+
+
+async def ask(
+    store: WorkerStore, topic: Topic, job: str, text: str, is_moot: Callable[[], bool]
+) -> bytes | None:
+    """None is a refusal."""
+    prompt, channel, chances = Prompt(new_id(), text), KEY["secret"] + job, 0
+    answers: list[Secret] = []
+    stirred = asyncio.Event()
+
+    def hear(channel: str, message: bytes | None) -> None:
+        with suppress(msgspec.DecodeError):
+            if (secret := msgspec.json.decode(message or b"", type=Secret)).prompt == prompt.id:
+                answers.append(secret)
+        stirred.set()
+
+    store.listener.add(channel, hear)
+    try:
+        while not answers and not is_moot():
+            stirred.clear()
+            if await store.prompt(topic, job, prompt):
+                chances = _UNHEARD_REPEATS
+            elif (chances := chances - 1) < 0:
+                raise NobodyThere
+            with suppress(TimeoutError):
+                await asyncio.wait_for(stirred.wait(), _REPEAT_EVERY)
+        return answers[0].value if answers else None
+    finally:
+        store.listener.discard(channel, hear)
+        store.prompt(topic, job, Prompt(prompt.id))

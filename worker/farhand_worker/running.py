@@ -1,0 +1,145 @@
+"""An attempt while it has processes: its clock, its probes and its heartbeats."""
+
+import asyncio
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Coroutine, Iterable
+from contextlib import suppress
+
+import msgspec
+
+from farhand_protocol.entries import HeartbeatEntry, NoticeEntry, Outcome, PausedEntry, ResumedEntry
+from farhand_protocol.probes import Probe
+from farhand_protocol.requests import CheckLongLine, Examine, Order, Resize
+from farhand_protocol.signals import signal_name
+from farhand_protocol.spec import Spec
+from farhand_worker.diagnosis.examiner import Circumstances, Examiner, look_at
+from farhand_worker.diagnosis.survey import Subject, Tree
+from farhand_worker.process.handle import Keeper
+from farhand_worker.publisher import Publisher
+from farhand_worker.timeouts import Timeouts
+
+Stop = Callable[[Outcome, float | None], None]
+Reply = Callable[[str], None]
+
+# A process that hangs on a dead file server can hang whoever looks at it.
+_PROBE_PATIENCE = 1.0
+
+
+class Running(ABC):
+    """`stop` is called when a limit is passed, with the outcome and a grace."""
+
+    keeper: Keeper
+
+    def __init__(
+        self, spec: Spec, publisher: Publisher, stop: Stop, secrets: Iterable[str]
+    ) -> None:
+        self.spec = spec
+        self._publisher = publisher
+        self._stop = stop
+        self._timeouts = Timeouts(spec, publisher, self.expire)
+        self._examiner = Examiner(secrets)
+        self._errands: set[asyncio.Task[None]] = set()
+        self._paused = self._expired = self._has_been_stopped = False
+        self.is_over = False
+
+    @property
+    @abstractmethod
+    def subject(self) -> Subject: ...
+
+    @abstractmethod
+    def stop(self, grace: float | None) -> None: ...
+
+    @property
+    def question(self) -> str | None:
+        """What it is asking a person, in words."""
+        return None
+
+    @property
+    def has_all_input(self) -> bool:
+        return False
+
+    def note_input(self) -> None:
+        """There is more in its input stream."""
+        return
+
+    def apply(self, order: Order, answer: Reply) -> None:
+        async def answer_with_probe(window: float) -> None:
+            answer(await self._probe(window) or "ended")
+
+        match order:
+            case Examine(window=window):
+                self._run_errand(answer_with_probe(window))
+            case Resize() | CheckLongLine():
+                answer("no_terminal")
+            case _:
+                answer("unsupported")
+
+    def expire(self, outcome: Outcome, grace: float | None = None) -> None:
+        """End the job for passing a limit, after a last look at what it was doing."""
+
+        async def look_and_stop() -> None:
+            probe = None
+            try:
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(_PROBE_PATIENCE):
+                        probe = await self._probe(window=0)
+            finally:
+                self._has_been_stopped = True
+                self._stop(msgspec.structs.replace(outcome, probe=probe), grace)
+
+        if grace == 0 and self._has_been_stopped and not self.is_over:
+            self.stop(0)  # It has outgrown its memory during the grace of a timeout.
+        elif not self._expired and not self.is_over:
+            self._expired = True
+            self._run_errand(look_and_stop())
+
+    def beat(self, tree: Tree) -> None:
+        found = self._conclude(self._examiner.last, tree, has_all_input=False)
+        self._publisher.add_heartbeat(
+            HeartbeatEntry(
+                found.cpu_percent, found.rss, found.process_count, found.silent_for, found.activity
+            )
+        )
+
+    def on_pause(self, number: int, requested: bool) -> None:
+        self._paused = True
+        self._timeouts.pause()
+        self._publisher.add_mark(PausedEntry(signal_name(number), requested))
+
+    def on_resume(self) -> None:
+        self._paused = False
+        self._timeouts.resume()
+        self._publisher.add_mark(ResumedEntry())
+
+    def warn(self, message: str) -> None:
+        self._publisher.add_mark(NoticeEntry(message))
+
+    def _ask_keeper(self, verb: str, answer: Reply) -> None:
+        """The answer waits until the job's state shows it."""
+        self.keeper.ask((verb,), lambda text: self._publisher.after_marks(lambda: answer(text)))
+
+    def _end(self) -> None:
+        self.is_over = True
+        self._timeouts.cancel()
+
+    def _run_errand(self, errand: Coroutine[None, None, None]) -> asyncio.Task[None]:
+        self._errands.add(task := asyncio.create_task(errand))
+        task.add_done_callback(self._errands.discard)
+        return task
+
+    async def _probe(self, window: float) -> str | None:
+        """As JSON. Without a window, CPU use is that since the last look."""
+        before, has_all_input = self._examiner.last, self.has_all_input
+        if window:
+            [before] = await look_at([self.subject])
+            await asyncio.sleep(window)
+        [after] = await look_at([self.subject])
+        if self.is_over:
+            return None  # Its keeper may have another job by now.
+        self._publisher.pipes.read_now()
+        return msgspec.json.encode(self._conclude(before, after, has_all_input)).decode()
+
+    def _conclude(self, before: Tree, after: Tree, has_all_input: bool) -> Probe:
+        silent_for, output_bytes = self._publisher.silent_for, self._publisher.output_bytes
+        known = Circumstances(self._paused, self.question, silent_for, output_bytes, has_all_input)
+        return self._examiner.conclude(before, after, known)

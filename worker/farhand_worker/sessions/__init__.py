@@ -1,0 +1,1 @@
+"""Live sessions: a process that stays, and the turns that it takes."""

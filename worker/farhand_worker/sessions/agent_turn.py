@@ -1,0 +1,121 @@
+"""A turn of an agent: text in, deltas and an answer out."""
+
+import asyncio
+import json
+import signal
+from contextlib import suppress
+from math import inf
+
+from msgspec.structs import replace
+
+from farhand_protocol.answers import Answer
+from farhand_protocol.entries import Outcome
+from farhand_protocol.errors import FarhandError
+from farhand_protocol.spec import Spec, TurnSpec
+from farhand_protocol.states import State
+from farhand_protocol.units import format_size
+from farhand_worker import outcomes
+from farhand_worker.attempt import Attempt
+from farhand_worker.diagnosis.survey import Subject
+from farhand_worker.questions import NobodyThere, ask
+from farhand_worker.running import Reply
+from farhand_worker.sessions.dialects.base import Action, AskPermission, Delta, Done
+from farhand_worker.sessions.failures import classify
+from farhand_worker.sessions.session import Session
+from farhand_worker.sessions.turn import Turn, how_it_ended
+
+_LONGEST_MESSAGE = 1000
+_STDERR_THAT_COUNTS = 2000
+
+
+class AgentTurn(Turn):
+    def __init__(self, session: Session, attempt: Attempt, spec: Spec, asked: TurnSpec) -> None:
+        super().__init__(session, attempt, spec, asked)
+        self._bytes = 0
+        self._tool: str | None = None
+        self._one_question = asyncio.Lock()
+
+    @property
+    def subject(self) -> Subject:
+        # Without its stdin, which an agent reads all the time.
+        return Subject(self.keeper.pid or -1)
+
+    @property
+    def question(self) -> str | None:
+        return self._tool and f"it asks for permission to use {self._tool}"
+
+    def on_bytes(self, count: int) -> None:
+        self._publisher.excuse_silence(inf)
+        self._bytes += count
+        if self._bytes > self._asked.max_bytes:
+            self._overflow(f"printed more than {format_size(self._asked.max_bytes)} in one turn")
+
+    def on_line_too_long(self) -> None:
+        self._overflow(f"printed a line of more than {format_size(self.max_line)}")
+
+    def on_action(self, action: Action) -> None:
+        match action:
+            case Delta(text=text) if not self._is_stopping and not self._done.done():
+                self._publisher.add_output("stdout", text.encode(errors="replace"))
+            case AskPermission():
+                self._run_errand(self._ask_permission(action))
+            case _:
+                super().on_action(action)
+
+    def _begin(self) -> None:
+        self._session.act(self._session.dialect.begin(self._asked.text))
+
+    def _interrupt(self, grace: float) -> None:
+        if not self._is_stopping:
+            self._session.act(self._session.dialect.interrupt())
+
+    def _signal(self, number: int, answer: Reply) -> None:
+        if number == signal.SIGINT:
+            answer("applied")
+            self._attempt.stop(outcomes.KILLED)
+        else:
+            self.keeper.ask(("signal", number), answer)
+
+    def _overflow(self, what: str) -> None:
+        if not self._is_stopping:
+            self._attempt.stop(Outcome(State.FAILED, "format", f"the agent {what}"))
+            self._session.kill(f"it {what}")
+
+    async def _ask_permission(self, request: AskPermission) -> None:
+        def is_moot() -> bool:
+            return self.is_over or self._is_stopping
+
+        text, answer = json.dumps({"tool": request.tool, "input": request.input}), None
+        async with self._one_question:
+            self._tool, self._publisher.may_be_silent = request.tool, True
+            with suppress(NobodyThere, FarhandError):
+                answer = await ask(
+                    self._attempt.store, "permission", self._attempt.id.job, text, is_moot
+                )
+            self._tool, self._publisher.may_be_silent = None, False
+            self._publisher.excuse_silence(inf)
+        allowed = answer is not None and not is_moot()
+        self._session.act(self._session.dialect.permit(request.request, allowed))
+
+    def _outcome(self, done: Done | None) -> Outcome:
+        session, answer = self._session, done.answer if done else Answer()
+        if self._attempt.stop_reason and self._is_stopping:
+            outcome = self._attempt.stop_reason
+        elif done is None:
+            ending = how_it_ended(session.ended.result())
+            reason = classify(session.stderr[-_STDERR_THAT_COUNTS:], None)
+            outcome = Outcome(State.FAILED, reason, f"the agent ended in mid-turn ({ending})", 1)
+        elif done.error:
+            message = " ".join(done.error.encode(errors="replace").decode().split())
+            outcome = Outcome(
+                State.FAILED, classify(message, answer.status), message[:_LONGEST_MESSAGE], 1
+            )
+        else:
+            outcome = Outcome(State.SUCCEEDED, exit_code=0)
+        stderr = "" if outcome.state == State.SUCCEEDED else session.stderr
+        answer = replace(
+            answer, session_id=session.dialect.session_id, pid=session.process.pid, stderr=stderr
+        )
+        self._attempt.store.store_answer(self._attempt.id, answer, session.dialect.total_cost)
+        session.forget_stderr()  # So that it cannot be taken for the cause of a later failure.
+        return outcome

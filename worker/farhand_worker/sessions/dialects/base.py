@@ -1,0 +1,77 @@
+"""What a dialect is told, and what it can ask for."""
+
+import json
+from abc import ABC, abstractmethod
+from typing import Any, NamedTuple
+
+from farhand_protocol.answers import Answer
+
+Message = dict[str, Any]
+
+
+class Send(NamedTuple):
+    data: bytes
+
+
+class Delta(NamedTuple):
+    text: str
+
+
+class AskPermission(NamedTuple):
+    request: Message  # To be handed back to `permit`.
+    tool: str
+    input: Any
+
+
+class ContextLost(NamedTuple):
+    """The conversation could not be resumed, and a new one has begun."""
+
+
+class Done(NamedTuple):
+    """The turn is over, and the process is ready for the next unless `is_fatal`."""
+
+    answer: Answer
+    error: str | None = None
+    exit_code: int = 0
+    is_fatal: bool = False
+
+
+Action = Send | Delta | AskPermission | ContextLost | Done
+
+
+class Dialect(ABC):
+    session_id: str | None = None
+    total_cost: float | None = None
+
+    def command(self, argv: list[str]) -> list[str]:
+        return argv
+
+    @abstractmethod
+    def open(self) -> list[Action]:
+        """The process has started."""
+
+    @abstractmethod
+    def begin(self, text: str) -> list[Action]: ...
+
+    @abstractmethod
+    def feed(self, message: Message) -> list[Action]: ...
+
+    def interrupt(self) -> list[Action]:
+        return []
+
+    def permit(self, request: Message, allowed: bool) -> list[Action]:
+        return []
+
+    def restarts(self) -> bool:
+        """The process has exited. Whether to start it again, and go on with the same turn."""
+        return False
+
+
+def send(message: Message) -> Send:
+    return Send(json.dumps(message).encode() + b"\n")
+
+
+def field(message: object, name: str, kind: Any) -> Any:
+    """None unless it is there and of that type: an agent's JSON is not to be trusted."""
+    value = message.get(name) if isinstance(message, dict) else None
+    return value if isinstance(value, kind) else None

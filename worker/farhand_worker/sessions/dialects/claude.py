@@ -1,0 +1,144 @@
+"""Claude Code's stream-json."""
+
+import uuid
+
+from farhand_protocol.answers import Answer
+from farhand_protocol.flags import has_flag, without_flags
+from farhand_worker.sessions.dialects.base import (
+    Action,
+    AskPermission,
+    ContextLost,
+    Delta,
+    Dialect,
+    Done,
+    Message,
+    field,
+    send,
+)
+
+_NEEDED = [
+    ["--input-format", "stream-json"],
+    ["--output-format", "stream-json"],
+    ["--verbose"],
+    ["--include-partial-messages"],
+    ["--replay-user-messages"],
+    ["--permission-prompt-tool", "stdio"],
+]
+
+
+class Claude(Dialect):
+    def __init__(
+        self, system_prompt: str | None, resume: str | None, cost: float, had_context: bool
+    ) -> None:
+        self._system_prompt = system_prompt
+        self._resume = self.session_id = resume
+        self.total_cost: float = cost
+        self._lost_context = had_context and not resume
+        self._is_second_start = self._has_started = False
+        # Once it has named one of our messages, we know that it always does.
+        self._names_messages = self._is_ours = self._interrupted = False
+        self._turn: Message | None = None
+        self._deltas: list[str] = []
+        self._new_paragraph = False
+
+    def command(self, argv: list[str]) -> list[str]:
+        if self._resume or self._is_second_start:
+            argv = without_flags(argv, "--resume", "--session-id", "--continue", "--fork-session")
+        elif has_flag(argv, "--resume", "--continue"):
+            self._lost_context = False  # The caller has seen to it.
+        added = [word for flag in _NEEDED if not has_flag(argv, flag[0]) for word in flag]
+        if self._system_prompt is not None:
+            added += ["--append-system-prompt", self._system_prompt]
+        return [*argv, *added, *(["--resume", self._resume] if self._resume else [])]
+
+    def open(self) -> list[Action]:
+        actions: list[Action] = [ContextLost()] if self._lost_context else []
+        return [*actions, send(self._turn)] if self._turn else actions
+
+    def begin(self, text: str) -> list[Action]:
+        message = {"role": "user", "content": text}
+        self._turn = {"type": "user", "message": message, "uuid": str(uuid.uuid4())}
+        self._is_ours, self._interrupted, self._deltas = not self._names_messages, False, []
+        return [send(self._turn)]
+
+    def feed(self, message: Message) -> list[Action]:
+        match message:
+            case {"type": "system", "subtype": "init"}:
+                self._has_started = True
+                self.session_id = field(message, "session_id", str) or self.session_id
+            case {"type": "user", "uuid": named} if self._turn and named == self._turn["uuid"]:
+                self._names_messages = self._is_ours = True
+            case {"type": "stream_event", "event": event} if not message.get("parent_tool_use_id"):
+                return self._on_event(event)
+            case {"type": "control_request", "request": {"subtype": "can_use_tool"} as request}:
+                return [AskPermission(message, str(request.get("tool_name")), request.get("input"))]
+            case {"type": "control_request"}:
+                return [_respond(message, "error", error="Farhand does not handle this request")]
+            case {"type": "result"}:
+                return self._on_result(message)
+        return []
+
+    def interrupt(self) -> list[Action]:
+        self._interrupted = True
+        request = {"request_id": str(uuid.uuid4()), "request": {"subtype": "interrupt"}}
+        return [send({"type": "control_request"} | request)]
+
+    def permit(self, request: Message, allowed: bool) -> list[Action]:
+        allow = {"behavior": "allow", "updatedInput": request["request"].get("input")}
+        deny = {"behavior": "deny", "message": "Permission was not given."}
+        return [_respond(request, "success", response=allow if allowed else deny)]
+
+    def restarts(self) -> bool:
+        if not self._resume or self._has_started or self._interrupted:
+            return False
+        self._resume = self.session_id = None
+        self._lost_context = self._is_second_start = True
+        self.total_cost = 0
+        return True
+
+    def _on_event(self, event: object) -> list[Action]:
+        self._has_started = True
+        if field(event, "type", str) == "message_start":
+            self._new_paragraph = bool(self._deltas)
+        text = field(field(event, "delta", dict), "text", str)
+        if not (text and self._turn and self._is_ours):
+            return []
+        self._deltas.append("\n\n" * self._new_paragraph + text)
+        self._new_paragraph = False
+        return [Delta(self._deltas[-1])]
+
+    def _on_result(self, result: Message) -> list[Action]:
+        failed = bool(result.get("is_error"))
+        if failed and self._resume and not self._has_started and "api_error_status" not in result:
+            return []  # It has not found the conversation, and is about to exit.
+        # A background task that ends starts a turn by itself.
+        named = field(result, "user_message_uuids", list) or [result.get("user_message_uuid")]
+        if not self._turn or not (self._turn["uuid"] in named if any(named) else self._is_ours):
+            self._deltas.clear()
+            return []
+        is_fatal, self._has_started = "startup_failure_reason" in result, True
+        if not is_fatal:
+            self.session_id = field(result, "session_id", str) or self.session_id
+        self._turn, text = None, field(result, "result", str)
+        answer = Answer(
+            text="".join(self._deltas) if failed or text is None else text,
+            usage=field(result, "usage", dict) or {},
+            cost=self._own_cost(field(result, "total_cost_usd", int | float)),
+            stop_reason=field(result, "stop_reason", str),
+            status=field(result, "api_error_status", int),
+        )
+        errors = "; ".join(map(str, field(result, "errors", list) or []))
+        error = text or errors or str(result.get("subtype") or "the agent reported an error")
+        return [Done(answer, error if failed else None, is_fatal=is_fatal)]
+
+    def _own_cost(self, total: float | None) -> float | None:
+        if total is None:
+            return None
+        # After a crash the total that it resumes with can be behind ours.
+        before, self.total_cost = self.total_cost if total >= self.total_cost else 0, total
+        return round(total - before, 10)
+
+
+def _respond(request: Message, subtype: str, **fields: object) -> Action:
+    response = {"subtype": subtype, "request_id": request.get("request_id"), **fields}
+    return send({"type": "control_response", "response": response})

@@ -1,0 +1,43 @@
+"""Sorts an agent's failures into the kinds that a caller can act on. No I/O."""
+
+import re
+
+from farhand_protocol.answers import FailureReason
+
+# These come with all sorts of statuses, so their words count for more.
+_BY_WORDS_FIRST: dict[FailureReason, str] = {
+    "context_overflow": r"(prompt|input) is too long|context[ _](window|length|limit)",
+    "billing": r"credit balance|billing|payment required|insufficient[ _](funds|credit|quota)",
+    "session_expired": r"no conversation found|session.{0,60}(not found|expired)",
+}
+_BY_STATUS: dict[int, FailureReason] = {
+    **dict.fromkeys([401, 403], "auth"),
+    **dict.fromkeys([400, 422], "format"),
+    **dict.fromkeys([408, 504], "timeout"),
+    **dict.fromkeys([503, 529], "overloaded"),
+    402: "billing",
+    404: "model_not_found",
+    410: "session_expired",
+    413: "context_overflow",
+    429: "rate_limit",
+}
+_BY_WORDS: dict[FailureReason, str] = {
+    "rate_limit": r"rate.?limit|too many requests|usage limit|\b429\b",
+    "overloaded": r"overloaded|\b(503|529)\b",
+    "auth": r"api.?key|unauthori[sz]ed|authenticat|not logged in|/login|\b40[13]\b",
+    "model_not_found": r"model.{0,80}(not.?found|not exist)|(unknown|invalid) model",
+    "server_error": r"internal server error|bad gateway|api error: 5\d\d",
+    "timeout": r"timed out",
+    "format": r"invalid.request|error parsing",
+    "aborted": r"\baborted the turn",
+}
+
+
+def classify(text: str, status: int | None) -> FailureReason:
+    def by_words(patterns: dict[FailureReason, str]) -> FailureReason | None:
+        return next(
+            (kind for kind, words in patterns.items() if re.search(words, text.lower())), None
+        )
+
+    by_status = _BY_STATUS.get(status or 0) or ("server_error" if (status or 0) >= 500 else None)
+    return by_words(_BY_WORDS_FIRST) or by_status or by_words(_BY_WORDS) or "unknown"

@@ -1,0 +1,107 @@
+"""A session's process: an execution whose stdin and stdout belong to a dialect."""
+
+import asyncio
+import os
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from typing import Protocol
+
+from farhand_protocol.spec import Spec
+from farhand_worker.attempt import Attempt
+from farhand_worker.execution import Execution
+from farhand_worker.process.pipes import Pipes, write_all
+from farhand_worker.process.pool import KeeperPool
+
+
+class Listener(Protocol):
+    def on_start(self) -> None: ...
+
+    def on_stdout(self, data: bytes) -> None: ...
+
+    def on_pause_change(self, number: int | None) -> None:
+        """With the signal that stopped the process, or None when it is continued."""
+
+
+class SessionProcess(Execution):
+    def __init__(self, attempt: Attempt, spec: Spec, pool: KeeperPool, listener: Listener) -> None:
+        super().__init__(attempt.store, attempt.id, spec, attempt.publisher, pool, attempt.stop)
+        self._listener = listener
+        self._stdin: int | None = None
+        self._unsent = bytearray()
+        self._sending: asyncio.Task[None] | None = None
+        self.pid: int | None = None
+
+    @property
+    def is_listening(self) -> bool:
+        return self.pid is not None and self._stdin is not None
+
+    @property
+    def is_paused(self) -> bool:
+        return self._paused
+
+    def write(self, data: bytes) -> None:
+        if self._stdin is None:
+            return
+        if self._sending is None:
+            with suppress(OSError):
+                data = data[os.write(self._stdin, data) :]
+        if data:
+            self._unsent += data
+            self._sending = self._sending or self._run_errand(self._send_the_rest(self._stdin))
+
+    def stop(self, grace: float | None) -> None:
+        self._close_stdin()  # An interactive bash ignores TERM, but not this.
+        super().stop(grace)
+
+    def on_start(self, pid: int) -> None:
+        self.pid = pid
+        self._listener.on_start()
+
+    def on_exit(self) -> None:
+        super().on_exit()
+        self.stop(None)  # A caller is waiting, so what it has left running gets no extra second.
+
+    def on_pause(self, number: int, requested: bool) -> None:
+        super().on_pause(number, requested)
+        self._listener.on_pause_change(number)
+
+    def on_resume(self) -> None:
+        super().on_resume()
+        self._listener.on_pause_change(None)
+
+    def _open_streams(self, streams: ExitStack, jobs_ends: ExitStack) -> list[int]:
+        def open_pipe(keep: Callable[[int], None], *, for_output: bool = True) -> int:
+            ours, theirs = os.pipe()[:: 1 if for_output else -1]
+            jobs_ends.callback(os.close, theirs)
+            keep(ours)
+            return theirs
+
+        def keep_stdin(descriptor: int) -> None:
+            os.set_blocking(descriptor, False)
+            self._stdin = descriptor
+
+        stdout = Pipes(lambda _, data: self._listener.on_stdout(data))
+        streams.callback(self._publisher.pipes.read_now)
+        streams.callback(self._listener.on_stdout, b"\n")  # A last line without one counts.
+        streams.callback(stdout.drain_and_close)
+        streams.callback(self._close_stdin)
+        return [
+            open_pipe(lambda reader: stdout.adopt("stdout", reader)),
+            open_pipe(lambda reader: self._publisher.pipes.adopt("stderr", reader)),
+            open_pipe(keep_stdin, for_output=False),
+        ]
+
+    async def _send_the_rest(self, descriptor: int) -> None:
+        with suppress(OSError):  # It has closed its stdin, and a turn will learn why.
+            while data := bytes(self._unsent):
+                self._unsent.clear()
+                await write_all(descriptor, data)
+        self._sending = None
+
+    def _close_stdin(self) -> None:
+        if self._sending:
+            self._sending.cancel()
+        if self._stdin is not None:
+            asyncio.get_running_loop().remove_writer(self._stdin)
+            os.close(self._stdin)
+            self._stdin = None

@@ -1,0 +1,155 @@
+"""One session on its worker: the job that hosts its process, and the turn that has it now."""
+
+import asyncio
+import os
+from pathlib import Path
+from typing import Protocol
+
+from msgspec.structs import replace
+
+from farhand_protocol.entries import Outcome
+from farhand_protocol.requests import Stream
+from farhand_protocol.spec import DEFAULT_MAX_LINE, Spec, from_bytes, to_bytes
+from farhand_protocol.store.worker import Seat
+from farhand_protocol.units import KIB
+from farhand_worker import outcomes
+from farhand_worker.attempt import Attempt
+from farhand_worker.launch import Launcher
+from farhand_worker.process.handle import Launch
+from farhand_worker.process.keeper.folders import remove_folder
+from farhand_worker.process.pool import KeeperPool
+from farhand_worker.sessions.dialects.acp import Acp
+from farhand_worker.sessions.dialects.base import Action, AskPermission, ContextLost, Dialect, Send
+from farhand_worker.sessions.dialects.claude import Claude
+from farhand_worker.sessions.dialects.shell import Shell
+from farhand_worker.sessions.lines import Lines, LineTooLong
+from farhand_worker.sessions.process import SessionProcess
+
+_STDERR_KEPT = 64 * KIB
+
+
+class Speaker(Protocol):
+    """The turn, as its session sees it."""
+
+    max_line: int
+
+    def on_bytes(self, count: int) -> None: ...
+
+    def on_action(self, action: Action) -> None: ...
+
+    def on_line_too_long(self) -> None: ...
+
+    def on_restart(self) -> None: ...
+
+    def on_pause_change(self, number: int | None) -> None: ...
+
+
+class Session:
+    # From the host's start on.
+    attempt: Attempt
+    dialect: Dialect
+    process: SessionProcess
+
+    def __init__(self, seat: Seat, launcher: Launcher, pool: KeeperPool) -> None:
+        self._seat = seat
+        self.launcher = launcher
+        self._pool = pool
+        self._lines = Lines()
+        self._stderr = bytearray()
+        self.scratch: str | None = None
+        self.turn: Speaker | None = None
+        self.context_lost = self.has_started = False
+        self.has_had_turn = False
+        self.settled = asyncio.Event()  # The process has started, or never will.
+        self.ended: asyncio.Future[Outcome] = asyncio.get_running_loop().create_future()
+
+    @property
+    def stderr(self) -> str:
+        self.attempt.publisher.pipes.read_now()
+        return self._stderr.decode(errors="replace")
+
+    def forget_stderr(self) -> None:
+        self.attempt.publisher.pipes.read_now()
+        self._stderr.clear()
+
+    async def host(self, attempt: Attempt, spec: Spec) -> Outcome:
+        self.attempt = attempt
+        attempt.publisher.on_output = self._note_stderr
+        launch = self.launcher.prepare(spec, attempt.id)
+        try:
+            self.dialect = self._choose_dialect(spec, launch)
+            while True:
+                command = self.dialect.command([from_bytes(word) for word in launch.argv])
+                argv = [to_bytes(word) for word in command]
+                self.process = SessionProcess(attempt, spec, self._pool, self)
+                outcome = await attempt.execute(
+                    self.process, launch._replace(argv=argv, stdin="pipe", scratch=self.scratch)
+                )
+                if attempt.stop_reason or self.process.pid is None or not self.dialect.restarts():
+                    return outcome
+        finally:
+            if self.scratch:
+                remove_folder(self.scratch)
+
+    def end(self, outcome: Outcome) -> None:
+        self.ended.set_result(outcome)
+        self.settled.set()
+
+    def kill(self, why: str) -> None:
+        self.attempt.stop(replace(outcomes.KILLED, reason="session_stuck", message=why), grace=0)
+
+    def act(self, actions: list[Action]) -> None:
+        for action in actions:
+            if isinstance(action, Send):
+                self.process.write(action.data)
+            elif isinstance(action, ContextLost):
+                self.context_lost = True
+            elif self.turn:
+                self.turn.on_action(action)
+            elif isinstance(action, AskPermission):
+                self.act(self.dialect.permit(action.request, allowed=False))
+
+    def on_start(self) -> None:
+        if self.turn:
+            self.turn.on_restart()
+        self.has_started = True
+        self.act(self.dialect.open())
+        self.settled.set()
+
+    def on_stdout(self, data: bytes) -> None:
+        if self.turn:
+            self.turn.on_bytes(len(data))
+        try:
+            for message in self._lines.feed(
+                data, self.turn.max_line if self.turn else DEFAULT_MAX_LINE
+            ):
+                self.act(self.dialect.feed(message))
+        except LineTooLong:
+            if self.turn:
+                self.turn.on_line_too_long()
+            self.kill("it printed a line that was too long")
+
+    def on_pause_change(self, number: int | None) -> None:
+        if self.turn:
+            self.turn.on_pause_change(number)
+
+    def _note_stderr(self, stream: Stream, data: bytes) -> None:
+        if stream == "stderr":
+            self._stderr += data
+            del self._stderr[:-_STDERR_KEPT]
+
+    def _choose_dialect(self, spec: Spec, launch: Launch) -> Dialect:
+        assert spec.hosting is not None  # Redis makes hosts from nothing else.
+        seat = self._seat
+        match spec.hosting.dialect:
+            case "claude":
+                return Claude(
+                    spec.hosting.system_prompt, seat.agent_id, seat.cost, seat.had_context
+                )
+            case "acp":
+                cwd = from_bytes(os.path.normpath(launch.cwd))
+                return Acp(cwd, seat.agent_id, seat.cost, seat.had_context)
+        self.context_lost, self.scratch = seat.had_context, self.launcher.make_scratch()
+        (state := Path(self.scratch, "state")).touch(0o600)
+        self.launcher.give_to_job(str(state))
+        return Shell(self.scratch, lambda: state.exists() and state.stat().st_size > 0)

@@ -1,0 +1,144 @@
+"""One command in a persistent shell."""
+
+import asyncio
+import os
+import signal
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from farhand_protocol.entries import Outcome
+from farhand_protocol.requests import BreakPipe, Order
+from farhand_protocol.spec import Spec, TurnSpec, to_bytes
+from farhand_protocol.states import State
+from farhand_worker.attempt import Attempt
+from farhand_worker.diagnosis.files import Streams, identify
+from farhand_worker.diagnosis.survey import Subject, Survey
+from farhand_worker.running import Reply
+from farhand_worker.sessions.dialects.base import Done
+from farhand_worker.sessions.dialects.shell import ABORT
+from farhand_worker.sessions.session import Session
+from farhand_worker.sessions.turn import Turn, how_it_ended
+
+_REPEAT_EVERY = 0.02
+_TO_DIE = 0.5
+_END_THE_COMMAND = {
+    *(signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGKILL, signal.SIGPIPE)
+}
+
+
+class ShellTurn(Turn):
+    def __init__(self, session: Session, attempt: Attempt, spec: Spec, asked: TurnSpec) -> None:
+        super().__init__(session, attempt, spec, asked)
+        self._files = ExitStack()
+        self._streams = Streams()
+        # What earlier commands left running is not this one's to answer for, or to kill.
+        present = Survey().pids(Subject(self.keeper.pid or -1))
+        self._earlier = frozenset(present) - {session.process.pid}
+        self._kill_at = float("inf")
+        self._is_aborting = False
+
+    @property
+    def subject(self) -> Subject:
+        return Subject(self.keeper.pid or -1, self._streams, self._earlier)
+
+    async def run(self) -> Outcome:
+        with self._files:
+            return await super().run()
+
+    async def _tidy_up(self) -> None:
+        """A kill ends what the command started in the background too."""
+        give_up_at = self._kill_at + _TO_DIE
+        while self._is_stopping and self._own_processes() and self._loop.time() < give_up_at:
+            await asyncio.sleep(_REPEAT_EVERY)
+
+    def apply(self, order: Order, answer: Reply) -> None:
+        if isinstance(order, BreakPipe):
+            self._attempt.stop(Outcome(State.FAILED, "signal", signal="SIGPIPE"))
+            answer("applied")
+        else:
+            super().apply(order, answer)
+
+    def on_restart(self) -> None:
+        super().on_restart()
+        self.warn("`set -e` ended the shell; a new one has its state, but not its background jobs")
+
+    def _begin(self) -> None:
+        session, name = self._session, os.urandom(8).hex()
+        script, pipe = (Path(session.scratch or "", name + suffix) for suffix in (".sh", ".out"))
+        for path in (script, pipe):
+            self._files.callback(path.unlink, missing_ok=True)
+        with open(
+            script, "xb", buffering=0, opener=lambda at, flags: os.open(at, flags, 0o600)
+        ) as file:
+            file.write(to_bytes(self._asked.text) + b"\n")
+        os.mkfifo(pipe, 0o600)
+        for path in (script, pipe):
+            session.launcher.give_to_job(str(path))
+        reader = os.open(pipe, os.O_RDONLY | os.O_NONBLOCK)
+        self._files.callback(self._pass_on, reader)
+        # Until bash has opened the pipe, a read would find its end.
+        self._files.callback(os.close, os.open(pipe, os.O_WRONLY))
+        self._streams = Streams(outputs=frozenset([identify(os.fstat(reader))]))
+        self._publisher.pipes.adopt("stdout", os.dup(reader))
+        session.act(session.dialect.begin(name))
+
+    def _pass_on(self, reader: int) -> None:
+        """What the command left in the background prints to the session's own job from now on."""
+        self._publisher.pipes.drain_and_close()
+        if self._session.process.is_listening:
+            self._session.attempt.publisher.pipes.adopt("stdout", reader)
+        else:
+            os.close(reader)
+
+    def _interrupt(self, grace: float) -> None:
+        self._kill_at = min(self._kill_at, self._loop.time() + grace)
+        if not self._is_stopping:
+            self._signal(signal.SIGTERM, lambda _: None)
+
+    def _signal(self, number: int, answer: Reply) -> None:
+        # Bash first, or it would go on with the rest of the command.
+        if number in _END_THE_COMMAND and not self._is_aborting:
+            self._is_aborting = True
+            self._keep_aborting()
+        self._signal_own_processes(number)
+        answer("applied")
+
+    def _keep_aborting(self) -> None:
+        """Again and again, since bash takes no notice until it has begun the command."""
+        if self.is_over:
+            return
+        if (
+            (process := self._session.process).is_listening
+            and process.pid
+            and not self._done.done()
+        ):
+            with suppress(OSError):
+                os.kill(process.pid, ABORT)
+        if self._loop.time() >= self._kill_at:
+            self._signal_own_processes(signal.SIGKILL)
+        self._loop.call_later(_REPEAT_EVERY, self._keep_aborting)
+
+    def _signal_own_processes(self, number: int) -> None:
+        for pid in self._own_processes():
+            with suppress(OSError):
+                os.kill(pid, number)
+
+    def _own_processes(self) -> list[int]:
+        if self._session.process.is_over:
+            return []  # Its keeper may have another job by now.
+        return [pid for pid in Survey().pids(self.subject) if pid != self._session.process.pid]
+
+    def _outcome(self, done: Done | None) -> Outcome:
+        stopped = self._attempt.stop_reason if self._is_stopping else None
+        if done is None:
+            host = self._session.ended.result()
+            message = f"the shell has ended ({how_it_ended(host)}); the next command gets a new one"
+            ended = Outcome(State.FAILED, "shell_ended", message, host.exit_code, host.signal)
+            return replace(ended, state=stopped.state, reason=stopped.reason) if stopped else ended
+        if stopped:
+            return replace(stopped, exit_code=None if stopped.signal else done.exit_code)
+        if done.exit_code:
+            return Outcome(State.FAILED, "exit_code", exit_code=done.exit_code)
+        return Outcome(State.SUCCEEDED, exit_code=0)
