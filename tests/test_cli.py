@@ -40,6 +40,8 @@ def test_submit_show_and_ps(cluster):
         "tty": False,
         "retries_left": 0,
         "due_at": None,
+        "session": None,
+        "context_lost": False,
         **dict.fromkeys(["reason", "message", "exit_code", "signal", "worker"]),
         **dict.fromkeys(["started_at", "finished_at"]),
     }
@@ -150,7 +152,7 @@ def test_workers(cluster):
     expected = {"name": "w1", "state": "busy", "slots": 4, "running": 1, "queues": ["a", "b"]}
     assert worker.items() >= expected.items()
     assert worker["labels"] == {"worker": "w1"}
-    assert re.search(rb"w1 .* busy +1/4 +a,b", cluster.cli("workers").stdout)
+    assert re.search(rb"w1 .* busy +1/4 +0/16 +a,b", cluster.cli("workers").stdout)
 
 
 def test_run_says_once_why_it_waits(cluster):

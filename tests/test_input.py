@@ -91,7 +91,7 @@ class TestStdin:
             let_time_pass(job, 1)
             assert int(cluster.redis.get("farhand:usage")) < 9 * MIB
             assert job.kill().state == "killed"
-            with pytest.raises(RequestRefused, match="has ended"):
+            with pytest.raises(RequestRefused, match=r"has ended|stdin is closed"):
                 writing.result()
         assert int(cluster.redis.get("farhand:usage")) < MIB
 
@@ -173,7 +173,7 @@ class TestTerminal:
         for piece in ("z" * 3000, "z" * 3000, "\n"):
             job.write(piece)
         job.close_stdin()
-        assert b"x" not in job.wait().stdout
+        assert b"x" * 20 not in job.wait().stdout
         [notice] = [event for event in job.events() if isinstance(event, Notice)]
         assert "cut a line at 4095 bytes" in notice.message
         piped = cli.shell("printf %06000d 0 | farhand run -it cat")

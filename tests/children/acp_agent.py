@@ -3,7 +3,7 @@ import uuid
 from pathlib import Path
 
 import acp
-from acp import helpers, schema
+from acp import schema
 
 
 class Agent:
@@ -49,9 +49,9 @@ class Agent:
         self.cancelled.set()
 
     async def say(self, session_id, text):
-        await self.client.session_update(
-            session_id=session_id, update=helpers.update_agent_message_text(text)
-        )
+        content = schema.TextContentBlock(type="text", text=text)
+        chunk = schema.AgentMessageChunk(session_update="agent_message_chunk", content=content)
+        await self.client.session_update(session_id=session_id, update=chunk)
 
 
 asyncio.run(acp.run_agent(Agent()))

@@ -3,6 +3,7 @@
 import os
 import re
 from contextlib import suppress
+from itertools import pairwise
 from typing import Any
 
 import click
@@ -24,7 +25,7 @@ from farhand.text import parse_duration
 class _RunCommand(click.Command):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         """Left to click, a bare `--watch` would take the command's first word for its value."""
-        for index, (word, following) in enumerate(zip(args, [*args[1:], ""], strict=True)):
+        for index, (word, following) in enumerate(pairwise([*args, ""])):
             if word == "--watch" and not re.fullmatch(r"[\d.][\d.mshd]*", following):
                 with suppress(click.UsageError):
                     argv = self.make_parser(ctx).parse_args([*args[:index], "--front"])[0]["argv"]

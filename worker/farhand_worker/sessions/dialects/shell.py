@@ -34,10 +34,10 @@ __farhand_on_abort() {
     [[ $__farhand_running ]] || builtin return 0
     __farhand_leave $(($1 > 128 && $1 != 128 + ABORT_NUMBER ? $1 : 130))
 }
+# The EXIT trap cannot tell an `exit` from an error by itself.
+exit() { { builtin set -- "${@-$?}"; __farhand_running=; } 2>/dev/null; builtin exit "$@"; }
 __farhand_on_exit() {
-    [[ $- == *e* && $__farhand_running && ! $2 =~ ^(builtin )?(exit|logout) ]] || builtin return 0
-    # Bash shows the `source` both for an `exit` and for a syntax error in the first line.
-    if [[ $2 == 'builtin source '* ]] && "$BASH" -n "${BASH_SOURCE[-1]}"; then builtin return 0; fi
+    [[ $- == *e* && $__farhand_running ]] || builtin return 0
     builtin local IFS=$'\n' __farhand_name
     {
         builtin echo 'builtin unset $(builtin compgen -e)'
@@ -62,7 +62,7 @@ __farhand_report() {
 }
 trap '{ __farhand_on_error $?; } 2>/dev/null' ERR
 trap '{ __farhand_on_abort $?; } 2>/dev/null' URG
-trap '{ __farhand_on_exit $? "$BASH_COMMAND"; } 2>/dev/null' EXIT
+trap '{ __farhand_on_exit $?; } 2>/dev/null' EXIT
 """.replace("ABORT_NUMBER", str(int(ABORT)))
 
 
