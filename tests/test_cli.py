@@ -42,6 +42,12 @@ def test_submit_show_and_ps(cluster):
         "due_at": None,
         "session": None,
         "context_lost": False,
+        "after": [],
+        "after_any": [],
+        "shard": None,
+        "collected": 0,
+        "notices": 0,
+        "activity": None,
         **dict.fromkeys(["reason", "message", "exit_code", "signal", "worker"]),
         **dict.fromkeys(["started_at", "finished_at"]),
     }

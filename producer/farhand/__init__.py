@@ -20,16 +20,18 @@ from farhand_protocol.errors import (
 from farhand_protocol.states import State
 
 if TYPE_CHECKING:
+    from farhand.aio.batch import AsyncBatch
     from farhand.aio.client import AsyncClient
     from farhand.aio.job import AsyncJob
     from farhand.aio.session import AsyncSession, AsyncShell
+    from farhand.blocking.batch import Batch
     from farhand.blocking.client import Client
     from farhand.blocking.job import Job
     from farhand.blocking.session import Session, Shell
     from farhand.diagnosis import Diagnosis, Progress
     from farhand.doctor import Check
     from farhand.options import JobOptions
-    from farhand.result import JobFailed, Reply, Result
+    from farhand.result import BatchResult, JobFailed, Reply, Result
     from farhand.turns import Permission, Turn, TurnError
     from farhand_protocol.events import (
         Event,
@@ -43,13 +45,16 @@ if TYPE_CHECKING:
         Started,
     )
     from farhand_protocol.probes import ProcessStatus
-    from farhand_protocol.status import JobStatus, SessionStatus, WorkerStatus
+    from farhand_protocol.status import JobStatus, QueueStatus, SessionStatus, WorkerStatus
 
 __all__ = [
+    "AsyncBatch",
     "AsyncClient",
     "AsyncJob",
     "AsyncSession",
     "AsyncShell",
+    "Batch",
+    "BatchResult",
     "Check",
     "Client",
     "Diagnosis",
@@ -70,6 +75,7 @@ __all__ = [
     "Permission",
     "ProcessStatus",
     "Progress",
+    "QueueStatus",
     "RedisFull",
     "RedisUnavailable",
     "Reply",
@@ -91,23 +97,25 @@ __all__ = [
 
 # Importing redis takes a third of a second, which `farhand --help` should not pay.
 _LAZY = {
+    "farhand.aio.batch": ["AsyncBatch"],
     "farhand.aio.client": ["AsyncClient"],
     "farhand.aio.job": ["AsyncJob"],
+    "farhand.aio.session": ["AsyncSession", "AsyncShell"],
+    "farhand.blocking.batch": ["Batch"],
     "farhand.blocking.client": ["Client"],
     "farhand.blocking.job": ["Job"],
-    "farhand.diagnosis": ["Diagnosis", "Progress"],
-    "farhand_protocol.probes": ["ProcessStatus"],
-    "farhand.aio.session": ["AsyncSession", "AsyncShell"],
     "farhand.blocking.session": ["Session", "Shell"],
-    "farhand.turns": ["Permission", "Turn", "TurnError"],
+    "farhand.diagnosis": ["Diagnosis", "Progress"],
     "farhand.doctor": ["Check"],
     "farhand.options": ["JobOptions"],
-    "farhand.result": ["Reply", "JobFailed", "Result"],
+    "farhand.result": ["BatchResult", "JobFailed", "Reply", "Result"],
+    "farhand.turns": ["Permission", "Turn", "TurnError"],
     "farhand_protocol.events": [
         *("Event", "Finished", "Gap", "Heartbeat", "Notice"),
         *("Output", "Paused", "Resumed", "Started"),
     ],
-    "farhand_protocol.status": ["SessionStatus", "JobStatus", "WorkerStatus"],
+    "farhand_protocol.probes": ["ProcessStatus"],
+    "farhand_protocol.status": ["JobStatus", "QueueStatus", "SessionStatus", "WorkerStatus"],
 }
 
 if not TYPE_CHECKING:  # A type checker that saw this would accept any name.

@@ -68,9 +68,16 @@ def diagnose(
     )
 
 
-def why_waiting(status: JobStatus) -> str:
+def why_waiting(status: JobStatus, parents: list[JobStatus]) -> str:
     if status.due_at is None:
-        return "RQ has deferred it"
+        if unfinished := [parent for parent in parents if not parent.state.final]:
+            others = f", and for {len(unfinished) - 1} more" if unfinished[1:] else ""
+            return f"it waits for job {unfinished[0].id}, which is {unfinished[0].state}{others}"
+        return (
+            "its batch is running as many jobs as it may (-j)"
+            if status.shard
+            else "RQ has deferred it"
+        )
     due_in = show_duration((status.due_at - datetime.now(UTC)).total_seconds())
     cause = "its delay ends" if status.attempt == 1 else f"attempt {status.attempt} is due"
     return f"{cause} in {due_in}"

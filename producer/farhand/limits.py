@@ -14,6 +14,8 @@ class Limits(NamedTuple):
     hold_timeout: float
     agent_line: int
     turn: int
+    sync: int
+    collect: int
 
     @classmethod
     def from_environment(cls) -> "Limits":
@@ -26,4 +28,6 @@ class Limits(NamedTuple):
             hold_timeout=parse_duration(*setting("FARHAND_HOLD_TIMEOUT", "30s")),
             agent_line=max(parse_size(*setting("FARHAND_MAX_AGENT_LINE", "64M")), 1),
             turn=max(parse_size(*setting("FARHAND_MAX_TURN", "256M")), 1),
+            sync=parse_size(*setting("FARHAND_MAX_SYNC", "256M")),
+            collect=max(parse_size(*setting("FARHAND_MAX_COLLECT", "256M")), 1),
         )

@@ -6,10 +6,11 @@ import math
 import os
 import shlex
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
-from typing import NamedTuple, TypedDict
+from typing import Any, NamedTuple, Protocol, TypedDict
 
 import msgspec
 
+from farhand.limits import Limits
 from farhand_protocol.environment import own_environment, own_umask
 from farhand_protocol.errors import InvalidInput
 from farhand_protocol.names import check_identifier, check_pairs, check_text, format_route, new_id
@@ -33,8 +34,13 @@ OnAskpass = Callable[[str], str | Awaitable[str | None] | None]
 _MOST_RETRIES = 1000
 
 
+class HasId(Protocol):
+    @property
+    def id(self) -> str: ...
+
+
 class JobOptions(TypedDict, total=False):
-    """The keywords of `run`, `submit`, `stream` and `map`. None means the default."""
+    """The keywords of `run`, `submit`, `stream`, `map` and `batch`. None means the default."""
 
     env: Mapping[str, Word] | None
     cwd: Word | None
@@ -58,6 +64,23 @@ class JobOptions(TypedDict, total=False):
     retries: int | None
     delay: Duration | None
     queue_timeout: Duration | None
+    env_file: Word | Sequence[Word] | None
+    sync: Word | None
+    collect: Word | Sequence[Word] | None
+    after: str | HasId | Sequence[str | HasId] | None
+    after_any: str | HasId | Sequence[str | HasId] | None
+
+
+class Inputs(NamedTuple):
+    """What the options that name files and jobs came to."""
+
+    env: Mapping[str, str] = {}
+    tree: str | None = None
+    after: Sequence[str] = ()
+    after_any: Sequence[str] = ()
+
+
+NO_INPUTS = Inputs()
 
 
 class Caller(NamedTuple):
@@ -88,13 +111,26 @@ def refuse_unknown(options: Mapping[str, object], known: Iterable[str], what: st
         raise TypeError(f"unknown {what} option {min(unknown)!r}")
 
 
+def as_list(given: object) -> list[Any]:
+    """For an option that takes one value or several."""
+    if isinstance(given, Iterable) and not isinstance(given, str | bytes):
+        return list(given)
+    return [] if given is None else [given]
+
+
 def build_submission(
-    command: Command | TurnSpec, options: JobOptions, caller: Caller | None, spec_limit: int
+    command: Command | TurnSpec,
+    options: JobOptions,
+    caller: Caller | None,
+    limits: Limits,
+    inputs: Inputs = NO_INPUTS,
 ) -> Submission:
     refuse_unknown(options, JobOptions.__optional_keys__, "job")
-    spec = build_spec(command, options, caller)
-    data = encode_spec(spec, spec_limit)
-    record = _build_record(spec, options)
+    spec = build_spec(command, options, caller, inputs)
+    if spec.collect:
+        spec = msgspec.structs.replace(spec, max_collect=limits.collect)
+    data = encode_spec(spec, limits.spec)
+    record = _build_record(spec, options, inputs)
     if (key := options.get("idempotency_key")) is not None:
         record = msgspec.structs.replace(
             record,
@@ -106,7 +142,7 @@ def build_submission(
     return Submission(new_id(), data, description, record, _milliseconds(delay))
 
 
-def _build_record(spec: Spec, options: JobOptions) -> Record:
+def _build_record(spec: Spec, options: JobOptions, inputs: Inputs) -> Record:
     queue, name, tags = options.get("queue"), options.get("name"), options.get("tags")
     queue_timeout = _limit(options.get("queue_timeout"), "queue timeout")
     if spec.stdin and options.get("retries"):
@@ -122,6 +158,9 @@ def _build_record(spec: Spec, options: JobOptions) -> Record:
         front=+bool(options.get("front")),
         retries=parse_count(options.get("retries") or 0, "retries", 0, _MOST_RETRIES),
         queue_timeout=None if queue_timeout is None else _milliseconds(queue_timeout),
+        tree=inputs.tree,
+        after=json.dumps(inputs.after) if inputs.after else None,
+        after_any=json.dumps(inputs.after_any) if inputs.after_any else None,
     )
 
 
@@ -129,19 +168,24 @@ def _milliseconds(seconds: float) -> int:
     return math.ceil(seconds * 1000)
 
 
-def build_spec(command: Command | TurnSpec, options: JobOptions, caller: Caller | None) -> Spec:
-    argv, shell = (None, None) if isinstance(command, TurnSpec) else _split(command)
+def build_spec(
+    command: Command | TurnSpec,
+    options: JobOptions,
+    caller: Caller | None,
+    inputs: Inputs = NO_INPUTS,
+) -> Spec:
+    argv, shell = (None, None) if isinstance(command, TurnSpec) else split_command(command)
     cwd = None if (given := options.get("cwd")) is None else from_word(given, "the directory")
     if cwd == "":
         raise InvalidInput("the directory is empty")
-    if caller:
+    if caller and not inputs.tree:
         cwd = os.path.join(caller.cwd, cwd) if cwd else caller.cwd
     grace, max_output = options.get("grace"), options.get("max_output")
     return Spec(
         argv=argv,
         shell=shell,
         turn=command if isinstance(command, TurnSpec) else None,
-        env=_variables(options.get("env") or {}),
+        env={**inputs.env, **check_variables(options.get("env") or {})},
         cwd=cwd,
         inherited=caller.inherited if caller else None,
         timeout=_limit(options.get("timeout"), "timeout"),
@@ -155,6 +199,8 @@ def build_spec(command: Command | TurnSpec, options: JobOptions, caller: Caller 
         merge_stderr=bool(options.get("merge_stderr")),
         stdin=_flag(options.get("stdin"), "stdin"),
         tty=_terminal(options.get("tty_size")) if _flag(options.get("tty"), "tty") else None,
+        tree=inputs.tree,
+        collect=[from_word(each, "a pattern") for each in as_list(options.get("collect"))],
     )
 
 
@@ -191,7 +237,7 @@ def check_terminal_size(rows: int, columns: int) -> tuple[int, int]:
     return parse_count(rows, "rows", 1, 65535), parse_count(columns, "columns", 1, 65535)
 
 
-def _split(command: Command) -> tuple[list[str] | None, str | None]:
+def split_command(command: Command) -> tuple[list[str] | None, str | None]:
     if isinstance(command, str):
         return None, from_word(command, "the shell text")
     if isinstance(command, bytes | Mapping | set) or not isinstance(command, Iterable):
@@ -201,7 +247,7 @@ def _split(command: Command) -> tuple[list[str] | None, str | None]:
     return [from_word(word, f"argument {index}") for index, word in enumerate(command)], None
 
 
-def _variables(env: Mapping[str, Word]) -> dict[str, str]:
+def check_variables(env: Mapping[str, Word]) -> dict[str, str]:
     if not isinstance(env, Mapping):
         raise InvalidInput(f"env must be a mapping, not {type(env).__name__}")
     return {

@@ -1,6 +1,7 @@
 """What an ended job came to."""
 
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, AnyStr, Generic, Literal
 
 from farhand_protocol.errors import FarhandError
@@ -26,6 +27,15 @@ class Result(Generic[AnyStr]):
     def context_lost(self) -> bool:
         """For a shell's command: the shell that earlier commands had is gone."""
         return self.status.context_lost
+
+
+@dataclass(frozen=True, kw_only=True)
+class BatchResult(Result[AnyStr]):
+    """`shard` counts from 1. `files` are those that were written."""
+
+    item: str
+    shard: int
+    files: list[Path]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -104,7 +104,7 @@ def build_turn(
         raise InvalidInput("wait must be True or False; queue_timeout limits the wait")
     asked = TurnSpec(text, definition.is_shell, limits.agent_line, limits.turn)
     job_options = _job_options(options) | _job_options(definition.options, "queue", "on")
-    turn = build_submission(asked, cast(JobOptions, job_options), None, limits.spec)
+    turn = build_submission(asked, cast(JobOptions, job_options), None, limits)
     record = replace(turn.record, session=definition.key, fresh=+bool(options.get("fresh")))
     if record.fingerprint:  # The same idempotency key in another session is another job.
         record = replace(record, fingerprint=_digest([record.fingerprint, definition.key]))

@@ -23,6 +23,7 @@ _STREAMS: tuple[Stream, Stream] = ("stdout", "stderr")
 _COUNT, _HEX = r"(\d{1,15})", r"((?:[0-9a-f]{2}){0,3})"
 _CURSOR = re.compile("-".join([_COUNT] * 4) + rf"(?:-{_HEX}x{_HEX})?", re.ASCII)
 # The entries that become an event with the same fields.
+_SHOWN_OF_AN_END = ("final", "state", "reason", "message", "exit_code", "signal", "leftovers")
 _PLAIN: dict[type, type[Event]] = {
     entries.StartedEntry: events.Started,
     entries.HeartbeatEntry: events.Heartbeat,
@@ -109,9 +110,7 @@ class Cursor:
             case OutputEntry():
                 yield self._output(entry.stream, stored.data, time)
             case FinishedEntry():
-                fields = msgspec.structs.asdict(entry)
-                del fields["stdout"], fields["stderr"], fields["unconfirmed"], fields["probe"]
-                del fields["context_lost"]
+                fields = {name: getattr(entry, name) for name in _SHOWN_OF_AN_END}
                 yield events.Finished(**fields, **self._stamp(time))
             case msgspec.Struct():
                 yield _PLAIN[type(entry)](**msgspec.structs.asdict(entry), **self._stamp(time))

@@ -40,12 +40,14 @@ _ROOT = "farhand:" if RQ_KEY_PREFIX == "rq" else f"{RQ_KEY_PREFIX}:farhand:"
 _SINGLE = (
     *("format", "sequence", "usage", "upkeep", "contact"),
     *("ids", "ended", "timers", "idempotency", "leases", "scopes", "sessions", "unplaced"),
+    *("chunks", "uploads"),
 )
 _PER_JOB = ("job", "events", "tail", "beats", "holds", "requests", "input", "turn")
 _PER_WORKER = ("worker", "owned", "inbox", "drained", "hosted", "ready")
-_INDEXES = ("state", "name", "tag", "idle", "scope", "session", "line")
+_INDEXES = ("state", "name", "tag", "idle", "scope", "session", "line", "gate", "admitted")
+_FILES = ("archive", "chunk")
 _CHANNELS = ("news", "settled", "prompt", "permission", "secret")
 
 KEY = {name: _ROOT + name for name in _SINGLE} | {
-    name: f"{_ROOT}{name}:" for name in _PER_JOB + _PER_WORKER + _INDEXES + _CHANNELS
+    name: f"{_ROOT}{name}:" for name in _PER_JOB + _PER_WORKER + _INDEXES + _FILES + _CHANNELS
 }

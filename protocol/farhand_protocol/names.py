@@ -1,6 +1,7 @@
 """The rules for ids, and for the names that users give to jobs, queues, tags and workers."""
 
 import base64
+import hashlib
 import os
 import re
 from collections.abc import Mapping
@@ -19,7 +20,16 @@ _CONTROL_OR_SURROGATE = re.compile("[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 
 def new_id() -> str:
     """Twelve characters, 60 random bits."""
-    return base64.b32encode(os.urandom(10))[:12].decode().lower()
+    return _as_id(os.urandom(10))
+
+
+def derived_id(seed: str, number: int) -> str:
+    """Like a random one, but it need not be remembered."""
+    return _as_id(hashlib.blake2s(f"{seed} {number}".encode(), digest_size=10).digest())
+
+
+def _as_id(raw: bytes) -> str:
+    return base64.b32encode(raw)[:12].decode().lower()
 
 
 def check_identifier(value: str, what: str) -> str:
@@ -27,6 +37,12 @@ def check_identifier(value: str, what: str) -> str:
         raise InvalidInput(
             f"{what}: {value!r:.60} is not allowed; use up to 128 letters, digits, '_', '.' or '-'"
         )
+    return value
+
+
+def check_reference(value: object) -> str:
+    if not isinstance(value, str) or not 0 < len(value) <= LONGEST_TEXT:
+        raise InvalidInput(f"{value!r:.60} is not a job's id or name")
     return value
 
 

@@ -19,6 +19,7 @@ Dialect = Literal["claude", "acp", "shell"]
 DEFAULT_GRACE = 5.0
 DEFAULT_MAX_LINE, DEFAULT_MAX_TURN = 64 * MIB, 256 * MIB
 DEFAULT_MAX_OUTPUT = 16 * MIB
+DEFAULT_MAX_FILES = 256 * MIB
 # Linux's MAX_ARG_STRLEN, which counts the closing NUL.
 WORD_LIMIT = 128 * KIB
 
@@ -93,6 +94,9 @@ class Spec(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
     tty: Tty | None = None
     hosting: Hosting | None = None
     turn: TurnSpec | None = None
+    tree: Annotated[str, Meta(pattern="^[0-9a-f]{64}$")] | None = None
+    collect: list[str] = []
+    max_collect: Annotated[int, Meta(ge=1, le=LARGEST)] = DEFAULT_MAX_FILES
 
     def __post_init__(self) -> None:
         if self.turn:
@@ -106,6 +110,15 @@ class Spec(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
         for position, argument in enumerate(self.argv or ()):
             _check_word(argument, f"argument {position}")
         _check_variables(self.env)
+        if self.tree and self.cwd and _leads_out(self.cwd):
+            raise InvalidInput("with --sync, the directory must be a relative one inside the tree")
+        for pattern in self.collect:
+            _check_word(pattern, "a pattern to collect", limit=4 * KIB)
+            if not pattern or _leads_out(pattern):
+                raise InvalidInput(
+                    f"cannot collect {pattern!r:.80}: a pattern is relative to the job's "
+                    "directory, and stays inside it"
+                )
 
     @property
     def command(self) -> list[str]:
@@ -136,6 +149,10 @@ def from_word(word: Word, what: str) -> str:
         ) from None
     except UnicodeError:
         raise InvalidInput(f"{what} holds a character that has no bytes") from None
+
+
+def _leads_out(path: str) -> bool:
+    return path.startswith("/") or ".." in path.split("/")
 
 
 def _check_variables(variables: dict[str, str]) -> None:

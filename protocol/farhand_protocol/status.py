@@ -44,6 +44,12 @@ class JobStatus(Report, frozen=True, kw_only=True):
     leftovers: int
     session: str | None
     context_lost: bool
+    after: list[str]
+    after_any: list[str]
+    shard: int | None
+    collected: int
+    notices: int
+    activity: str | None
 
     @property
     def returncode(self) -> int | None:
@@ -67,6 +73,17 @@ class WorkerStatus(Report, frozen=True, kw_only=True):
     labels: dict[str, str]
     version: str
     seen_at: datetime
+    cpu_percent: float
+    memory_percent: float
+
+
+class QueueStatus(Report, frozen=True, kw_only=True):
+    name: str
+    on: dict[str, str]
+    queued: int
+    waiting: int
+    running: int
+    served: bool
 
 
 class SessionStatus(Report, frozen=True, kw_only=True):

@@ -14,7 +14,7 @@ class Hold(Struct, frozen=True):
 
 
 class Record(Struct, frozen=True, omit_defaults=True):
-    """The fields that a job's record starts with. `command` and `tags` are JSON."""
+    """The fields that a job's record starts with. `command`, `tags` and the parents are JSON."""
 
     queue: str
     command: str
@@ -32,6 +32,12 @@ class Record(Struct, frozen=True, omit_defaults=True):
     queue_timeout: int | None = None  # In milliseconds.
     session: str | None = None  # The key, for a turn.
     fresh: int = 0
+    tree: str | None = None
+    after: str | None = None
+    after_any: str | None = None
+    batch: str | None = None
+    batch_limit: int | None = None
+    shard: int | None = None
 
 
 class SessionSetup(Struct, frozen=True, omit_defaults=True):

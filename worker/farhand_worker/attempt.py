@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Coroutine
 from functools import partial
 from math import inf
 from typing import cast
@@ -42,6 +42,7 @@ class Attempt:
         except InvalidInput as error:
             self.stop_reason = outcomes.bad_spec(str(error))
         self.publisher = Publisher(store, claim, self.spec, outage_buffer)
+        self._preparing: asyncio.Task[None] | None = None
         self._execution: Running | None = None
         self._early_requests: list[tuple[str, Order]] | None = []
         self._seen_requests: set[str] = set()
@@ -61,10 +62,7 @@ class Attempt:
         """Return the outcome, once it is stored, and the seconds that it took to come to it."""
         started = time.monotonic()
         log_start(self.id, self.spec)
-        # A claim whose reply was held up may have been reaped since.
-        while time.monotonic() >= self._safe_until and not self.stop_reason:
-            self._news.clear()
-            await self._news.wait()
+        await self._wait_until_safe()
         try:
             assert self.stop_reason or self.spec  # A bad spec is a reason to stop.
             outcome = self.stop_reason or await perform(self, cast(Spec, self.spec))
@@ -76,6 +74,24 @@ class Attempt:
         log_end(self.id, outcome, seconds)
         await self.publisher.finish(outcome, free_slot)
         return outcome, seconds
+
+    async def prepare(self, work: Coroutine[None, None, None]) -> None:
+        """Do what must come before the command, unless the job is stopped first."""
+        self._preparing = asyncio.create_task(work)
+        try:
+            await self._preparing
+        except asyncio.CancelledError:
+            if not self.stop_reason:
+                raise
+        finally:
+            self._preparing = None
+        await self._wait_until_safe()
+
+    async def _wait_until_safe(self) -> None:
+        """A claim whose reply or preparation was held up may have been reaped since."""
+        while time.monotonic() >= self._safe_until and not self.stop_reason:
+            self._news.clear()
+            await self._news.wait()
 
     def confirm(self, safe_until: float) -> None:
         """Redis has said that the attempt is still this worker's."""
@@ -91,6 +107,8 @@ class Attempt:
 
     def stop(self, reason: Outcome, grace: float | None = None) -> None:
         """End the job. The first reason counts, and the shortest grace."""
+        if self._preparing and not self.stop_reason:
+            self._preparing.cancel()
         self.stop_reason = self.stop_reason or reason
         self._news.set()
         if self.execution:

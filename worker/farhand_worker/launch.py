@@ -16,7 +16,8 @@ class Launcher:
     def __init__(self, settings: Settings) -> None:
         self._worker_name = settings.name
         self._workdir = os.fsencode(settings.workdir)
-        self._account = settings.run_as
+        account = self._account = settings.run_as
+        self.user = (account.uid, account.gid, account.groups) if account else None
         self._shell = os.fsencode(shutil.which("bash") or "/bin/sh")
         # Farhand's own settings include the URL, and so the password.
         self.environment = _encode(
@@ -34,16 +35,16 @@ class Launcher:
         if self._account:
             os.chown(path, self._account.uid, self._account.gid, follow_symlinks=False)
 
-    def prepare(self, spec: Spec, attempt: AttemptId) -> Launch:
-        cwd = os.path.join(self._workdir, to_bytes(spec.cwd)) if spec.cwd else self._workdir
+    def prepare(self, spec: Spec, attempt: AttemptId, copy: str | None = None) -> Launch:
+        """`copy` is the job's own tree, which stands in for the worker's directory."""
+        base = os.fsencode(copy) if copy else self._workdir
+        cwd = os.path.join(base, to_bytes(spec.cwd)) if spec.cwd else base
         env = _encode(spec.inherited.env) if spec.inherited else dict(self.environment)
         env[b"PWD"] = os.path.normpath(cwd)
         if spec.tty:
             env[b"TERM"] = to_bytes(spec.tty.term)
-        user = None
-        if account := self._account:
-            env |= _encode(account.variables)
-            user = account.uid, account.gid, account.groups
+        if self._account:
+            env |= _encode(self._account.variables)
         env |= _encode(spec.env)
         env |= {
             b"FARHAND_JOB_ID": to_bytes(attempt.job),
@@ -57,7 +58,7 @@ class Launcher:
         stdin: Literal["tty", "pipe", "null"] = (
             "tty" if spec.tty else "pipe" if spec.stdin else "null"
         )
-        return Launch(argv, env, cwd, umask, user, self._shell, stdin, spec.grace)
+        return Launch(argv, env, cwd, umask, self.user, self._shell, stdin, spec.grace, copy)
 
 
 def _encode(variables: dict[str, str]) -> dict[bytes, bytes]:

@@ -40,6 +40,24 @@ def worker_error(error: Exception) -> Outcome:
     return Outcome(State.FAILED, "worker_error", f"its worker could not run it: {cause}")
 
 
+def sync_failed(error: Exception) -> Outcome:
+    return Outcome(State.FAILED, "sync_failed", f"its tree could not be unpacked: {_cause(error)}")
+
+
+def collect_failed(outcome: Outcome, error: Exception) -> Outcome:
+    if outcome.state == State.SUCCEEDED:
+        outcome = replace(outcome, state=State.FAILED, reason="collect_failed")
+    return _with_note(outcome, f"its files could not be collected: {_cause(error)}")
+
+
+def _cause(error: Exception) -> str:
+    return (isinstance(error, OSError) and error.strerror) or str(error)
+
+
+def _with_note(outcome: Outcome, note: str) -> Outcome:
+    return replace(outcome, message="; ".join(filter(None, (outcome.message, note))))
+
+
 def conclude(ending: Ending, launch: Launch, stop_reason: Outcome | None) -> Outcome:
     """`stop_reason` is why the worker told the keeper to stop, if it did."""
     match ending:
@@ -67,8 +85,7 @@ def _ended(ending: Ended, stop_reason: Outcome | None) -> Outcome:
             outcome = replace(outcome, exit_code=code, reason=reason)
     if ending.survivors:
         note = f"{ending.survivors} of its processes could not be killed"
-        message = "; ".join(filter(None, (outcome.message, note)))
-        outcome = replace(outcome, message=message, unconfirmed=1)
+        outcome = replace(_with_note(outcome, note), unconfirmed=1)
     return replace(outcome, leftovers=ending.leftovers)
 
 

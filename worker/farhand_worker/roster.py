@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Callable
+from functools import partial
 
 from farhand_protocol.entries import Outcome
 from farhand_protocol.spec import Spec
@@ -11,7 +12,9 @@ from farhand_protocol.units import MIB
 from farhand_worker import outcomes
 from farhand_worker.attempt import Attempt
 from farhand_worker.execution import Execution
+from farhand_worker.files.porter import Porter
 from farhand_worker.launch import Launcher
+from farhand_worker.process.handle import Launch
 from farhand_worker.process.pool import KeeperPool
 from farhand_worker.running import Running
 from farhand_worker.sessions.session import Session
@@ -31,6 +34,7 @@ class Roster:
         self._store = store
         self._launcher = launcher
         self._pool = pool
+        self._porter = Porter(store.archives, launcher, pool, settings.cache)
         self._outage_buffer = _OUTAGE_BUFFER // settings.slots
         self._tasks: dict[AttemptId, asyncio.Task[None]] = {}
         self._sessions: dict[str, Session] = {}  # By the job that hosts each.
@@ -109,16 +113,20 @@ class Roster:
         if attempt.seat is None:
             if spec.turn or spec.hosting:
                 return outcomes.bad_spec("it belongs to a session, and cannot run by itself")
-            launch = self._launcher.prepare(spec, attempt.id)
-            execution = Execution(
-                self._store, attempt.id, spec, attempt.publisher, self._pool, attempt.stop
-            )
-            return await attempt.execute(execution, launch)
+            if spec.tree or spec.collect:
+                return await self._porter.run(attempt, spec, partial(self._execute, attempt, spec))
+            return await self._execute(attempt, spec, self._launcher.prepare(spec, attempt.id))
         if not (session := self._sessions.get(attempt.seat.host)):
             return outcomes.SESSION_GONE
         return await (
             take_turn(session, attempt, spec) if spec.turn else session.host(attempt, spec)
         )
+
+    async def _execute(self, attempt: Attempt, spec: Spec, launch: Launch) -> Outcome:
+        execution = Execution(
+            self._store, attempt.id, spec, attempt.publisher, self._pool, attempt.stop
+        )
+        return await attempt.execute(execution, launch)
 
     def _free_slot(self) -> None:
         # Called just before the outcome is sent, so that the next claim shares its round trip.

@@ -28,6 +28,7 @@ class Settings:
     burst: bool
     keep: float
     max_data: int
+    cache: int
     run_as: Account | None
     metrics: tuple[str, int] | None
     log_format: str
@@ -48,6 +49,7 @@ class Settings:
         burst: bool,
         keep: str,
         max_data: str,
+        cache: str,
         run_as: str | None,
         metrics: str | None,
         log_format: str,
@@ -74,6 +76,7 @@ class Settings:
             burst=burst,
             keep=_at_least(1, keep, "--keep"),
             max_data=most_bytes,
+            cache=parse_size(cache, "--cache"),
             run_as=account,
             metrics=None if metrics is None else _endpoint(metrics),
             log_format=log_format,

@@ -3,35 +3,34 @@
 import asyncio
 import os
 from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Mapping, Sequence
-from contextlib import aclosing, asynccontextmanager, suppress
+from contextlib import AbstractAsyncContextManager, aclosing, asynccontextmanager, closing, suppress
 from copy import copy
-from typing import Any, Literal, Protocol, Self, Unpack, overload
+from typing import Any, Literal, Self, Unpack, overload
 
 from msgspec.structs import replace
 
 from farhand.aio.answering import for_passwords
 from farhand.aio.backend import Backend
+from farhand.aio.batch import AsyncBatch
+from farhand.aio.getting import check_folder, get_files
+from farhand.aio.inputs import gather_inputs
 from farhand.aio.job import AsyncJob, input_bytes
 from farhand.aio.launching import launch, launch_held
 from farhand.aio.scope import Scope
 from farhand.aio.session import AsyncSession, AsyncShell
+from farhand.aio.tagged import kill_tagged, list_jobs
 from farhand.aio.waiting import refuse_held, wait_for_ends
 from farhand.doctor import Check, examine
-from farhand.options import Command, JobOptions, build_submission
+from farhand.options import Command, HasId, Inputs, JobOptions, build_submission
+from farhand.plan import Plan
 from farhand.result import Collector, Result
 from farhand.sessions import SessionOptions, ShellOptions, define_agent, define_shell
 from farhand_protocol.errors import InvalidInput, RequestRefused
-from farhand_protocol.names import LONGEST_TEXT, check_pairs
+from farhand_protocol.names import check_reference
 from farhand_protocol.spec import Word
-from farhand_protocol.states import State
-from farhand_protocol.status import JobStatus, SessionStatus, WorkerStatus
+from farhand_protocol.status import JobStatus, QueueStatus, SessionStatus, WorkerStatus
 from farhand_protocol.submission import Submission
-from farhand_protocol.units import Duration, Size, parse_count
-
-
-class HasId(Protocol):
-    @property
-    def id(self) -> str: ...
+from farhand_protocol.units import Duration, Size
 
 
 class AsyncClient:
@@ -69,6 +68,7 @@ class AsyncClient:
         input: bytes | str | None = None,
         text: Literal[False] = False,
         check: bool = False,
+        out: Word | None = None,
         **options: Unpack[JobOptions],
     ) -> Result[bytes]: ...
     @overload
@@ -79,6 +79,7 @@ class AsyncClient:
         input: bytes | str | None = None,
         text: Literal[True],
         check: bool = False,
+        out: Word | None = None,
         **options: Unpack[JobOptions],
     ) -> Result[str]: ...
     async def run(
@@ -88,10 +89,12 @@ class AsyncClient:
         input: bytes | str | None = None,
         text: bool = False,
         check: bool = False,
+        out: Word | None = None,
         **options: Unpack[JobOptions],
     ) -> Result[Any]:
         """Run a command and return all of its output. Cancelling this kills the job."""
         raw = input_bytes(b"" if input is None else input)
+        root = None if out is None else check_folder(out)
         if input is not None:
             options["stdin"] = True
         async with self.stream(command, **options) as job:
@@ -99,6 +102,8 @@ class AsyncClient:
                 status, collector = await _feed_and_read(job, raw)
             else:
                 status, collector = await job._wait(None, output=True)
+        if root and status.collected:
+            await get_files(self._backend, status.id, root)
         return collector.result(status, text=text, check=check)
 
     @asynccontextmanager
@@ -109,7 +114,7 @@ class AsyncClient:
 
         Leaving the block kills the job if it has not ended.
         """
-        [submission] = self._build([command], options)
+        [submission] = await self._prepare([command], options)
         if submission.record.stdin and submission.record.idempotency_key:
             raise InvalidInput("with an idempotency key the job could get its input (-i) twice")
         responder = for_passwords(options.get("on_askpass"))
@@ -118,7 +123,7 @@ class AsyncClient:
 
     async def submit(self, command: Command, **options: Unpack[JobOptions]) -> AsyncJob:
         """Queue a command: a string is shell text, and a list is argv."""
-        [job] = await self._submit(self._build([command], options), options)
+        [job] = await self._submit(await self._prepare([command], options), options)
         return job
 
     async def map(
@@ -129,10 +134,22 @@ class AsyncClient:
             raise InvalidInput("map takes a list of commands, not one string")
         if options.get("idempotency_key") is not None:
             raise InvalidInput("an idempotency key names one job, so map cannot take one")
-        submissions = self._build(commands, options)
+        submissions = await self._prepare(commands, options)
         # Each job goes in front of the one before it, so the last must go first.
         step = -1 if options.get("front") else 1
         return (await self._submit(submissions[::step], options))[::step]
+
+    def batch(
+        self,
+        command: Command | None,
+        items: Iterable[Word] | None = None,
+        *,
+        shards: int | None = None,
+        concurrency: int | None = None,
+        **options: Unpack[JobOptions],
+    ) -> AbstractAsyncContextManager[AsyncBatch]:
+        """Run a command for each item or shard. Leaving the block kills what has not ended."""
+        return self._run_plan(Plan(command, items, shards, options), concurrency)
 
     @overload
     def as_completed(
@@ -173,9 +190,8 @@ class AsyncClient:
 
     async def job(self, reference: str) -> AsyncJob:
         """Find a job by its id, else its name (the newest), else a prefix of its id."""
-        if not isinstance(reference, str) or not 0 < len(reference) <= LONGEST_TEXT:
-            raise InvalidInput(f"{reference!r:.60} is not a job's id or name")
-        return AsyncJob(self._backend, await self._backend.store.resolve(reference))
+        job_id = await self._backend.store.resolve(check_reference(reference))
+        return AsyncJob(self._backend, job_id)
 
     async def jobs(
         self,
@@ -185,15 +201,13 @@ class AsyncClient:
         limit: int | None = None,
     ) -> list[JobStatus]:
         """The jobs in any of `states` that have all of `tags`, newest first."""
-        most = None if limit is None else parse_count(limit, "limit", 1, 10**9)
-        listing = self._backend.store.list_jobs(_states(states), check_pairs(tags or {}, "tag"))
-        found = []
-        async with aclosing(listing):
-            async for status in listing:
-                found.append(status)
-                if len(found) == most:
-                    break
-        return found
+        return await list_jobs(self._backend, states, tags or {}, limit)
+
+    async def kill(
+        self, *, tags: Mapping[str, str], grace: Duration | None = None
+    ) -> list[JobStatus]:
+        """Kill the unfinished jobs that have all of `tags`. Returns when they have all gone."""
+        return await kill_tagged(self._backend, tags, grace)
 
     def session(
         self, key: str, command: Sequence[Word] | None = None, **options: Unpack[SessionOptions]
@@ -212,6 +226,10 @@ class AsyncClient:
     async def workers(self) -> list[WorkerStatus]:
         return await self._backend.store.workers()
 
+    async def queues(self) -> list[QueueStatus]:
+        """One for each queue, and for each set of labels that its jobs ask for."""
+        return [lane.status for lane in await self._backend.store.lanes()]
+
     async def drain(self, worker: str) -> list[WorkerStatus]:
         """Have the workers with this name or id finish their jobs and exit. Does not wait."""
         chosen = [each for each in await self.workers() if worker in (each.name, each.id)]
@@ -225,9 +243,25 @@ class AsyncClient:
         """Look for what would break Farhand's promises in this Redis and this fleet."""
         return await examine(self._backend.store)
 
-    def _build(self, commands: Iterable[Command], options: JobOptions) -> list[Submission]:
-        caller, limit = self._backend.caller(), self._backend.limits.spec
-        submissions = [build_submission(command, options, caller, limit) for command in commands]
+    @asynccontextmanager
+    async def _run_plan(self, plan: Plan, concurrency: int | None) -> AsyncIterator[AsyncBatch]:
+        with closing(plan):
+            batch = AsyncBatch(self._backend, self._build, plan, concurrency)
+            try:
+                await batch._open()
+                yield batch
+            finally:
+                await batch._close()
+
+    async def _prepare(self, commands: Iterable[Command], options: JobOptions) -> list[Submission]:
+        async with gather_inputs(self._backend, options) as inputs:
+            return self._build(commands, options, inputs)
+
+    def _build(
+        self, commands: Iterable[Command], options: JobOptions, inputs: Inputs
+    ) -> list[Submission]:
+        caller, limits = self._backend.caller(), self._backend.limits
+        submissions = [build_submission(each, options, caller, limits, inputs) for each in commands]
         return [self._scope.enrol(each) for each in submissions] if self._scope else submissions
 
     async def _submit(self, submissions: list[Submission], options: JobOptions) -> list[AsyncJob]:
@@ -250,15 +284,3 @@ async def _feed_and_read(job: AsyncJob, data: bytes) -> tuple[JobStatus, Collect
     finally:
         reading.cancel()
         await asyncio.gather(reading, return_exceptions=True)
-
-
-def _states(names: Iterable[str] | None) -> set[State]:
-    if names is None:
-        return set(State)
-    states = set()
-    for name in [names] if isinstance(names, str) else names:
-        try:
-            states.add(State(name))
-        except ValueError:
-            raise InvalidInput(f"unknown state {name!r:.60} (try {', '.join(State)})") from None
-    return states

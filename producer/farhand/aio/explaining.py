@@ -41,7 +41,8 @@ async def why(backend: Backend, job_id: str) -> Diagnosis:
                 why_turn_waits(status, sessions[0] if sessions else None, workers),
             )
         case State.WAITING:
-            found, obstacle = None, why_waiting(status)
+            parents = await store.statuses([*status.after, *status.after_any])
+            found, obstacle = None, why_waiting(status, list(filter(None, parents)))
         case _:
             found = await store.last_probe(job_id)
     return diagnose(status, found, await _last_lines(backend, job_id), obstacle)

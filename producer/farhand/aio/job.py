@@ -4,12 +4,14 @@ import asyncio
 import re
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing, asynccontextmanager
+from pathlib import Path
 from typing import Any, Literal, overload
 
 from farhand.aio import explaining
 from farhand.aio.answering import answering, for_passwords
 from farhand.aio.asking import ask
 from farhand.aio.backend import Backend
+from farhand.aio.getting import check_folder, get_files
 from farhand.aio.hold import Holder
 from farhand.aio.interacting import Interaction
 from farhand.aio.reading import Page, read_pages
@@ -38,7 +40,7 @@ from farhand_protocol.requests import (
     Stream,
 )
 from farhand_protocol.signals import parse_signal
-from farhand_protocol.spec import LONGEST_LINE, to_bytes
+from farhand_protocol.spec import LONGEST_LINE, Word, to_bytes
 from farhand_protocol.status import JobStatus
 from farhand_protocol.units import Duration, Size, parse_count, parse_duration, parse_size
 
@@ -232,6 +234,12 @@ class AsyncJob:
     async def retry(self, *, force: bool = False) -> None:
         """Queue another attempt of an ended job. A lost job may still run, so it needs `force`."""
         self._require_applied(await self._backend.store.retry(self.id, force=force), "retry")
+
+    async def get(self, out: Word = ".", subfolder: str = "") -> list[Path]:
+        """Write the files that the ended job collected into `out/subfolder`, and list them."""
+        root, status = check_folder(out), await self.status()
+        self._require_applied("applied" if status.state.final else "unfinished", "get the files of")
+        return await get_files(self._backend, self.id, root, subfolder)
 
     async def remove(self) -> None:
         """Delete an ended job and its output."""

@@ -9,7 +9,7 @@ from farhand.aio.answering import Responder, answering
 from farhand.aio.backend import Backend
 from farhand.aio.hold import Holder
 from farhand.aio.job import AsyncJob
-from farhand.aio.waiting import wait_for_ends
+from farhand.aio.waiting import wait_until_ended
 from farhand_protocol.errors import FarhandError, JobNotFound
 from farhand_protocol.submission import Submission
 from farhand_protocol.units import Size
@@ -63,8 +63,7 @@ async def launch_held(
 async def _close_after(stack: AsyncExitStack, backend: Backend, job_ids: list[str]) -> None:
     with suppress(FarhandError):
         async with stack:
-            async for _ in wait_for_ends(backend, job_ids, None, output=False):
-                pass
+            await wait_until_ended(backend, job_ids)
 
 
 async def _abandon(job: AsyncJob) -> None:

@@ -7,8 +7,8 @@ from contextlib import suppress
 from msgspec.structs import replace
 
 from farhand.aio.backend import Backend
-from farhand.aio.waiting import wait_for_ends
-from farhand_protocol.errors import FarhandError, InvalidInput, JobNotFound
+from farhand.aio.waiting import wait_until_ended
+from farhand_protocol.errors import FarhandError, InvalidInput
 from farhand_protocol.names import new_id
 from farhand_protocol.submission import Submission
 from farhand_protocol.units import Duration, parse_duration
@@ -42,9 +42,7 @@ class Scope:
         self._closed = True
         self._renewing.cancel()
         while self._was_used and (job_ids := await self._backend.store.close_scope(self._id)):
-            with suppress(JobNotFound):
-                async for _ in wait_for_ends(self._backend, job_ids, None, output=False):
-                    pass
+            await wait_until_ended(self._backend, job_ids)
 
     async def _keep_alive(self) -> None:
         # Not while it is empty, so that an idle owner lets the local cluster exit.

@@ -60,14 +60,25 @@ async def wait_for_ends(
                 (status for status in statuses if status and status.state.final),
                 key=lambda status: status.finished_at or status.submitted_at,
             )
-            for group in _groups(ended):
-                collectors = await _fetch(backend, group if output else [])
+            for group in in_groups(ended):
+                results = await fetch_output(backend, group, wanted=output)
                 for status in group:
                     watch.drop(status.id)
-                yield [(status, collectors.get(status.id) or Collector()) for status in group]
+                yield results
             for job_id, found in zip(stirred, statuses, strict=True):
                 if found is None:
                     raise job_is_gone(job_id)
+
+
+async def wait_until_ended(backend: Backend, job_ids: list[str]) -> None:
+    """A job that is removed meanwhile has ended too."""
+    with backend.watcher.watch("settled", job_ids) as watch:
+        while watch.jobs:
+            stirred = await watch.stirred()
+            statuses = await backend.store.statuses(stirred, FOREVER)
+            for job_id, status in zip(stirred, statuses, strict=True):
+                if status is None or status.state.final:
+                    watch.drop(job_id)
 
 
 async def _last_look(backend: Backend, watch: Watch) -> tuple[list[str], list[JobStatus | None]]:
@@ -83,7 +94,7 @@ async def _last_look(backend: Backend, watch: Watch) -> tuple[list[str], list[Jo
     return job_ids[: len(statuses)], statuses
 
 
-def _groups(ended: list[JobStatus]) -> Iterator[list[JobStatus]]:
+def in_groups(ended: list[JobStatus]) -> Iterator[list[JobStatus]]:
     group: list[JobStatus] = []
     size = 0
     for status in ended:
@@ -96,14 +107,15 @@ def _groups(ended: list[JobStatus]) -> Iterator[list[JobStatus]]:
         yield group
 
 
-async def _fetch(backend: Backend, ended: list[JobStatus]) -> dict[str, Collector]:
-    collectors = {status.id: Collector() for status in ended if status.output_bytes}
-
-    async def fetch(status: JobStatus) -> None:
+async def fetch_output(
+    backend: Backend, ended: list[JobStatus], *, wanted: bool = True
+) -> list[Ended]:
+    async def fetch(status: JobStatus, collector: Collector) -> None:
         cursor = Cursor(status.attempt)
         async for page in read_pages(backend, status.id, cursor, follow=False, patient=True):
-            collectors[status.id].add([e for e in page.events if e.attempt == status.attempt])
+            collector.add([event for event in page.events if event.attempt == status.attempt])
 
-    if collectors:
-        await asyncio.gather(*(fetch(status) for status in ended if status.output_bytes))
-    return collectors
+    results = [(status, Collector()) for status in ended]
+    if wanted and (fetches := [fetch(*each) for each in results if each[0].output_bytes]):
+        await asyncio.gather(*fetches)
+    return results

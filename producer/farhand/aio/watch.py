@@ -45,9 +45,13 @@ class Watch:
         self._prefix = prefix
         self._stirred: dict[str, None] = {}
         self._wake = asyncio.Event()
-        self.jobs = dict.fromkeys(job_ids)
-        for job_id in self.jobs:
-            watcher.listener.add(prefix + job_id, self._stir)
+        self.jobs: dict[str, None] = {}
+        self.add(job_ids)
+
+    def add(self, job_ids: Iterable[str]) -> None:
+        for job_id in job_ids:
+            self.jobs[job_id] = None
+            self._watcher.listener.add(self._prefix + job_id, self._stir)
 
     def drop(self, job_id: str) -> None:
         del self.jobs[job_id]

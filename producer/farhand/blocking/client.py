@@ -5,18 +5,20 @@ from contextlib import contextmanager
 from copy import copy
 from typing import Any, Literal, Self, Unpack, overload
 
-from farhand.aio.client import AsyncClient, HasId
+from farhand.aio.client import AsyncClient
 from farhand.aio.scope import Scope
 from farhand.aio.waiting import refuse_held, wait_for_ends
+from farhand.blocking.batch import Batch
 from farhand.blocking.job import Job
 from farhand.blocking.portal import Portal
 from farhand.blocking.session import Session, Shell
 from farhand.doctor import Check
-from farhand.options import Command, JobOptions
+from farhand.options import Command, HasId, JobOptions
+from farhand.plan import Plan
 from farhand.result import Result
 from farhand.sessions import SessionOptions, ShellOptions, define_agent, define_shell
 from farhand_protocol.spec import Word
-from farhand_protocol.status import JobStatus, SessionStatus, WorkerStatus
+from farhand_protocol.status import JobStatus, QueueStatus, SessionStatus, WorkerStatus
 from farhand_protocol.units import Duration, Size
 
 
@@ -57,6 +59,7 @@ class Client:
         input: bytes | str | None = None,
         text: Literal[False] = False,
         check: bool = False,
+        out: Word | None = None,
         **options: Unpack[JobOptions],
     ) -> Result[bytes]: ...
     @overload
@@ -67,6 +70,7 @@ class Client:
         input: bytes | str | None = None,
         text: Literal[True],
         check: bool = False,
+        out: Word | None = None,
         **options: Unpack[JobOptions],
     ) -> Result[str]: ...
     def run(
@@ -76,12 +80,13 @@ class Client:
         input: bytes | str | None = None,
         text: Any = False,
         check: bool = False,
+        out: Word | None = None,
         **options: Unpack[JobOptions],
     ) -> Result[Any]:
         """Run a command and return all of its output. Interrupting this kills the job."""
         result: Result[Any] = self._portal.call(
             lambda aio: aio._within(self._scope).run(
-                command, input=input, text=text, check=check, **options
+                command, input=input, text=text, check=check, out=out, **options
             )
         )
         return result
@@ -112,6 +117,23 @@ class Client:
         drawn = commands if isinstance(commands, str | bytes) else list(commands)
         jobs = self._portal.call(lambda aio: aio._within(self._scope).map(drawn, **options))
         return [Job(self._portal, job) for job in jobs]
+
+    @contextmanager
+    def batch(
+        self,
+        command: Command | None,
+        items: Iterable[Word] | None = None,
+        *,
+        shards: int | None = None,
+        concurrency: int | None = None,
+        **options: Unpack[JobOptions],
+    ) -> Iterator[Batch]:
+        """Run a command for each item or shard. Leaving the block kills what has not ended."""
+        plan = Plan(command, items, shards, options)  # In the caller's thread, as for `map`.
+        with self._portal.enter(
+            lambda aio: aio._within(self._scope)._run_plan(plan, concurrency)
+        ) as batch:
+            yield Batch(self._portal, batch)
 
     @overload
     def as_completed(
@@ -169,6 +191,10 @@ class Client:
         """The jobs in any of `states` that have all of `tags`, newest first."""
         return self._portal.call(lambda aio: aio.jobs(states=states, tags=tags, limit=limit))
 
+    def kill(self, *, tags: Mapping[str, str], grace: Duration | None = None) -> list[JobStatus]:
+        """Kill the unfinished jobs that have all of `tags`. Returns when they have all gone."""
+        return self._portal.call(lambda aio: aio.kill(tags=tags, grace=grace))
+
     def session(
         self, key: str, command: Sequence[Word] | None = None, **options: Unpack[SessionOptions]
     ) -> Session:
@@ -185,6 +211,10 @@ class Client:
 
     def workers(self) -> list[WorkerStatus]:
         return self._portal.call(AsyncClient.workers)
+
+    def queues(self) -> list[QueueStatus]:
+        """One for each queue, and for each set of labels that its jobs ask for."""
+        return self._portal.call(AsyncClient.queues)
 
     def drain(self, worker: str) -> list[WorkerStatus]:
         """Have the workers with this name or id finish their jobs and exit. Does not wait."""

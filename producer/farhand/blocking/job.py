@@ -3,6 +3,7 @@
 import re
 from collections.abc import Awaitable, Callable, Generator, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any, Literal, TypeVar, overload
 
 from farhand.aio.client import AsyncClient
@@ -15,6 +16,7 @@ from farhand.result import Reply, Result
 from farhand.turns import Turn
 from farhand_protocol.events import Event
 from farhand_protocol.requests import Stream
+from farhand_protocol.spec import Word
 from farhand_protocol.status import JobStatus
 from farhand_protocol.units import Duration, Size
 
@@ -158,6 +160,10 @@ class Job:
     def retry(self, *, force: bool = False) -> None:
         """Queue another attempt of an ended job. A lost job may still run, so it needs `force`."""
         self._call(lambda job: job.retry(force=force))
+
+    def get(self, out: Word = ".", subfolder: str = "") -> list[Path]:
+        """Write the files that the ended job collected into `out/subfolder`, and list them."""
+        return self._call(lambda job: job.get(out, subfolder))
 
     def remove(self) -> None:
         """Delete an ended job and its output."""

@@ -10,7 +10,7 @@ from typing import NoReturn
 import click
 
 import farhand
-from farhand.cli import control, diagnose, fleet, inspect, local, sessions, start, worker
+from farhand.cli import batches, control, diagnose, fleet, inspect, local, sessions, start, worker
 from farhand.cli.exit_status import OWN_FAILURE
 from farhand.cli.options import url_option
 from farhand.cli.screen import say
@@ -41,6 +41,7 @@ def completion(context: click.Context, shell: str) -> None:
 
 for verb in (
     *start.VERBS,
+    *batches.VERBS,
     *inspect.VERBS,
     *diagnose.VERBS,
     *control.VERBS,

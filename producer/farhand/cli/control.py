@@ -7,8 +7,18 @@ import click
 import farhand
 from farhand import State
 from farhand.cli.exit_status import OWN_FAILURE
-from farhand.cli.options import connect, given_url, job_argument, json_option, pairs_option, verb
+from farhand.cli.options import (
+    connect,
+    given_url,
+    job_argument,
+    json_option,
+    pairs_option,
+    require_jobs_or_tags,
+    verb,
+)
 from farhand.cli.screen import emit_json, say
+
+_AT_ONCE = 2000
 
 
 @verb("farhand kill --grace 2s $id")
@@ -20,13 +30,13 @@ def kill(
     references: tuple[str, ...], tags: dict[str, str], grace: str | None, as_json: bool
 ) -> int:
     """End jobs: TERM, then KILL. Returns when all their processes have gone."""
-    if bool(references) == bool(tags):
-        raise click.UsageError("give either jobs or --tag")
-    if tags:
-        unfinished = [state for state in State if not state.final]
-        # Newest first, so that no queued one takes the slot of one that was just killed.
-        references = tuple(job.id for job in connect().jobs(states=unfinished, tags=tags))
-    return _for_each(references, lambda job: job.kill(grace), as_json)
+    require_jobs_or_tags(references, tags)
+    if not tags:
+        return _for_each(references, lambda job: job.kill(grace), as_json)
+    killed = connect().kill(tags=tags, grace=grace)
+    if as_json:
+        emit_json([status.to_dict() for status in killed])
+    return 0
 
 
 @verb("farhand signal $id INT", name="signal")
@@ -51,19 +61,37 @@ def resume(references: tuple[str, ...]) -> int:
     return _for_each(references, lambda job: job.resume())
 
 
-@verb("farhand retry $id && farhand wait $id")
-@job_argument("references", nargs=-1, required=True)
+@verb("farhand retry --failed --tag $batch && farhand wait --tag $batch")
+@job_argument("references", nargs=-1)
+@pairs_option("--tag", "tags", help="Every ended job with this tag.")
+@click.option("--failed", is_flag=True, help="Only those that did not succeed.")
 @click.option("--force", is_flag=True, help="Also a lost job, which may still be running.")
-def retry(references: tuple[str, ...], force: bool) -> int:
+def retry(references: tuple[str, ...], tags: dict[str, str], failed: bool, force: bool) -> int:
     """Queue another attempt of ended jobs."""
-    return _for_each(references, lambda job: job.retry(force=force))
+
+    async def retry_one(job: "farhand.AsyncJob") -> None:
+        if tags or not failed or (await job.status()).state != State.SUCCEEDED:
+            await job.retry(force=force)
+
+    require_jobs_or_tags(references, tags)
+    return _for_each(references or _ended(tags, only_failed=failed), retry_one)
 
 
 @verb("farhand rm $id")
-@job_argument("references", nargs=-1, required=True)
-def rm(references: tuple[str, ...]) -> int:
-    """Delete ended jobs and their output."""
-    return _for_each(references, lambda job: job.remove())
+@job_argument("references", nargs=-1)
+@pairs_option("--tag", "tags", help="Every ended job with this tag.")
+def rm(references: tuple[str, ...], tags: dict[str, str]) -> int:
+    """Delete ended jobs, with their output and files."""
+    require_jobs_or_tags(references, tags)
+    return _for_each(references or _ended(tags, only_failed=False), lambda job: job.remove())
+
+
+def _ended(tags: dict[str, str], *, only_failed: bool) -> list[str]:
+    """Oldest first, so that a parent is queued again before its dependants look at it."""
+    states = {each for each in State if each.final} - ({State.SUCCEEDED} if only_failed else set())
+    if not (jobs := connect().jobs(states=states, tags=tags)):
+        say(f"no job with this tag has {'failed' if only_failed else 'ended'}")
+    return [job.id for job in reversed(jobs)]
 
 
 def _for_each(
@@ -86,7 +114,11 @@ def _for_each(
 
     async def act_on_all() -> list[farhand.JobStatus | None]:
         async with farhand.AsyncClient(url) as fleet:
-            return await asyncio.gather(*(act_on(fleet, each) for each in references))
+            statuses = []
+            for start in range(0, len(references), _AT_ONCE):
+                page = references[start : start + _AT_ONCE]
+                statuses += await asyncio.gather(*(act_on(fleet, each) for each in page))
+            return statuses
 
     statuses = asyncio.run(act_on_all())
     for error in errors:

@@ -7,7 +7,7 @@ from farhand import State
 
 TIMED_OUT = 124
 OWN_FAILURE = 125
-_NEVER_RAN = {"bad_cwd", "bad_spec", "worker_error"}
+_OWN_FAULTS = {"bad_cwd", "bad_spec", "worker_error", "sync_failed", "collect_failed"}
 
 
 def exit_status(status: "farhand.JobStatus") -> int:
@@ -15,7 +15,7 @@ def exit_status(status: "farhand.JobStatus") -> int:
         return 0
     if status.state == State.TIMED_OUT:
         return TIMED_OUT
-    if status.state in (State.LOST, State.SKIPPED) or status.reason in _NEVER_RAN:
+    if status.state in (State.LOST, State.SKIPPED) or status.reason in _OWN_FAULTS:
         return OWN_FAILURE
     if status.reason == "shell_ended" and not status.returncode:
         return OWN_FAILURE

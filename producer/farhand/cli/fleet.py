@@ -1,13 +1,14 @@
 """The verbs that look after a fleet."""
 
+import os
 import time
 
 import click
 
 import farhand
 from farhand.cli.exit_status import OWN_FAILURE
-from farhand.cli.options import connect, json_option, verb
-from farhand.cli.screen import emit_json, emit_table, say
+from farhand.cli.options import connect, given_url, json_option, pairs_option, verb
+from farhand.cli.screen import STDIN, STDOUT, emit_json, emit_table, say
 from farhand.text import show_pairs
 
 _LOOK_EVERY = 0.2
@@ -81,4 +82,15 @@ def doctor(as_json: bool) -> int:
     return int(any(check.level == "error" for check in checks))
 
 
-VERBS = (workers, drain, doctor)
+@verb("farhand top --tag $batch")
+@pairs_option("--tag", "tags", help="Show only jobs with this tag.")
+def top(tags: dict[str, str]) -> int:
+    """Watch workers, queues and jobs. Open a job's output, ask why, pause or kill it."""
+    if not (os.isatty(STDIN) and os.isatty(STDOUT)):
+        raise click.ClickException("top needs a terminal; scripts have `ps` and `workers`")
+    from farhand.cli.top.app import show_fleet
+
+    return show_fleet(given_url(), tags)
+
+
+VERBS = (workers, top, drain, doctor)

@@ -1,31 +1,52 @@
 """The verbs that look at jobs and change nothing."""
 
 import os
+import time
+from collections.abc import Iterator
 
 import click
 
 import farhand
 from farhand import State
 from farhand.cli.exit_status import TIMED_OUT, exit_status, explain
-from farhand.cli.options import connect, job_argument, json_option, pairs_option, verb
+from farhand.cli.options import (
+    connect,
+    job_argument,
+    json_option,
+    pairs_option,
+    require_jobs_or_tags,
+    verb,
+)
 from farhand.cli.screen import STDOUT, emit, emit_fields, emit_json, emit_table, say, show_age
-from farhand.text import show_command, show_pairs
+from farhand.text import parse_duration, show_command, show_pairs
 
 _ROWS_ON_A_TERMINAL = 100
 
 
 @verb("farhand wait --timeout 1h $id")
-@job_argument("references", nargs=-1, required=True)
+@job_argument("references", nargs=-1)
+@pairs_option("--tag", "tags", help="Every job with this tag.")
 @click.option("--any", "first_only", is_flag=True, help="Return when one has ended.")
 @click.option("--timeout", metavar="D", help="Give up after this long, with status 124.")
 @json_option
-def wait(references: tuple[str, ...], first_only: bool, timeout: str | None, as_json: bool) -> int:
+def wait(
+    references: tuple[str, ...],
+    tags: dict[str, str],
+    first_only: bool,
+    timeout: str | None,
+    as_json: bool,
+) -> int:
     """Wait for jobs to end, and exit with the highest of their statuses. Never kills."""
+    require_jobs_or_tags(references, tags)
     fleet = connect()
     ended = []
     jobs = [fleet.job(reference) for reference in references]
     try:
-        for result in fleet.as_completed(jobs, timeout, output=False):
+        for result in (
+            _ends_of_tag(fleet, tags, timeout)
+            if tags
+            else fleet.as_completed(jobs, timeout, output=False)
+        ):
             ended.append(result.status)
             if explanation := explain(result.status):
                 say(explanation)
@@ -40,6 +61,20 @@ def wait(references: tuple[str, ...], first_only: bool, timeout: str | None, as_
     if first_only and not as_json:
         emit(ended[0].id + "\n")
     return max(map(exit_status, ended))
+
+
+def _ends_of_tag(
+    fleet: "farhand.Client", tags: dict[str, str], timeout: str | None
+) -> Iterator["farhand.Result[bytes]"]:
+    """Again and again, since a batch gets more jobs as its first ones end."""
+    seconds = None if timeout is None else parse_duration(timeout, "timeout", zero=True)
+    started, seen = time.monotonic(), set[str]()
+    while jobs := [job for job in fleet.jobs(tags=tags) if job.id not in seen]:
+        seen.update(job.id for job in jobs)
+        left = seconds and round(max(seconds - (time.monotonic() - started), 0), 1)
+        yield from fleet.as_completed(jobs, left, output=False)
+    if not seen:
+        raise farhand.JobNotFound(f"no job has the tag {show_pairs(tags)}")
 
 
 @verb("farhand logs -f --tail 20 $id")
@@ -115,6 +150,7 @@ def show(reference: str, as_json: bool) -> None:
         emit_json(job.to_dict())
     else:
         pairs = {"tags": show_pairs(job.tags), "on": show_pairs(job.on)}
+        pairs |= {"after": ",".join(job.after), "after_any": ",".join(job.after_any)}
         emit_fields(job.to_dict() | pairs | {"command": show_command(job.command)})
 
 

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable
+from typing import Any
 
 import click
 
@@ -35,9 +36,14 @@ _OPTIONS = [
         callback=_parse_variables,
         help="Set a variable. A bare K forwards the caller's value.",
     ),
+    click.option("--env-file", metavar="FILE", multiple=True, help="Set variables from a file."),
     click.option("-i", "--interactive", "stdin", is_flag=True, help="Give the job a stdin."),
     click.option("-t", "--tty", is_flag=True, help="Give the job a terminal."),
     click.option("--cwd", metavar="DIR", help="The directory to run in, on the worker."),
+    click.option("--sync", metavar="DIR", help="Run in a copy of this tree's unignored files."),
+    click.option("--collect", metavar="GLOB", multiple=True, help="Bring these files back."),
+    click.option("--after", metavar="JOB", multiple=True, help="Run once this job has succeeded."),
+    click.option("--after-any", metavar="JOB", multiple=True, help="Run once this job has ended."),
     click.option("-q", "--queue", metavar="QUEUE", help="The queue. Default: default."),
     pairs_option("--on", help="Run only on a worker that has this label."),
     click.option("--name", metavar="NAME", help="A name to find the job by."),
@@ -67,16 +73,30 @@ def job_options(function: F) -> F:
     return function
 
 
-def some_job_options(*names: str) -> Callable[[F], F]:
+def some_job_options(*names: str, all_but: bool = False) -> Callable[[F], F]:
     """Those that fill these keywords."""
 
     def declare(function: F) -> F:
         declared = job_options(lambda: None).__click_params__  # type: ignore[attr-defined]
-        chosen = [option for option in declared if option.name in names]
+        chosen = [option for option in declared if (option.name in names) != all_but]
         function.__dict__.setdefault("__click_params__", []).extend(chosen)
         return function
 
     return declare
+
+
+out_option = click.option(
+    "--out",
+    metavar="DIR",
+    type=click.Path(file_okay=False, writable=True),
+    help="Where collected files go. Default: here.",
+)
+
+
+def choose_folder(out: str | None, options: dict[str, Any]) -> str | None:
+    if out is not None and not options["collect"]:
+        raise click.UsageError("--out is for the files of --collect")
+    return ("." if out is None else out) if options["collect"] else None
 
 
 def choose_command(shell: str | None, argv: tuple[str, ...]) -> str | list[str]:

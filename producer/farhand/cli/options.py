@@ -84,3 +84,8 @@ def pairs_option(*names: str, help: str) -> Callable[[F], F]:
         return pairs
 
     return click.option(*names, metavar="K=V", multiple=True, callback=parse, help=help)
+
+
+def require_jobs_or_tags(jobs: object, tags: dict[str, str]) -> None:
+    if bool(jobs) == bool(tags):
+        raise click.UsageError("give either jobs or --tag")

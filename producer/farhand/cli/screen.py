@@ -19,7 +19,7 @@ STDIN, STDOUT, STDERR = 0, 1, 2
 DESCRIPTORS = {"stdout": STDOUT, "stderr": STDERR}
 
 _CREDENTIALS = re.compile(r"(?<=://)(?!\[USER)\S+(?=@)|(?<=password=)[^\s&]+")
-_COLOURS = {
+COLOURS = {
     **dict.fromkeys(["succeeded", "idle", "ok"], "green"),
     **dict.fromkeys(["running", "busy"], "cyan"),
     **dict.fromkeys(["failed", "timed_out", "lost", "unreachable", "error"], "red"),
@@ -106,8 +106,8 @@ def emit_table(
     lines = []
     for *cells, last in table:
         padded = [
-            click.style(cell.ljust(width), fg=_COLOURS[cell])
-            if coloured and title == "STATE" and cell in _COLOURS
+            click.style(cell.ljust(width), fg=COLOURS[cell])
+            if coloured and title == "STATE" and cell in COLOURS
             else cell.ljust(width)
             for title, cell, width in zip(header, cells, widths, strict=False)
         ]

@@ -8,7 +8,13 @@ from typing import Any
 
 import click
 
-from farhand.cli.job_options import COMMAND_SETTINGS, choose_command, job_options
+from farhand.cli.job_options import (
+    COMMAND_SETTINGS,
+    choose_command,
+    choose_folder,
+    job_options,
+    out_option,
+)
 from farhand.cli.options import connect, given_url, job_argument, json_option, verb
 from farhand.cli.screen import (
     STDERR,
@@ -36,8 +42,11 @@ class _RunCommand(click.Command):
 
 @verb("farhand run --timeout 10m -- pytest -x", context_settings=COMMAND_SETTINGS, cls=_RunCommand)
 @click.option("--watch", metavar="[D]", help="Say what the job is doing, every D. Default: 10s.")
+@out_option
 @job_options
-def run(shell: str | None, argv: tuple[str, ...], watch: str | None, **options: Any) -> int:
+def run(
+    shell: str | None, argv: tuple[str, ...], watch: str | None, out: str | None, **options: Any
+) -> int:
     """Run a command, with its live output and its exit status."""
     from farhand.cli.foreground.entry import run_in_foreground
 
@@ -51,7 +60,8 @@ def run(shell: str | None, argv: tuple[str, ...], watch: str | None, **options: 
         mention_unread_input("add -i to send it")
     command = choose_command(shell, argv)
     every = None if watch is None else parse_duration(watch, "--watch")
-    return run_in_foreground(given_url(), command, options | {"tty_size": terminal_size()}, every)
+    options["tty_size"] = terminal_size()
+    return run_in_foreground(given_url(), command, options, every, choose_folder(out, options))
 
 
 @verb("id=$(farhand submit -c 'make && make test')", context_settings=COMMAND_SETTINGS)

@@ -44,6 +44,7 @@ from farhand.cli.options import given_url, pairs_option, verb
 @click.option(
     "--max-data", metavar="SIZE", default="1G", help="The most for all jobs in Redis. Default: 1G."
 )
+@click.option("--cache", metavar="SIZE", default="1G", help="Disk for synced trees. Default: 1G.")
 @click.option("--metrics", metavar="HOST:PORT", help="Serve Prometheus metrics here.")
 @click.option(
     "--log-format", type=click.Choice(["text", "json"]), default="text", help="Default: text."

@@ -1,7 +1,7 @@
 -- Says how much waits in each lane.
 -- In:  a worker's id for the lanes that it serves, or '' for all.
 -- Out: for each lane {its name, queued jobs, 1 if a retry is backing off, 1 if a worker serves it,
---      delayed jobs}. A suspended worker serves none.
+--      delayed, deferred and running jobs}. A suspended worker serves none.
 --#include finish
 
 local worker = read_worker(ARGV[1])
@@ -29,7 +29,9 @@ end
 
 local report = {}
 for i, lane in ipairs(worker and cjson.decode(worker.lanes) or all_lanes()) do
+  local queue = QUEUE_PREFIX .. lane
   report[i] = {lane, call('LLEN', LANE_KEY .. lane), has_retry(lane),
-    (worker or served[lane]) and 1 or 0, call('ZCARD', RQ.scheduled .. QUEUE_PREFIX .. lane)}
+    (worker or served[lane]) and 1 or 0, call('ZCARD', RQ.scheduled .. queue),
+    call('ZCARD', RQ.deferred .. queue), call('ZCARD', RQ.started .. queue)}
 end
 return report

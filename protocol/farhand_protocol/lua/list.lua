@@ -14,19 +14,24 @@ local function collect(index)
   for i = 1, #flat, 2 do found[#found + 1] = {id = flat[i], sequence = tonumber(flat[i + 1])} end
 end
 
-local wanted = {}
+-- Walk whichever is shorter: the states' indexes together, or the rarest tag's.
+local wanted, shortest, rarest = {}, 0, nil
 for _, state in ipairs(states) do
-  wanted[state] = true
-  if #tags == 0 then collect(KEY.state .. state) end
+  wanted[state], shortest = true, shortest + call('ZCARD', KEY.state .. state)
 end
-if #tags > 0 then collect(KEY.tag .. tags[1]) end
+for _, tag in ipairs(tags) do
+  local count = call('ZCARD', KEY.tag .. tag)
+  if count < shortest then shortest, rarest = count, tag end
+end
+if rarest then collect(KEY.tag .. rarest) end
+for _, state in ipairs(rarest and {} or states) do collect(KEY.state .. state) end
 table.sort(found, function(a, b) return a.sequence > b.sequence end)
 
 local function matches(id)
-  for i = 2, #tags do
-    if not call('ZSCORE', KEY.tag .. tags[i], id) then return false end
+  for _, tag in ipairs(tags) do
+    if tag ~= rarest and not call('ZSCORE', KEY.tag .. tag, id) then return false end
   end
-  return #tags == 0 or wanted[call('HGET', KEY.job .. id, 'state')]
+  return not rarest or wanted[call('HGET', KEY.job .. id, 'state')]
 end
 
 local ids = {}

@@ -4,6 +4,7 @@
 --#include lease
 
 reap()
+run_timers()  -- Its dependants must learn how it ended.
 local job = load_job(ARGV[1])
 if not job then return nil end
 if UNFINISHED[job.state] then return job.state end

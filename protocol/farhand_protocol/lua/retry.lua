@@ -15,5 +15,6 @@ if (job.state == 'lost' or job.unconfirmed) and ARGV[3] ~= '1' then return 'unco
 remember_request(job, request_id, 'applied')
 unset(job, 'retried')
 begin_next_attempt(job, 'queued')
-enqueue(job)
+admit(job)
+follow_parents(job)
 return 'applied'

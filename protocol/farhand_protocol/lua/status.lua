@@ -1,9 +1,10 @@
--- Reads jobs, after reaping expired leases.
+-- Reads jobs, after reaping expired leases and obeying timers.
 -- In:  job ids.
 -- Out: for each, nil or {its record as JSON, RQ's `data` if the record lacks the command}.
 --#include lease
 
 reap()
+run_timers()
 local statuses = {}
 for i, id in ipairs(ARGV) do
   local job = load_job(id)

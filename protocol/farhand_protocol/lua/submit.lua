@@ -2,8 +2,8 @@
 -- In:  id, RQ's `data`, description, the record as JSON, a delay in ms, a hold as JSON or ''.
 --      For a turn, also its session's set-up as JSON, and the `data` of its process or ''.
 -- Out: {'accepted', id}; {'conflict', id} if the idempotency key belongs to a different job;
---      {'full', the limit in bytes}; or for a turn {'busy', the turn ahead}, {'undefined', ''} or
---      {'dialect', the session's}.
+--      {'full', the limit in bytes}; {'orphan', a parent that does not exist}; {'no_tree', ''};
+--      or for a turn {'busy', the turn ahead}, {'undefined', ''} or {'dialect', the session's}.
 --#include evict
 --#include turns
 
@@ -27,8 +27,15 @@ if record.idempotency_key then
 end
 
 -- Running jobs' output may take the data up to its limit, and must not shut new jobs out.
-local most = call('HGET', KEY.upkeep, 'most') or '1073741824'
-if tonumber(call('GET', KEY.usage) or 0) > 1.1 * most then return {'full', most} end
+local most = passed_limit(1.1, 0)
+if most then return {'full', most} end
+
+local parents = cjson.decode(record.after or '[]')
+for _, parent in ipairs(cjson.decode(record.after_any or '[]')) do table.insert(parents, parent) end
+for _, parent in ipairs(parents) do
+  if call('EXISTS', RQ.job .. parent) == 0 then return {'orphan', parent} end
+end
+if record.tree and not use_archive(record.tree) then return {'no_tree', ''} end
 
 if record.session then
   local setup = cjson.decode(ARGV[7])
@@ -38,19 +45,20 @@ if record.session then
 end
 
 if record.idempotency_key then call('HSET', KEY.idempotency, record.idempotency_key, id) end
-local job = create_job(id, (delay > 0 or record.session) and 'waiting' or 'queued', record, #data)
+if delay > 0 then record.not_before = now + delay end
+local job = create_job(id, record.session and 'waiting' or 'queued', record, #data)
 call('HSET', RQ.job .. id, 'data', data, 'description', description, 'origin', rq_queue(job),
   'created_at', rq_now(), 'timeout', -1)
 if job.scope then
   call('ZADD', KEY.scope .. job.scope, job.sequence, id)
   call('ZADD', KEY.scopes, now + job.scope_lease, job.scope)
 end
-if job.session then
-  join_line(job)
-elseif delay > 0 then
-  schedule(job, delay)
-else
-  enqueue(job)
+if #parents > 0 then
+  call('SADD', dependencies_key(id), unpack(parents))
+  call('HSET', RQ.job .. id, 'dependency_ids', cjson.encode(parents), 'dependency_id', parents[1],
+    'allow_dependency_failures', job.after and 0 or 1)
 end
+if job.session then join_line(job) else admit(job) end
+follow_parents(job)
 make_room()
 return accept(job)

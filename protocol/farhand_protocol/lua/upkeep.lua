@@ -51,6 +51,9 @@ if math.abs(now - (swept_at or 0)) >= 900 then
   call('HSET', KEY.upkeep, 'swept_at', now, 'swept_to', sweep(swept_to or ''),
     'budget', budget, 'most', most)
   close_empty_lanes()
+  for _, id in ipairs(call('ZRANGEBYSCORE', KEY.uploads, 0, now, 'LIMIT', 0, PAGE)) do
+    end_upload(id)
+  end
   for _, key in ipairs(call('ZRANGEBYSCORE', KEY.sessions, 0, now - keep, 'LIMIT', 0, PAGE)) do
     call('DEL', KEY.session .. key)
     call('ZREM', KEY.sessions, key)

@@ -30,6 +30,7 @@ from farhand_protocol.requests import Request, Secret
 from farhand_protocol.spec import to_bytes
 from farhand_protocol.states import State
 from farhand_protocol.status import JobStatus, SessionStatus, WorkerStatus
+from farhand_protocol.store.archives import ArchiveStore
 from farhand_protocol.store.records import Lane, job_status, lanes, session_status, worker_status
 from farhand_protocol.submission import Hold, Submission
 from farhand_protocol.units import GIB, format_size
@@ -45,6 +46,7 @@ class ProducerStore:
         self._control = Link(address)
         self._bulk = Link(address)  # Output has its own, so that a kill never waits behind it.
         self.listener = Listener(address)
+        self.archives = ArchiveStore(self._bulk, PATIENCE)
 
     async def close(self) -> None:
         await self.listener.close()
@@ -187,9 +189,15 @@ class ProducerStore:
         state = await self._control.run("remove", job_id)
         return State(state.decode()) if state else None
 
-    async def list_jobs(
+    async def collected(self, job_id: str) -> str | None:
+        """The archive of the files that the job's last attempt left."""
+        archive: bytes | None = await self._control.call("HGET", KEY["job"] + job_id, "files")
+        return archive.decode() if archive else None
+
+    async def list_ids(
         self, states: Collection[State], tags: Mapping[str, str]
-    ) -> AsyncGenerator[JobStatus]:
+    ) -> AsyncGenerator[list[str]]:
+        """In pages, newest first."""
         skipped = 0
         while await self._control.run("discover", skipped, PAGE):
             skipped += PAGE
@@ -197,9 +205,13 @@ class ProducerStore:
         below: int | str = "+inf"
         while below:
             below, ids = await self._control.run("list", below, PAGE, *filters)
-            for status in await self.statuses(ids):
-                if status and status.state in states:
-                    yield status
+            if ids:
+                yield [job_id.decode() for job_id in ids]
+
+    async def kill_tagged(self, job_ids: Sequence[str], grace: float | None) -> list[str]:
+        """Return those that have yet to end."""
+        dying = await self._control.run("kill_tagged", "" if grace is None else grace, *job_ids)
+        return [job_id.decode() for job_id in dying]
 
     async def workers(self) -> list[WorkerStatus]:
         workers = map(worker_status, await self._control.run("workers"))
@@ -263,6 +275,10 @@ def _accepted_id(job: Submission, verdict: bytes, subject: bytes) -> str:
             f"Farhand's data is past its limit of {format_size(int(subject))} (worker --max-data); "
             "wait for jobs to end, or remove some"
         )
+    if verdict == b"orphan":
+        raise job_is_gone(subject.decode())
+    if verdict == b"no_tree":
+        raise FarhandError("the synced files are gone from Redis; submit the job again")
     if verdict == b"busy":
         raise SessionBusy(f"session {job.record.session!r} is busy with job {subject.decode()}")
     if verdict == b"undefined":

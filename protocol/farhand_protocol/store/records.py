@@ -10,7 +10,13 @@ from farhand_protocol.errors import InvalidInput
 from farhand_protocol.names import parse_route
 from farhand_protocol.payload import decode_spec
 from farhand_protocol.states import State
-from farhand_protocol.status import JobStatus, SessionStatus, WorkerStatus, from_milliseconds
+from farhand_protocol.status import (
+    JobStatus,
+    QueueStatus,
+    SessionStatus,
+    WorkerStatus,
+    from_milliseconds,
+)
 
 
 class _Job(msgspec.Struct):
@@ -42,6 +48,12 @@ class _Job(msgspec.Struct):
     session: str | None = None
     hosts: str | None = None
     context_lost: bool = False
+    after: str | None = None
+    after_any: str | None = None
+    shard: int | None = None
+    collected: int = 0
+    notices: int = 0
+    activity: str | None = None
 
 
 class _Worker(msgspec.Struct):
@@ -58,6 +70,8 @@ class _Worker(msgspec.Struct):
     labels: str
     version: str
     renewed_at: int
+    cpu_percent: float = 0
+    memory_percent: float = 0
 
 
 _decode_job = msgspec.json.Decoder(_Job, strict=False).decode
@@ -94,6 +108,12 @@ def job_status(record: bytes, data: bytes) -> JobStatus:
         leftovers=job.leftovers,
         session=job.session or job.hosts,
         context_lost=job.context_lost,
+        after=json.loads(job.after) if job.after else [],
+        after_any=json.loads(job.after_any) if job.after_any else [],
+        shard=job.shard,
+        collected=job.collected,
+        notices=job.notices,
+        activity=job.activity if job.state == State.RUNNING else None,
     )
 
 
@@ -119,6 +139,8 @@ def worker_status(record: bytes) -> WorkerStatus:
         queues=json.loads(worker.queues),
         labels=json.loads(worker.labels),
         version=worker.version,
+        cpu_percent=worker.cpu_percent,
+        memory_percent=worker.memory_percent,
         seen_at=from_milliseconds(worker.renewed_at),
     )
 
@@ -149,10 +171,24 @@ class Lane(NamedTuple):
     retrying: bool
     served: bool
     delayed: int
+    deferred: int
+    running: int
+
+    @property
+    def status(self) -> QueueStatus:
+        name, _, route = self.name.partition("@")
+        return QueueStatus(
+            name=name,
+            on=parse_route(route),
+            queued=self.queued,
+            waiting=self.delayed + self.deferred,
+            running=self.running,
+            served=self.served,
+        )
 
 
 def lanes(rows: list[list[Any]]) -> list[Lane]:
     return [
-        Lane(name.decode(errors="replace"), queued, bool(retrying), bool(served), delayed)
-        for name, queued, retrying, served, delayed in rows
+        Lane(name.decode(errors="replace"), queued, bool(retrying), bool(served), *counts)
+        for name, queued, retrying, served, *counts in rows
     ]

@@ -18,6 +18,7 @@ from farhand_protocol.listener import Listener
 from farhand_protocol.names import new_id
 from farhand_protocol.requests import Kill, Message, Prompt, Topic
 from farhand_protocol.spec import from_bytes, to_bytes
+from farhand_protocol.store.archives import ArchiveStore
 from farhand_protocol.store.records import Lane, lanes
 from farhand_protocol.units import KIB
 
@@ -40,6 +41,8 @@ class Description(msgspec.Struct, frozen=True, omit_defaults=True):
     queues: Sequence[str]
     labels: dict[str, str]
     lease: int  # In milliseconds.
+    cpu_percent: float
+    memory_percent: float
     draining: int = 0
 
 
@@ -80,6 +83,7 @@ class WorkerStore:
         self._bulk = Link(address)
         self._input = Link(address)  # Keystrokes must not wait behind other jobs' output.
         self.listener = Listener(address)
+        self.archives = ArchiveStore(self._bulk, FOREVER)
 
     async def close(self) -> None:
         await self.listener.close()

@@ -6,6 +6,8 @@ import socket
 import time
 from os import getpid
 
+import psutil
+
 from farhand_protocol import __version__
 from farhand_protocol.errors import FarhandError
 from farhand_protocol.requests import Kill
@@ -55,6 +57,8 @@ async def renew(store: WorkerStore, roster: Roster, settings: Settings) -> None:
         queues=settings.queues,
         labels=settings.labels,
         lease=int(settings.lease * 1000),
+        cpu_percent=psutil.cpu_percent(),
+        memory_percent=psutil.virtual_memory().percent,
         draining=+roster.draining.is_set(),
     )
     verdicts = await store.renew(description, roster.last_claim, [each.id for each in attempts])

@@ -71,7 +71,7 @@ class Keeper:
         self._loop.add_reader(connection.fileno(), self._receive)
 
     def run(
-        self, launch: Launch, descriptors: list[int], fence: float, observer: Observer
+        self, launch: Launch, descriptors: list[int], fence: float, observer: Observer | None
     ) -> asyncio.Future[Ending]:
         self._ending = self._loop.create_future()
         self._observer = observer
@@ -82,6 +82,10 @@ class Keeper:
             return self._ending  # Reading will find that it has died.
         self._write(message[sent:])
         return self._ending
+
+    def guard(self, folder: str) -> None:
+        """In place of a job: remove this folder when the worker has gone."""
+        self._write(pack(("guard", folder)))
 
     def ask(self, request: Message, on_answer: Callable[[str], None]) -> None:
         self._askers.append(on_answer)

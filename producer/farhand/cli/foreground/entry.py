@@ -16,13 +16,18 @@ from farhand.cli.screen import STDOUT, mention_unread_input
 
 
 def run_in_foreground(
-    url: str | None, command: str | list[str], options: dict[str, Any], watch: float | None
+    url: str | None,
+    command: str | list[str],
+    options: dict[str, Any],
+    watch: float | None,
+    out: str | None,
 ) -> int:
     async def run(fleet: AsyncClient, session: Session) -> int:
         if options["askpass"]:
             options["on_askpass"] = session.on_askpass
         opening = fleet.stream(command, max_unread=_max_unread(), **options)
-        return await session.run(opening, tty=options["tty"], stdin=options["stdin"], watch=watch)
+        tty, stdin = options["tty"], options["stdin"]
+        return await session.run(opening, tty=tty, stdin=stdin, watch=watch, out=out)
 
     return _perform(url, Role.OWNER, run)
 

@@ -66,6 +66,7 @@ class Session:
         tty: bool,
         stdin: bool,
         watch: float | None = None,
+        out: str | None = None,
     ) -> int:
         context, self._tty, self._stdin = self._context, tty, stdin
         self._signals.install()
@@ -80,6 +81,8 @@ class Session:
             self._put_screen_back()
             if explanation := explain(status):
                 context.say(explanation)
+            if out is not None and status.collected:
+                await context.job.get(out)
             await context.sink.flush()
             return OWN_FAILURE if self._output_lost else exit_status(status)
         except asyncio.CancelledError:

@@ -19,6 +19,7 @@ end
 local function is_wanted(job)
   local readers = call('PUBSUB', 'NUMSUB', KEY.news .. job.id, KEY.settled .. job.id)
   return readers[2] + readers[4] > 0 or read_holds(job) ~= nil
+    or call('EXISTS', dependents_key(job.id)) == 1
 end
 
 -- Looks at `count` jobs after the oldest `passed`. Returns how many have now been passed over, or
@@ -42,7 +43,13 @@ local function evict(keep, budget, passed, count)
 end
 
 -- For a script that has just added data, which can come faster than the upkeep.
-local function make_room()
+local function make_room(count)
   local budget = call('HGET', KEY.upkeep, 'budget')
-  if budget and is_crowded(budget) then evict(math.huge, budget, 0, 8) end
+  if budget and is_crowded(budget) then evict(math.huge, budget, 0, count or 8) end
+end
+
+-- Returns the limit on Farhand's data if `extra` bytes would take it past this share of it.
+local function passed_limit(share, extra)
+  local most = call('HGET', KEY.upkeep, 'most') or '1073741824'
+  return (call('GET', KEY.usage) or 0) + extra > share * most and most
 end

@@ -1,9 +1,12 @@
 -- The one way in which an attempt ends, and the one way in which another begins.
+--#include admission
+--#include archives
 --#include execution
 --#include sessions
 
 local LAST_NUMBER = '9999999999999'
 local RETRIED = {failed = true, timed_out = true, lost = true}
+local NEVER_RETRIED = {bad_spec = true, collect_failed = true}
 local FIRST_BACKOFF, LONGEST_BACKOFF = 1000, 60000
 local RQ_RESULT_TYPE = {finished = 1, failed = 2, stopped = 3}
 
@@ -49,9 +52,11 @@ local function discard_input(job)
 end
 
 local function begin_next_attempt(job, state)
+  release_archive(job.files)
   unset(job, 'reason', 'message', 'exit_code', 'signal', 'leftovers', 'unconfirmed', 'worker',
     'started_at', 'finished_at', 'kill', 'kill_grace', 'number', 'stdout', 'stderr', 'truncated',
-    'tail_limit', 'resumed_at', 'probe')
+    'tail_limit', 'resumed_at', 'probe', 'activity', 'notices',
+    'files', 'collected', 'not_before')
   if call('EXISTS', KEY.tail .. job.id) == 1 then
     call('RENAME', KEY.tail .. job.id, earlier_tail(job, job.attempt))
     save(job, {oldest_tail = job.oldest_tail or job.attempt})
@@ -67,7 +72,7 @@ end
 
 local function deserves_retry(job, outcome)
   return job.owner ~= nil and retries_left(job) > 0 and not job.kill and RETRIED[outcome.state]
-    and outcome.reason ~= 'bad_spec' and not outcome.unconfirmed
+    and not NEVER_RETRIED[outcome.reason] and not outcome.unconfirmed
 end
 
 -- From half to all of a time that doubles. Older servers seed math.random alike for every script.
@@ -88,12 +93,13 @@ local function finish(job, outcome)
   if outcome.reason == 'session_gone' and job.kill then outcome = {state = 'killed', reason = job.kill} end
   local retry = rejoins or deserves_retry(job, outcome)
   if job.owner then end_ownership(job) else withdraw(job) end
+  unblock(job)
   discard_input(job)
 
   local entry = {type = 'finished', final = not retry,
     stdout = tonumber(job.stdout or 0), stderr = tonumber(job.stderr or 0)}
   for name, value in pairs(outcome) do entry[name] = value end
-  entry.probe = nil
+  entry.probe, entry.files, entry.collected = nil, nil, nil
   add_entry(job, LAST_NUMBER, cjson.encode(entry))
 
   if rejoins then
@@ -109,10 +115,13 @@ local function finish(job, outcome)
     compact_events(job)
     leave_scope(job)
     add_size(job, #(outcome.probe or ''))
+    if outcome.files then use_archive(outcome.files) end
     outcome.finished_at = now
     set_state(job, outcome.state, outcome)
     call('ZADD', KEY.ended, now, job.id)
     finish_in_rq(job)
+    leave_batch(job)
+    wake_dependants(job)
     if job.session or job.hosts then leave_session(job, outcome.reason) end
   end
   announce(job, true)

@@ -1,4 +1,4 @@
--- Reads a job, after catching up with its timer and with what RQ's own tools have done to it.
+-- Reads a job, after catching up with its parents, its timer and what RQ's own tools have done to it.
 --#include kill
 --#include forget
 
@@ -12,6 +12,7 @@ local function adopt(id, origin, status)
   call('DEL', KEY.events .. id, KEY.tail .. id, KEY.beats .. id)
   local queue, route = origin:sub(#QUEUE_PREFIX + 1):match('^([^@]*)@?(.*)$')
   local fields = {queue = queue, route = route ~= '' and route or nil, adopted = 1,
+    blocked = status == 'deferred' and 'parents' or nil,
     retries = tonumber(call('HGET', RQ.job .. id, 'retries_left'))}
   local job = create_job(id, STATE_FOR_RQ[status] or 'waiting', fields,
     call('HSTRLEN', RQ.job .. id, 'data') + call('HSTRLEN', RQ.job .. id, 'description') + 4096)
@@ -36,6 +37,7 @@ local function follow_rq(job, status)
     end
   elseif not job.owner and state ~= job.state then
     ignore_memory_limit()
+    unblock(job)
     if state == 'queued' then return note_queued(job) end
     if state then return set_state(job, state, {}) end
     finish(job, {state = 'lost', reason = 'record_lost',
@@ -55,6 +57,11 @@ local function obey_timer(job)
   end
 end
 
+local function follow_parents(job)
+  local obstacle = job.blocked == 'parents' and consult_parents(job)
+  if obstacle then finish(job, {state = 'skipped', reason = 'dependency', message = obstacle}) end
+end
+
 -- Returns nil for a job that does not exist, or is not Farhand's.
 local function load_job(id)
   local job = read_job(id)
@@ -68,6 +75,7 @@ local function load_job(id)
   end
   job = job or adopt(id, origin, status)
   follow_rq(job, status)
+  follow_parents(job)
   obey_timer(job)
   return job
 end

@@ -75,6 +75,8 @@ local function store_batch(job, first)
       call('XDEL', KEY.events .. job.id, job.attempt .. '-' .. call('LPOP', KEY.beats .. job.id))
       added = added - entry_cost(0)
     end
+    if shelf == 'beats' then save(job, {activity = cjson.decode(ARGV[i + 3]).activity}) end
+    if shelf == 'notice' then save(job, {notices = (job.notices or 0) + 1}) end
     if shelf == 'paused' then set_state(job, 'paused', {}) end
     if shelf == 'resumed' then set_state(job, 'running', {resumed_at = now}) end
   end

@@ -5,6 +5,7 @@ Worker to keeper:
     ("signal", number), ("pause",), ("resume",)     each gets an ("answer", text), in order
     ("stop", grace)         TERM now, KILL after `grace` seconds
     ("fence", time)         kill the job when time.monotonic() passes this
+    ("guard", folder)       in place of a job: remove this when the worker has gone
 
 Keeper to worker:
     ("hello", pid)

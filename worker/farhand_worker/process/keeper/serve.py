@@ -14,6 +14,7 @@ from farhand_worker.process.keeper.supervision import Supervision
 from farhand_worker.process.keeper.tree import SubreapedTree, Tree
 from farhand_worker.process.keeper.waiting import Worker
 
+_REMOVALS = 100
 _LEFT_AT_DEFAULT = {
     *(signal.SIGKILL, signal.SIGSTOP),
     *(signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE),
@@ -31,6 +32,8 @@ def serve(connection: socket.socket, *, portable: bool) -> None:
         for message in worker.receiver.messages():
             if message[0] in ("signal", "pause", "resume"):
                 worker.tell("answer", "ended")
+            elif message[0] == "guard":
+                _guard(worker, message[1])
             elif message[0] == "run" and not _run(worker, make_tree, message):
                 return  # Survivors would count as the next job's.
         if not worker.is_gone:
@@ -60,6 +63,18 @@ def _run(worker: Worker, make_tree: type[Tree], order: Message) -> bool:
 
         remove_folder(scratch)
     return all_gone
+
+
+def _guard(worker: Worker, folder: str) -> None:
+    from farhand_worker.process.keeper.folders import remove_folder
+
+    while not worker.is_gone:
+        worker.wait(inf)
+    for _ in range(_REMOVALS):  # Other keepers are still ending the jobs that write there.
+        remove_folder(folder)
+        if not os.path.exists(folder):
+            return
+        time.sleep(0.1)
 
 
 def _survive_signals() -> None:

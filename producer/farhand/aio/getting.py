@@ -1,0 +1,35 @@
+"""Writes the files that a job has collected."""
+
+import asyncio
+import os
+import tempfile
+from pathlib import Path
+
+from farhand.aio.backend import Backend
+from farhand.aio.inputs import local_path
+from farhand_protocol.errors import InvalidInput
+from farhand_protocol.spec import Word
+from farhand_protocol.store.archives import pages
+
+
+def check_folder(out: Word) -> str:
+    """Before a job runs, so that it does not run in vain."""
+    path = Path(root := local_path(out, "out")).absolute()
+    existing = next(each for each in (path, *path.parents) if os.path.lexists(each))
+    if not (os.path.isdir(existing) and os.access(existing, os.W_OK | os.X_OK)):
+        raise InvalidInput(f"cannot write to {root!r}: {str(existing)!r} is not a writable folder")
+    return root
+
+
+async def get_files(backend: Backend, job_id: str, root: str, below: str = "") -> list[Path]:
+    from farhand_protocol.archive.unpacking import unpack
+
+    if (archive := await backend.store.collected(job_id)) is None:
+        return []
+    archives = backend.store.archives
+    with tempfile.TemporaryFile() as file:
+        for page in pages(await archives.digests(archive)):
+            file.writelines(await archives.chunks(page))
+        file.seek(0)
+        names = await asyncio.to_thread(unpack, file, root, exact=False, below=below)
+    return [Path(root, name) for name in names]

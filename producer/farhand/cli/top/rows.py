@@ -1,0 +1,75 @@
+"""The cells of the three tables. No I/O."""
+
+from collections.abc import Iterable
+
+from rich.text import Text
+
+from farhand import JobStatus, QueueStatus, WorkerStatus
+from farhand.cli.screen import COLOURS, show_age
+from farhand.text import printable, show_command, show_pairs
+
+WORKER_COLUMNS = "WORKER", "STATE", "SLOTS", "CPU", "MEMORY", "SESSIONS"
+QUEUE_COLUMNS = "QUEUE", "QUEUED", "WAITING", "RUNNING"
+JOB_COLUMNS = "ID", "NAME", "STATE", "ACTIVITY", "AGE", "WORKER", "COMMAND"
+SPARK_LENGTH = 12
+
+_BARS = "▁▂▃▄▅▆▇█"
+_SLOT_BAR = 8
+_LONGEST_NAME, _LONGEST_COMMAND = 24, 200
+
+Row = tuple[Text, ...]
+
+
+def worker_row(history: list[WorkerStatus]) -> Row:
+    worker = history[-1]
+    used = min(-(-worker.running * _SLOT_BAR // worker.slots), _SLOT_BAR)
+    return (
+        _cell(worker.name),
+        _state(worker.state),
+        Text.assemble(
+            ("━" * used, "cyan"),
+            ("━" * (_SLOT_BAR - used), "bright_black"),
+            f" {worker.running}/{worker.slots}",
+        ),
+        _sparkline((each.cpu_percent for each in history), "green"),
+        _sparkline((each.memory_percent for each in history), "magenta"),
+        _cell(f"{worker.sessions}/{worker.max_sessions}"),
+    )
+
+
+def queue_row(queue: QueueStatus) -> Row:
+    name = _cell(f"{queue.name} {show_pairs(queue.on)}".rstrip())
+    if not queue.served:
+        name.append(" (no worker)", "red")
+    return name, *map(_cell, (queue.queued, queue.waiting, queue.running))
+
+
+def job_row(job: JobStatus, activity: str | None) -> Row:
+    ending = job.signal or (f"exit {job.exit_code}" if job.exit_code else job.reason)
+    doing = ending if job.state.final else activity
+    return (
+        _cell(job.id),
+        _cell(job.name),
+        _state(job.state),
+        _cell(doing and doing.replace("_", " ")),
+        _cell(show_age(job.submitted_at)),
+        _cell(job.worker),
+        _cell(show_command(job.command), _LONGEST_COMMAND),
+    )
+
+
+def _cell(value: object, longest: int = _LONGEST_NAME) -> Text:
+    text = Text("-" if value is None else printable(str(value)[: longest + 1]), no_wrap=True)
+    text.truncate(longest, overflow="ellipsis")
+    return text
+
+
+def _state(state: str) -> Text:
+    return Text(state, COLOURS.get(state, ""))
+
+
+def _sparkline(percents: Iterable[float], colour: str) -> Text:
+    """On a fixed scale, so that workers can be compared."""
+    values = list(percents)
+    bars = "".join(_BARS[min(int(value * len(_BARS) / 100), len(_BARS) - 1)] for value in values)
+    return Text.assemble((bars.rjust(SPARK_LENGTH), colour), f" {values[-1]:3.0f}%")

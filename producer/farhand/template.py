@@ -1,0 +1,104 @@
+"""Puts an item and its number into a batch's command. No I/O."""
+
+import glob
+import re
+import shlex
+from collections.abc import Callable
+from functools import partial
+
+from farhand_protocol.errors import InvalidInput
+
+# In shell text the item is only ever a variable's value, so no quoting mistake can run it.
+_VARIABLE = "FARHAND_ITEM"
+_REFERENCES = {"'": f"""'"${_VARIABLE}"'""", '"': f"${{{_VARIABLE}}}"}
+_REFERENCES["$'"] = f"""'"${_VARIABLE}"$'"""
+_BARE_REFERENCE = f'"${_VARIABLE}"'
+
+_PLACEHOLDER = re.compile(r"\{\}|(?<!\$)\{shards?\}")
+_TOKEN = re.compile(
+    r"""\{\} | \\. | \$\( | \$' | <<<
+    | (?<![^\s;&|(]) \#[^\n]*                                      # A comment.
+    | <<-? [ \t]* (?P<quote>['"\\]?) (?P<end>[A-Za-z_]\w*) ['"]?   # A here-document.
+    | .""",
+    re.DOTALL | re.VERBOSE,
+)
+
+
+class Template:
+    """With no command, an item is shell text. `appends` adds the item where `{}` is absent."""
+
+    def __init__(self, command: str | list[str] | None, *, appends: bool) -> None:
+        self._command = command
+        self._has_item = False
+        if isinstance(command, str):
+            text = _refer_to_item(command)
+            self._has_item = text != command or appends
+            if text == command and appends:
+                text = _refer_to_item(appended := f"{command.rstrip()} {{}}")
+                if text == appended:
+                    raise InvalidInput("the shell text ends in a comment, so it needs a {}")
+            self._command = text
+        elif command and appends and not any("{}" in word for word in command):
+            self._command = [*command, "{}"]
+
+    def fill(self, item: str, shard: int, shards: int) -> str | list[str]:
+        match self._command:
+            case None:
+                return item
+            case str() as text:
+                text = fill(text, "{}", shard, shards)
+                return f"{_VARIABLE}={shlex.quote(item)}; {text}" if self._has_item else text
+            case argv:
+                return [fill(word, item, shard, shards) for word in argv]
+
+
+def fill(text: str, item: str, shard: int, shards: int) -> str:
+    """In one pass, so that an item is never taken for a placeholder."""
+    values = {"{}": item, "{shard}": str(shard), "{shards}": str(shards)}
+    return _PLACEHOLDER.sub(lambda found: values[found[0]], text)
+
+
+def fill_pattern(pattern: str, item: str, shard: int, shards: int) -> str:
+    return fill(pattern, glob.escape(item), shard, shards)
+
+
+def _refer_to_item(text: str) -> str:
+    """Replace each {} by what expands to the item, as one word, inside the quotes around it."""
+    pieces, position = [], 0
+    opened = [""]
+    documents: list[Callable[[int], int]] = []
+
+    def here_document(end: str, is_quoted: bool, start: int) -> int:
+        last_line = re.compile(rf"^\t*{end}$", re.MULTILINE).search(text, start)
+        body = text[start : last_line.end() if last_line else len(text)]
+        if is_quoted and "{}" in body:
+            raise InvalidInput("{} cannot stand in a here-document with a quoted delimiter")
+        pieces.append(body.replace("{}", _REFERENCES['"']))
+        return start + len(body)
+
+    while found := _TOKEN.match(text, position):
+        token, inside = found[0], opened[-1]
+        if inside in _REFERENCES and not _counts_in_quotes(token, inside):
+            token = token[0]
+        position += len(token)
+        pieces.append(_REFERENCES.get(inside, _BARE_REFERENCE) if token == "{}" else token)
+        if token == {"$'": "'", "$(": ")", "(": ")"}.get(inside, inside):
+            opened.pop()
+        elif _opens(token, inside):
+            opened.append(token)
+        elif found["end"] and token == found[0]:
+            documents.append(partial(here_document, found["end"], bool(found["quote"])))
+        while token == "\n" and inside not in _REFERENCES and documents:
+            position = documents.pop(0)(position)
+    return "".join(pieces)
+
+
+def _counts_in_quotes(token: str, quote: str) -> bool:
+    is_escape = token[0] == "\\" and quote != "'"
+    return token == "{}" or is_escape or (token == "$(" and quote == '"')
+
+
+def _opens(token: str, inside: str) -> bool:
+    if inside == '"':
+        return token in ("$(", "`")
+    return inside not in _REFERENCES and token in ("'", '"', "$'", "$(", "(", "`")

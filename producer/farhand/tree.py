@@ -1,0 +1,91 @@
+"""Chooses and packs the files that `sync` ships."""
+
+import os
+import stat
+import subprocess
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO
+
+from farhand_protocol.archive.chunks import Spool
+from farhand_protocol.archive.packing import Limit, Member, pack
+from farhand_protocol.errors import InvalidInput
+
+# In a git hook these name the hook's repository, whichever folder is asked about.
+_REPOSITORY_VARIABLES = {"GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_COMMON_DIR"}
+
+
+def pack_tree(folder: str, file: IO[bytes], limit: int) -> Spool:
+    try:
+        if not os.path.isdir(folder):
+            raise InvalidInput("it is not a directory")
+        root = os.path.realpath(folder)
+        pack(list(_members(root)), file, Limit(limit, "FARHAND_MAX_SYNC"))
+    except OSError as error:
+        cause = f"{error.filename!r}: {error.strerror}" if error.filename else error.strerror
+        raise InvalidInput(f"cannot sync {folder!r}: {cause}") from None
+    except InvalidInput as error:
+        raise InvalidInput(f"cannot sync {folder!r}: {error}") from None
+    return Spool(file)
+
+
+def _members(root: str) -> Iterator[Member]:
+    if ".git" in Path(root).parts:
+        raise InvalidInput("nothing of .git is ever shipped")
+    # A folder that its repository ignores was asked for by name, so it goes whole.
+    is_tracked = any(map(_is_repository, map(str, Path(root).parents))) and (
+        _listed_by_git(root) or not _git(root, "check-ignore", ".")
+    )
+    folders = [("", bool(is_tracked))]
+    while folders:
+        prefix, ask_git = folders.pop()
+        folder = os.path.join(root, prefix)
+        ask_git = ask_git or _is_repository(folder)
+        for name in _listed_by_git(folder) if ask_git else os.listdir(folder):
+            if found := _look_at(folder, name):
+                yield Member(prefix + name, os.path.join(folder, name), found)
+                if stat.S_ISDIR(found.st_mode) and (
+                    not ask_git or _is_repository(os.path.join(folder, name))
+                ):
+                    folders.append((f"{prefix}{name}/", False))
+
+
+def _look_at(folder: str, name: str) -> os.stat_result | None:
+    try:
+        found = os.lstat(os.path.join(folder, name))
+    except (FileNotFoundError, NotADirectoryError):
+        return None  # Deleted, but still tracked.
+    is_shipped = stat.S_IFMT(found.st_mode) in (stat.S_IFREG, stat.S_IFLNK, stat.S_IFDIR)
+    return found if is_shipped and ".git" not in name.split("/") else None
+
+
+def _is_repository(folder: str) -> bool:
+    return os.path.isfile(f"{folder}/.git") or os.path.isfile(f"{folder}/.git/HEAD")
+
+
+def _listed_by_git(folder: str) -> list[str]:
+    listing = _git(folder, "ls-files", "-z", "--cached", "--others", "--exclude-standard")
+    names = {name.rstrip("/") for name in os.fsdecode(listing).split("\0")} - {"", "."}
+    # Git still lists what it tracked in a folder that has since become a link.
+    real = os.path.realpath(folder)
+    parents = {os.path.dirname(name) for name in names} - {""}
+    linked = {each for each in parents if os.path.realpath(f"{real}/{each}") != f"{real}/{each}"}
+    return [name for name in names if os.path.dirname(name) not in linked]
+
+
+def _git(folder: str, *arguments: str) -> bytes:
+    """Without its answer nothing is shipped, since ignored files may hold secrets."""
+    env = {name: value for name, value in os.environ.items() if name not in _REPOSITORY_VARIABLES}
+    try:
+        done = subprocess.run(
+            ["git", "-C", folder, *arguments],
+            env=env,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+        )
+    except FileNotFoundError:
+        raise InvalidInput("it is in a repository, and git is not on PATH") from None
+    if done.returncode not in (0, 1):
+        complaint = done.stderr.decode(errors="replace").strip().partition("\n")[0]
+        raise InvalidInput(f"git cannot list its files: {complaint}")
+    return done.stdout

@@ -1,0 +1,78 @@
+"""Cuts a stream where its content says so, so that an edit changes only the chunks around it."""
+
+import hashlib
+import io
+import struct
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from typing import IO, NamedTuple
+from zlib import crc32
+
+import zstandard
+
+from farhand_protocol.units import KIB, MIB
+
+SMALLEST_CHUNK, LARGEST_CHUNK = 32 * KIB, MIB
+# A line is the last of its chunk with a chance of its length in 128 KiB.
+_CHANCE_PER_BYTE = 2**32 // (128 * KIB)
+_MOST_LINES = 16384
+_HEADER = struct.Struct("32sI")
+
+
+class Place(NamedTuple):
+    offset: int
+    size: int
+
+
+class Spool:
+    """An archive's compressed chunks in a file, each behind its digest and its size."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file = file
+        self.digests: list[str] = []
+        self._places: dict[str, Place] = {}
+        file.seek(0)
+        while header := file.read(_HEADER.size):
+            digest, size = _HEADER.unpack(header)
+            self.digests.append(digest.hex())
+            self._places[digest.hex()] = Place(file.tell(), size)
+            file.seek(size, io.SEEK_CUR)
+
+    @property
+    def id(self) -> str:
+        return hashlib.sha256("".join(self.digests).encode()).hexdigest()
+
+    def read(self, digest: str) -> bytes:
+        offset, size = self._places[digest]
+        self._file.seek(offset)
+        return self._file.read(size)
+
+
+def spool_entries(pieces: Iterable[bytes]) -> Iterator[bytes]:
+    """What a `Spool` of this stream holds."""
+    compress = zstandard.ZstdCompressor(write_checksum=True).compress
+    for chunk in cut(pieces):
+        packed = compress(chunk)
+        yield _HEADER.pack(hashlib.sha256(chunk).digest(), len(packed)) + packed
+
+
+def cut(pieces: Iterable[bytes]) -> Iterator[bytes]:
+    pending = bytearray()
+    for piece in pieces:
+        pending += piece
+        while len(pending) >= LARGEST_CHUNK:
+            yield _take_chunk(pending)
+    while pending:
+        yield _take_chunk(pending)
+
+
+def _take_chunk(pending: bytearray) -> bytes:
+    # By lines, since a rolling hash over bytes is too slow in Python. Binaries have them too.
+    window = io.BytesIO(pending[:LARGEST_CHUNK])
+    window.seek(SMALLEST_CHUNK)
+    window.readline()
+    lines = islice(window, _MOST_LINES)
+    has_end = any(crc32(line) < len(line) * _CHANCE_PER_BYTE for line in lines)
+    chunk = window.getvalue()[: window.tell() if has_end else None]
+    del pending[: len(chunk)]
+    return chunk

@@ -1,0 +1,87 @@
+"""Reads files into a spool. No link is followed, and nothing but content and modes counts."""
+
+import heapq
+import os
+import stat
+import tarfile
+from collections.abc import Iterator, Sequence
+from typing import IO, NamedTuple
+
+from farhand_protocol.archive.chunks import LARGEST_CHUNK, spool_entries
+from farhand_protocol.errors import InvalidInput
+from farhand_protocol.units import format_size
+
+# Zeros compress to nothing, but take time to read and room to unpack.
+MOST_EXPANSION = 16
+_FILES_NAMED = 5
+
+
+class Member(NamedTuple):
+    name: str  # In the archive.
+    path: str
+    found: os.stat_result
+
+
+class Limit(NamedTuple):
+    size: int
+    setting: str
+
+
+def pack(members: Sequence[Member], spool: IO[bytes], limit: Limit) -> None:
+    if sum(member.found.st_size for member in members) > MOST_EXPANSION * limit.size:
+        raise _too_large(members, limit, MOST_EXPANSION, "before compression")
+    for entry in spool_entries(_stream(members)):
+        spool.write(entry)
+        if spool.tell() > limit.size:
+            raise _too_large(members, limit, 1, "compressed")
+    spool.flush()
+
+
+def _stream(members: Sequence[Member]) -> Iterator[bytes]:
+    for name, path, found in sorted(members):
+        info = tarfile.TarInfo(name)
+        info.mode = found.st_mode & 0o777
+        try:
+            if stat.S_ISLNK(found.st_mode):
+                info.type, info.linkname = tarfile.SYMTYPE, _as_text(os.readlink(path))
+                yield _header(info)
+            elif stat.S_ISDIR(found.st_mode):
+                info.type = tarfile.DIRTYPE
+                yield _header(info)
+            else:
+                yield from _file(info, path)
+        except OSError as error:
+            raise InvalidInput(f"cannot read {name!r}: {error.strerror}") from None
+    yield bytes(2 * tarfile.BLOCKSIZE)
+
+
+def _file(info: tarfile.TarInfo, path: str) -> Iterator[bytes]:
+    # It may have become a link or a named pipe since it was listed.
+    with open(os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb", 0) as file:
+        left = info.size = os.fstat(file.fileno()).st_size
+        yield _header(info)
+        while left:
+            if not (piece := file.read(min(left, LARGEST_CHUNK))):
+                raise InvalidInput(f"{info.name!r} shrank while it was being read")
+            left -= len(piece)
+            yield piece
+    yield bytes(-info.size % tarfile.BLOCKSIZE)
+
+
+def _header(info: tarfile.TarInfo) -> bytes:
+    info.name = _as_text(info.name)
+    return info.tobuf(tarfile.GNU_FORMAT, "utf-8")
+
+
+def _as_text(path: str) -> str:
+    """The same bytes arrive, whatever the locale of either machine."""
+    return os.fsencode(path).decode("utf-8", "surrogateescape")
+
+
+def _too_large(members: Sequence[Member], limit: Limit, factor: int, form: str) -> InvalidInput:
+    largest = heapq.nlargest(_FILES_NAMED, members, key=lambda member: member.found.st_size)
+    named = ", ".join(f"{name!r} ({format_size(found.st_size)})" for name, _, found in largest)
+    return InvalidInput(
+        f"the files take more than {format_size(factor * limit.size)} {form} ({limit.setting}); "
+        f"the largest are {named}"
+    )

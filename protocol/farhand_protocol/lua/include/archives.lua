@@ -1,0 +1,38 @@
+-- Synced trees and collected files. An archive is a list of chunks, which archives share.
+-- It lives while a job uses it, and for a while after each step of its upload.
+--#include base
+
+local UPLOAD_PATIENCE = 60000
+local DIGEST = string.rep('%x', 64)
+local CHUNK_OVERHEAD = 300
+
+local function drop_archive(id)
+  local digests, freed = call('HGET', KEY.archive .. id, 'chunks') or '', 0
+  for digest in digests:gmatch(DIGEST) do
+    if call('HINCRBY', KEY.chunks, digest, -1) <= 0 then
+      local size = call('STRLEN', KEY.chunk .. digest)
+      if size > 0 then freed = freed + size + CHUNK_OVERHEAD end
+      call('HDEL', KEY.chunks, digest)
+      call('DEL', KEY.chunk .. digest)
+    end
+  end
+  call('DEL', KEY.archive .. id)
+  call('DECRBY', KEY.usage, freed + #digests)
+end
+
+local function end_upload(id)
+  call('ZREM', KEY.uploads, id)
+  if call('HGET', KEY.archive .. id, 'users') == '0' then drop_archive(id) end
+end
+
+-- Returns whether it exists.
+local function use_archive(id)
+  return call('EXISTS', KEY.archive .. id) == 1 and call('HINCRBY', KEY.archive .. id, 'users', 1)
+end
+
+local function release_archive(id)
+  if id and call('HINCRBY', KEY.archive .. id, 'users', -1) <= 0
+      and not call('ZSCORE', KEY.uploads, id) then
+    drop_archive(id)
+  end
+end

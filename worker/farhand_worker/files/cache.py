@@ -1,0 +1,58 @@
+"""The chunks of recent trees, on disk and within a limit."""
+
+import asyncio
+from collections import OrderedDict
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import IO
+
+from farhand_protocol.store.archives import ArchiveStore, pages
+
+_DISK_BLOCK = 4096
+
+
+class Cache:
+    def __init__(self, archives: ArchiveStore, folder: Path, limit: int) -> None:
+        folder.mkdir(0o700)
+        self._archives = archives
+        self._folder = folder
+        self._room = limit
+        self._sizes: OrderedDict[str, int] = OrderedDict()  # The longest unused comes first.
+        self._turn = asyncio.Lock()  # So that shards that start together download once.
+
+    async def copy(self, tree: str, target: IO[bytes]) -> None:
+        """Write the tree's compressed chunks in order."""
+        for page in pages(await self._archives.digests(tree)):
+            async with self._turn:
+                found = await asyncio.to_thread(self._read, page)
+                missing = [digest for digest in page if digest not in found]
+                found |= zip(missing, await self._archives.chunks(missing), strict=True)
+                await asyncio.to_thread(self._write, page, found, target)
+
+    def _read(self, digests: Sequence[str]) -> dict[str, bytes]:
+        found = {}
+        for digest in self._sizes.keys() & digests:
+            try:
+                found[digest] = (self._folder / digest).read_bytes()
+                self._sizes.move_to_end(digest)
+            except OSError:
+                self._drop(digest)
+        return found
+
+    def _write(self, digests: Sequence[str], chunks: dict[str, bytes], target: IO[bytes]) -> None:
+        target.writelines(chunks[digest] for digest in digests)
+        for digest in chunks.keys() - self._sizes.keys():
+            self._sizes[digest] = len(chunks[digest]) + _DISK_BLOCK
+            self._room -= self._sizes[digest]
+            try:
+                (self._folder / digest).write_bytes(chunks[digest])
+            except OSError:
+                self._drop(digest)
+        while self._room < 0:
+            self._drop(next(iter(self._sizes)))
+
+    def _drop(self, digest: str) -> None:
+        self._room += self._sizes.pop(digest)
+        with suppress(OSError):
+            (self._folder / digest).unlink()

@@ -1,0 +1,115 @@
+"""Brings a job its tree before it runs, and takes its files to Redis afterwards."""
+
+import asyncio
+import json
+import os
+import sys
+import tempfile
+from collections.abc import Awaitable, Callable
+from functools import partial
+from math import inf
+from typing import IO, Any
+
+from msgspec.structs import replace
+
+from farhand_protocol.archive.chunks import Spool
+from farhand_protocol.entries import NoticeEntry, Outcome
+from farhand_protocol.errors import FarhandError
+from farhand_protocol.spec import Spec, to_bytes
+from farhand_protocol.store.archives import ArchiveStore
+from farhand_worker import outcomes
+from farhand_worker.attempt import Attempt
+from farhand_worker.files.depot import Depot
+from farhand_worker.launch import Launcher
+from farhand_worker.process.handle import Launch
+from farhand_worker.process.keeper.folders import remove_folder
+from farhand_worker.process.pool import KeeperPool
+
+Execute = Callable[[Launch], Awaitable[Outcome]]
+
+
+class Porter:
+    def __init__(
+        self, archives: ArchiveStore, launcher: Launcher, pool: KeeperPool, cache_limit: int
+    ) -> None:
+        self._archives = archives
+        self._launcher = launcher
+        self._pool = pool
+        self._open_depot = partial(Depot, archives, pool, cache_limit)
+        self._depot: Depot | None = None
+
+    async def run(self, attempt: Attempt, spec: Spec, execute: Execute) -> Outcome:
+        copy = None
+        try:
+            if spec.tree:
+                try:
+                    depot = self._find_depot()
+                    self._launcher.give_to_job(copy := depot.make_folder())
+                    await attempt.prepare(self._unpack(depot, spec.tree, copy))
+                except (FarhandError, OSError) as error:
+                    return outcomes.sync_failed(error)
+            if attempt.stop_reason:
+                return attempt.stop_reason
+            launch = self._launcher.prepare(spec, attempt.id, copy)
+            outcome = await execute(launch)
+            if spec.collect and outcome.reason not in ("bad_cwd", "worker_lost"):
+                return await self._collect(attempt, spec, os.fsdecode(launch.cwd), outcome)
+            return outcome
+        finally:
+            if copy:
+                await asyncio.to_thread(remove_folder, copy)
+
+    def _find_depot(self) -> Depot:
+        if self._depot is None or not os.path.isdir(self._depot.root):
+            self._depot = self._open_depot()
+        return self._depot
+
+    async def _unpack(self, depot: Depot, tree: str, folder: str) -> None:
+        with tempfile.TemporaryFile() as chunks:
+            await depot.cache.copy(tree, chunks)
+            chunks.seek(0)
+            await self._run_program({"folder": folder}, chunks)
+
+    async def _collect(
+        self, attempt: Attempt, spec: Spec, folder: str, outcome: Outcome
+    ) -> Outcome:
+        patterns = [os.fsdecode(to_bytes(pattern)) for pattern in spec.collect]
+        order = {"folder": folder, "patterns": patterns, "limit": spec.max_collect}
+        try:
+            with tempfile.TemporaryFile() as file:
+                report = await self._run_program(order, file)
+                for warning in report["warnings"]:
+                    attempt.publisher.add_mark(NoticeEntry(f"--collect: {warning}"))
+                if not report["count"]:
+                    return outcome
+                archive = await self._archives.upload(Spool(file))
+        except (FarhandError, OSError) as error:
+            return outcomes.collect_failed(outcome, error)
+        return replace(outcome, files=archive, collected=report["count"])
+
+    async def _run_program(self, order: dict[str, Any], file: IO[bytes]) -> dict[str, Any]:
+        """`file` is its stdin and its stdout."""
+        argument = json.dumps(order | {"user": self._launcher.user})
+        argv = [sys.executable, "-P", "-m", "farhand_worker.files.program", argument]
+        launch = Launch(
+            [*map(os.fsencode, argv)], self._launcher.environment, b"/", None, None, b"", "pipe", 0
+        )
+        with tempfile.TemporaryFile() as errors:
+            keeper = self._pool.take()
+            ending = keeper.run(launch, [file.fileno(), errors.fileno(), file.fileno()], inf, None)
+            try:
+                await asyncio.shield(ending)
+            except asyncio.CancelledError:
+                keeper.stop(0)
+                await ending  # Or it would write into a folder that is being removed.
+                raise
+            finally:
+                self._pool.give_back(keeper, reusable=ending.done())
+            errors.seek(0)
+            last_line = errors.read().decode(errors="replace").strip().rpartition("\n")[2]
+        if not last_line.startswith("{"):
+            raise FarhandError(last_line or "the process that handles them was killed")
+        report: dict[str, Any] = json.loads(last_line)
+        if "error" in report:
+            raise FarhandError(report["error"])
+        return report
