@@ -19,6 +19,8 @@ from farhand_protocol.units import Duration, Size, parse_duration
 
 _DIFFER_EVERY_CALL = "--resume", "--session-id"
 _TEMPORARY_PATHS = "--mcp-config", "--plugin-dir"
+# Options that need no new process, by their names in Redis.
+_AMENDS = {"idle_expiry": "idle_expiry", "queue": "queue", "on": "route"}
 _PROCESS_GRACE = 2
 
 
@@ -90,7 +92,7 @@ def define_agent(key: str, command: Sequence[Word] | None, options: SessionOptio
 
 def define_shell(key: str, options: ShellOptions) -> Definition:
     refuse_unknown(options, ShellOptions.__optional_keys__, "shell")
-    key, if_new = check_text(key, "the key"), not _given(options)
+    key, if_new = check_text(key, "the key"), not _given(options) - _AMENDS.keys()
     return Definition(key, cast(SessionOptions, options), ["bash"], Hosting("shell"), if_new)
 
 
@@ -106,9 +108,10 @@ def build_turn(
     job_options = _job_options(options) | _job_options(definition.options, "queue", "on")
     turn = build_submission(asked, cast(JobOptions, job_options), None, limits)
     record = replace(turn.record, session=definition.key, fresh=+bool(options.get("fresh")))
-    if record.fingerprint:  # The same idempotency key in another session is another job.
-        record = replace(record, fingerprint=_digest([record.fingerprint, definition.key]))
     setup, data = _build_setup(definition, caller, limits.spec)
+    if record.fingerprint:  # The same text in another session, or set-up, is another job.
+        asked_for = [record.fingerprint, definition.key, setup.setup]
+        record = replace(record, fingerprint=_digest(asked_for))
     return replace(turn, record=record, session=replace(setup, if_idle=not wait), session_data=data)
 
 
@@ -132,6 +135,7 @@ def _build_setup(
     setup = SessionSetup(
         hosting.dialect,
         if_new=definition.if_new,
+        amends=[_AMENDS[name] for name in _given(options) & _AMENDS.keys()],
         setup=_digest(fingerprint),
         command=json.dumps(spec.command),
         idle_expiry=int(

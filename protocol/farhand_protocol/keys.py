@@ -39,12 +39,23 @@ RQ = {
 _ROOT = "farhand:" if RQ_KEY_PREFIX == "rq" else f"{RQ_KEY_PREFIX}:farhand:"
 _SINGLE = (
     *("format", "sequence", "usage", "upkeep", "contact"),
-    *("ids", "ended", "timers", "idempotency", "leases", "scopes", "sessions", "unplaced"),
+    *("ids", "ended", "timers", "idempotency", "leases", "scopes", "sessions", "seatless"),
     *("chunks", "uploads"),
 )
 _PER_JOB = ("job", "events", "tail", "beats", "holds", "requests", "input", "turn")
 _PER_WORKER = ("worker", "owned", "inbox", "drained", "hosted", "ready")
-_INDEXES = ("state", "name", "tag", "idle", "scope", "session", "line", "gate", "admitted")
+_INDEXES = (
+    "state",
+    "name",
+    "tag",
+    "idle",
+    "scope",
+    "session",
+    "line",
+    "unplaced",
+    "gate",
+    "admitted",
+)
 _FILES = ("archive", "chunk")
 _CHANNELS = ("news", "settled", "prompt", "permission", "secret")
 

@@ -46,6 +46,7 @@ class SessionSetup(Struct, frozen=True, omit_defaults=True):
     dialect: str  # `agent` for any but `shell`, if there is no spec.
     if_idle: bool = False  # Refuse the turn rather than let it wait for another.
     if_new: bool = False  # The spec is only for a session that has none.
+    amends: list[str] = []  # What a session that has one takes from it nonetheless.
     setup: str | None = None  # The fingerprint.
     command: str | None = None  # As JSON.
     idle_expiry: int | None = None  # In milliseconds.

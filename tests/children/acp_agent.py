@@ -11,6 +11,9 @@ class Agent:
         self.client, self.cancelled = conn, asyncio.Event()
 
     async def initialize(self, protocol_version, **others):
+        if Path("hang").exists():
+            Path("hang").unlink()
+            await asyncio.sleep(300)
         abilities = schema.AgentCapabilities(load_session=True)
         return acp.InitializeResponse(
             protocol_version=protocol_version, agent_capabilities=abilities
@@ -21,6 +24,9 @@ class Agent:
         return acp.NewSessionResponse(session_id=str(session_id))
 
     async def load_session(self, cwd, session_id, **others):
+        if Path("hiccup").exists():
+            Path("hiccup").unlink()
+            raise acp.RequestError(-32603, "API overloaded")
         await self.say(session_id, "replayed " + Path(f"{session_id}.transcript").read_text())
         return acp.LoadSessionResponse()
 

@@ -28,6 +28,9 @@ def finish(text, end="\n", **fields):
     say(end, type="result", result=text, session_id=session, usage={"n": 1}, **usual | fields)
 
 
+if Path("hiccup").exists():
+    Path("hiccup").unlink()
+    sys.exit("API overloaded")
 if resumed and not transcript.exists():
     say(type="result", is_error=True, errors=["No conversation found"], startup_failure_reason="x")
     sys.exit(1)

@@ -145,3 +145,11 @@ def test_example_fans_fifty_sessions_out(cluster):
     script = Path(__file__).parents[2] / "examples/fan_out.py"
     done = subprocess.run([sys.executable, script, *FAKE], env=cluster.cli.env, capture_output=True)
     assert (done.stderr, done.stdout.count(b"you said")) == (b"", 50)
+
+
+def test_sessions_that_no_worker_can_take_hold_up_no_others(cluster):
+    cluster.worker("--sessions", "1")
+    cluster.fleet.shell("idle").run("true")
+    for number in range(60):
+        cluster.fleet.shell(f"gpu{number}", on={"gpu": "yes"}).submit("true")
+    assert cluster.fleet.shell("late").run("echo hi").stdout == b"hi\n"

@@ -2,6 +2,7 @@
 
 import os
 import shlex
+import shutil
 
 import psutil
 import pytest
@@ -177,3 +178,32 @@ def test_command_line(shared, key, tmp_path):
     terminal.close()
     assert shared.cli("shell", key, "pwd; exit").returncode == 125
     assert b"context is lost" in shared.cli("shell", key, "true").stderr
+
+
+def test_options_that_need_no_new_process_keep_the_shell(fleet, key):
+    fleet.shell(key, cwd="/usr").run("x=1")
+    assert (
+        outcome(fleet.shell(key, idle_expiry="1h", queue="default"), "echo $PWD $x")[1]
+        == b"/usr 1\n"
+    )
+
+
+def test_shell_whose_folder_was_removed_is_replaced(shell):
+    shutil.rmtree(shell.run("dirname $BASH_SOURCE", text=True).stdout.strip())
+    result = shell.run("echo hi")
+    assert (result.stdout, result.context_lost) == (b"hi\n", True)
+
+
+def test_kill_spares_a_daemon_that_an_earlier_command_starts_late(shell, tmp_path):
+    shell.run(f"({gate(tmp_path / 'go')}; (sh -c 'echo $$; exec sleep 300' >{tmp_path}/pid &)) &")
+    job = shell.submit(f"touch {tmp_path}/go; sleep 300")
+    pid = until(lambda: (tmp_path / "pid").exists() and (tmp_path / "pid").read_text())
+    job.kill()
+    assert is_alive(psutil.Process(int(pid)))
+
+
+def test_successor_under_strict_mode_has_ifs_and_none_follows_an_exit(shell):
+    shell.run("set -eu; IFS=,")
+    shell.run("echo $unset")
+    assert outcome(shell, 'echo "$IFS"') == (0, b",\n")
+    assert shell.run("builtin exit 0").reason == "shell_ended"

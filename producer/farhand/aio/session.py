@@ -1,20 +1,25 @@
 """Handles on live sessions."""
 
 import inspect
-from collections.abc import Callable, Generator
-from contextlib import AbstractAsyncContextManager, aclosing, suppress
+from collections.abc import AsyncIterator, Callable, Generator, Iterator
+from contextlib import (
+    AbstractAsyncContextManager,
+    AsyncExitStack,
+    aclosing,
+    asynccontextmanager,
+    contextmanager,
+)
 from typing import Any, Literal, Self, Unpack, overload
 
-from farhand.aio.answering import for_permissions
+from farhand.aio.answering import Responder, for_permissions
 from farhand.aio.backend import Backend
 from farhand.aio.job import AsyncJob
 from farhand.aio.launching import launch, launch_held
 from farhand.aio.scope import Scope
-from farhand.aio.waiting import wait_for_ends
+from farhand.aio.waiting import wait_until_ended
 from farhand.result import Result
 from farhand.sessions import Definition, TurnOptions, build_turn
 from farhand.turns import OnPermission, Turn
-from farhand_protocol.errors import JobNotFound
 from farhand_protocol.events import Output
 from farhand_protocol.status import SessionStatus
 from farhand_protocol.submission import Submission
@@ -53,18 +58,38 @@ class AsyncHandle:
     async def close(self) -> bool:
         """End its turns and its process, and forget it. Return whether it existed."""
         job_ids = await self._backend.store.close_session(self.key)
-        with suppress(JobNotFound):
-            async for _ in wait_for_ends(self._backend, job_ids or [], None, output=False):
-                pass
+        await wait_until_ended(self._backend, job_ids or [])
         return job_ids is not None
 
-    def _build(self, text: str, options: TurnOptions) -> Submission:
-        if self._wants_fresh:
+    async def _launch(
+        self, text: str, options: TurnOptions, responder: Responder | None
+    ) -> AsyncJob:
+        with self._next_turn(text, options) as turn:
+            [job] = await launch(self._backend, [turn], responder)
+        return job
+
+    @asynccontextmanager
+    async def _launch_held(
+        self, text: str, options: TurnOptions, responder: Responder | None, max_unread: Size | None
+    ) -> AsyncIterator[AsyncJob]:
+        async with AsyncExitStack() as block:
+            with self._next_turn(text, options) as turn:
+                held = launch_held(self._backend, turn, responder, max_unread)
+                job = await block.enter_async_context(held)
+            yield job
+
+    @contextmanager
+    def _next_turn(self, text: str, options: TurnOptions) -> Iterator[Submission]:
+        """A turn that is refused does not use up the handle's `fresh`."""
+        backend, wanted_fresh, self._wants_fresh = self._backend, self._wants_fresh, False
+        if wanted_fresh:
             options["fresh"] = True
-        backend = self._backend
-        turn = build_turn(self._definition, text, options, backend.caller(), backend.limits)
-        self._wants_fresh = False
-        return self._scope.enrol(turn) if self._scope else turn
+        try:
+            turn = build_turn(self._definition, text, options, backend.caller(), backend.limits)
+            yield self._scope.enrol(turn) if self._scope else turn
+        except BaseException:
+            self._wants_fresh |= wanted_fresh
+            raise
 
 
 class AsyncSession(AsyncHandle):
@@ -94,17 +119,12 @@ class AsyncSession(AsyncHandle):
         **options: Unpack[TurnOptions],
     ) -> AsyncJob:
         """Queue a turn. The job's output is its deltas, and `job.turn()` gives its result."""
-        [job] = await launch(
-            self._backend, [self._build(text, options)], for_permissions(on_permission)
-        )
-        return job
+        return await self._launch(text, options, for_permissions(on_permission))
 
     def _stream(
         self, text: str, on_permission: OnPermission | None, options: TurnOptions
     ) -> AbstractAsyncContextManager[AsyncJob]:
-        return launch_held(
-            self._backend, self._build(text, options), for_permissions(on_permission), None
-        )
+        return self._launch_held(text, options, for_permissions(on_permission), None)
 
 
 class AsyncShell(AsyncHandle):
@@ -143,8 +163,7 @@ class AsyncShell(AsyncHandle):
         self, command: str, *, max_unread: Size | None = None, **options: Unpack[TurnOptions]
     ) -> AbstractAsyncContextManager[AsyncJob]:
         """As the client's `stream`."""
-        return launch_held(self._backend, self._build(command, options), None, max_unread)
+        return self._launch_held(command, options, None, max_unread)
 
     async def submit(self, command: str, **options: Unpack[TurnOptions]) -> AsyncJob:
-        [job] = await launch(self._backend, [self._build(command, options)], None)
-        return job
+        return await self._launch(command, options, None)

@@ -13,7 +13,8 @@ import click
 from farhand import AsyncClient, Permission, Turn, TurnError
 from farhand.cli.exit_status import TIMED_OUT
 from farhand.cli.foreground.password import read_line
-from farhand.cli.screen import STDERR, STDOUT, emit, emit_json, say, write_all
+from farhand.cli.foreground.terminal import has_controlling_terminal
+from farhand.cli.screen import STDOUT, emit, emit_json, say, write_all
 from farhand.text import printable
 
 _STDERR_LINES = 10
@@ -49,7 +50,7 @@ def ask_and_print(
             return await fleet.session(key, command, **setup).ask(
                 text,
                 on_delta=None if as_json else on_delta,
-                on_permission=_ask_permission if os.isatty(STDERR) else None,
+                on_permission=_ask_permission if has_controlling_terminal() else None,
                 **options,
             )
 
@@ -74,8 +75,7 @@ def print_turn(turn: Turn, shown: str, *, as_json: bool) -> int:
         _end_line(shown)
         _show(turn.text)
         _end_line(turn.text)
-    if turn.context_lost:
-        say("the session has started afresh, and its earlier context is lost")
+    _mention_lost_context(turn)
     return 0
 
 
@@ -85,8 +85,14 @@ def print_failure(error: TurnError, *, as_json: bool) -> int:
         emit_json(error.turn.to_dict() | failure | {"error": str(error)})
     for line in error.stderr.splitlines()[-_STDERR_LINES:]:
         say(f"agent: {line}")
+    _mention_lost_context(error.turn)
     say(str(error))
     return {"timeout": TIMED_OUT, "aborted": 128 + signal.SIGTERM}.get(error.reason, 1)
+
+
+def _mention_lost_context(turn: Turn) -> None:
+    if turn.context_lost:
+        say("the session has started afresh, and its earlier context is lost")
 
 
 def _show(text: str) -> None:

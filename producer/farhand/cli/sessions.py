@@ -57,7 +57,17 @@ def session() -> None:
     """Agents and shells that stay warm between turns."""
 
 
-@verb("farhand session ask review 'Review the diff' -- claude --model opus")
+class _AskCommand(click.Command):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        """Without `--`, the rest of an unquoted text would replace the agent and be run."""
+        after_dashes = len(args) - args.index("--") - 1 if "--" in args else 0
+        rest = super().parse_args(ctx, args)
+        if len(ctx.params.get("argv") or ()) > after_dashes and not ctx.resilient_parsing:
+            raise click.UsageError("put TEXT in quotes, and a command after --", ctx)
+        return rest
+
+
+@verb("farhand session ask review 'Review the diff' -- claude --model opus", cls=_AskCommand)
 @click.argument("key")
 @click.argument("text")
 @click.argument("argv", metavar="[-- CMD [ARG]...]", nargs=-1, type=click.UNPROCESSED)

@@ -77,7 +77,7 @@ for i = 1, #idle, 2 do
   local reason = worker.draining and 'worker_draining' or now - idle[i + 1] >= expiry and 'session_idle'
   if reason then stop_process(read_session(idle[i]) or {}, reason) end
 end
-seat_the_unplaced(50)
+seat_the_unplaced()
 
 register_in_rq(worker, lanes)
 return verdicts

@@ -58,6 +58,7 @@ class Seat(msgspec.Struct, frozen=True):
     had_context: bool = False
     agent_id: str | None = None
     cost: float = 0
+    afresh: bool = False  # Ignore the conversation that the command names.
 
 
 class Claim(NamedTuple):

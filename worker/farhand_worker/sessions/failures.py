@@ -7,8 +7,8 @@ from farhand_protocol.answers import FailureReason
 # These come with all sorts of statuses, so their words count for more.
 _BY_WORDS_FIRST: dict[FailureReason, str] = {
     "context_overflow": r"(prompt|input) is too long|context[ _](window|length|limit)",
-    "billing": r"credit balance|billing|payment required|insufficient[ _](funds|credit|quota)",
-    "session_expired": r"no conversation found|session.{0,60}(not found|expired)",
+    "billing": r"credit balance|billing.error|payment required|insufficient.(funds|credit|quota)",
+    "session_expired": r"no conversation found|session.{0,60}not found",
 }
 _BY_STATUS: dict[int, FailureReason] = {
     **dict.fromkeys([401, 403], "auth"),
@@ -25,6 +25,8 @@ _BY_WORDS: dict[FailureReason, str] = {
     "rate_limit": r"rate.?limit|too many requests|usage limit|\b429\b",
     "overloaded": r"overloaded|\b(503|529)\b",
     "auth": r"api.?key|unauthori[sz]ed|authenticat|not logged in|/login|\b40[13]\b",
+    "billing": r"billing",
+    "session_expired": r"session.{0,60}expired",
     "model_not_found": r"model.{0,80}(not.?found|not exist)|(unknown|invalid) model",
     "server_error": r"internal server error|bad gateway|api error: 5\d\d",
     "timeout": r"timed out",

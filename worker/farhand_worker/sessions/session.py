@@ -143,9 +143,7 @@ class Session:
         seat = self._seat
         match spec.hosting.dialect:
             case "claude":
-                return Claude(
-                    spec.hosting.system_prompt, seat.agent_id, seat.cost, seat.had_context
-                )
+                return Claude(spec.hosting.system_prompt, seat)
             case "acp":
                 cwd = from_bytes(os.path.normpath(launch.cwd))
                 return Acp(cwd, seat.agent_id, seat.cost, seat.had_context)

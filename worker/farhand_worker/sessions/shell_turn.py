@@ -6,6 +6,7 @@ import signal
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
+import psutil
 from msgspec.structs import replace
 
 from farhand_protocol.entries import Outcome
@@ -17,7 +18,7 @@ from farhand_worker.diagnosis.files import Streams, identify
 from farhand_worker.diagnosis.survey import Subject, Survey
 from farhand_worker.running import Reply
 from farhand_worker.sessions.dialects.base import Done
-from farhand_worker.sessions.dialects.shell import ABORT
+from farhand_worker.sessions.dialects.shell import ABORT, MARK
 from farhand_worker.sessions.session import Session
 from farhand_worker.sessions.turn import Turn, how_it_ended
 
@@ -31,6 +32,7 @@ _END_THE_COMMAND = {
 class ShellTurn(Turn):
     def __init__(self, session: Session, attempt: Attempt, spec: Spec, asked: TurnSpec) -> None:
         super().__init__(session, attempt, spec, asked)
+        self._name = os.urandom(8).hex()
         self._files = ExitStack()
         self._streams = Streams()
         # What earlier commands left running is not this one's to answer for, or to kill.
@@ -65,7 +67,7 @@ class ShellTurn(Turn):
         self.warn("`set -e` ended the shell; a new one has its state, but not its background jobs")
 
     def _begin(self) -> None:
-        session, name = self._session, os.urandom(8).hex()
+        session, name = self._session, self._name
         script, pipe = (Path(session.scratch or "", name + suffix) for suffix in (".sh", ".out"))
         for path in (script, pipe):
             self._files.callback(path.unlink, missing_ok=True)
@@ -128,7 +130,15 @@ class ShellTurn(Turn):
     def _own_processes(self) -> list[int]:
         if self._session.process.is_over:
             return []  # Its keeper may have another job by now.
-        return [pid for pid in Survey().pids(self.subject) if pid != self._session.process.pid]
+        pids = Survey().pids(self.subject)
+        return [pid for pid in pids if pid != self._session.process.pid and self._is_own(pid)]
+
+    def _is_own(self, pid: int) -> bool:
+        """An earlier command's process may have started a daemon since this one began."""
+        try:
+            return psutil.Process(pid).environ().get(MARK, self._name) == self._name
+        except psutil.Error:
+            return True
 
     def _outcome(self, done: Done | None) -> Outcome:
         stopped = self._attempt.stop_reason if self._is_stopping else None

@@ -1,5 +1,7 @@
 """Starts the kind of turn that a session takes."""
 
+import os
+
 from farhand_protocol.entries import Outcome
 from farhand_protocol.spec import Spec
 from farhand_worker import outcomes
@@ -18,6 +20,9 @@ async def take_turn(session: Session, attempt: Attempt, spec: Spec) -> Outcome:
         return attempt.stop_reason
     if not session.has_started:
         return session.ended.result()  # It says why the command could not be run.
+    if not is_first and session.scratch and not os.path.exists(f"{session.scratch}/state"):
+        session.kill("something removed its folder")
+        await session.ended
     # The first turn goes ahead in any case, to report how a process died at its start.
     if not is_first and not session.process.is_listening:
         await session.ended

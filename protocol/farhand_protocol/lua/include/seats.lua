@@ -4,11 +4,12 @@
 
 local function read_session(key)
   local fields = call('HMGET', KEY.session .. key,
-    'dialect', 'setup', 'worker', 'home', 'job', 'turn', 'closing', 'agent_id', 'evicting')
+    'dialect', 'setup', 'worker', 'home', 'job', 'turn', 'closing', 'agent_id', 'evicting',
+    'waits_in')
   if not (fields[1] or fields[3]) then return nil end
   return {key = key, dialect = fields[1], setup = fields[2], worker = fields[3], home = fields[4],
     job = fields[5], turn = fields[6], closing = fields[7], agent_id = fields[8],
-    evicting = fields[9]}
+    evicting = fields[9], waits_in = fields[10]}
 end
 
 -- A value of false removes its field.
@@ -48,6 +49,14 @@ local function needs_restart(session, turn)
   return turn.fresh or turn.setup and turn.setup ~= session.setup
 end
 
+local function is_bound_home(session, turn)
+  return session.agent_id and not needs_restart(session, turn)
+end
+
+local function is_evicting(session)
+  return session.evicting and call('HEXISTS', KEY.job .. session.evicting, 'owner') == 1
+end
+
 -- Only the worker that has the conversation on its disk, if that one is there.
 local function candidates(session, turn)
   local all, homes = {}, {}
@@ -58,7 +67,7 @@ local function candidates(session, turn)
       if worker.name == session.home then homes[#homes + 1] = worker end
     end
   end
-  return session.agent_id and not needs_restart(session, turn) and #homes > 0 and homes or all
+  return is_bound_home(session, turn) and #homes > 0 and homes or all
 end
 
 -- Returns whether it has a seat now. If not, it may have had an idle session stopped for one.
@@ -76,8 +85,7 @@ local function find_seat(session, turn)
     return true
   end
   local victim = idlest and read_session(idlest)
-  local is_evicting = session.evicting and call('HEXISTS', KEY.job .. session.evicting, 'owner') == 1
-  if victim and not is_evicting then
+  if victim and not is_evicting(session) then
     update_session(session, {evicting = victim.job})
     stop_process(victim, 'session_evicted')
   end

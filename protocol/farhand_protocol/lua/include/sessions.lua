@@ -26,10 +26,21 @@ local function come_to_rest(session)
   end
 end
 
--- Takes the session's next step, whatever that is. Returns false if it lacks a seat.
+-- Sessions that could use the same workers wait together, so that they hold up no others.
+local function wait_for_seat(session, turn)
+  local group = lane_of(turn) .. ' ' .. (is_bound_home(session, turn) and session.home or '')
+  update_session(session, {waits_in = group})
+  call('SADD', KEY.seatless, group)
+  call('ZADD', KEY.unplaced .. group, turn.sequence, session.key)
+end
+
+-- Takes the session's next step, whatever that is. Returns false if no seat is in sight.
 local function advance(key)
   local session = read_session(key)
-  call('ZREM', KEY.unplaced, key)
+  if session and session.waits_in then
+    call('ZREM', KEY.unplaced .. session.waits_in, key)
+    update_session(session, {waits_in = false})
+  end
   if not session or session.turn or session.closing then return true end
   local turn = first_in_line(key)
   if session.job then
@@ -50,17 +61,25 @@ local function advance(key)
       send(session.worker, '{"type":"poke"}')
     end
   else
-    call('ZADD', KEY.unplaced, turn.sequence, key)
-    return false
+    wait_for_seat(session, turn)
+    return is_evicting(session)
   end
   return true
 end
 
--- Oldest first. It gives up after `patience` sessions for which there is still no seat.
-local function seat_the_unplaced(patience)
-  for _, key in ipairs(call('ZRANGE', KEY.unplaced, 0, 199)) do
-    if not advance(key) then patience = patience - 1 end
-    if patience == 0 then return end
+-- The group that has waited longest goes first, and each only until one has no seat in sight.
+local function seat_the_unplaced()
+  local groups = {}
+  for _, group in ipairs(call('SMEMBERS', KEY.seatless)) do
+    local since = call('ZRANGE', KEY.unplaced .. group, 0, 0, 'WITHSCORES')[2]
+    if since then table.insert(groups, {group, tonumber(since)}) else call('SREM', KEY.seatless, group) end
+  end
+  table.sort(groups, function(a, b) return a[2] < b[2] end)
+  for _, group in ipairs(groups) do
+    for _, key in ipairs(call('ZRANGE', KEY.unplaced .. group[1], 0, 49)) do
+      call('ZREM', KEY.unplaced .. group[1], key)
+      if not advance(key) then break end
+    end
   end
 end
 
@@ -87,5 +106,5 @@ local function leave_session(job, reason)
   call('ZREM', KEY.line .. session.key, job.id)
   if reason == 'session_gone' then return end  -- It is about to join the line again.
   advance(session.key)
-  seat_the_unplaced(8)
+  seat_the_unplaced()
 end

@@ -14,8 +14,7 @@ end
 local function refuse_turn(key, setup, data)
   local session = read_session(key) or {}
   if not session.dialect and data == '' then return {'undefined', ''} end
-  local keeps_dialect = session.dialect and (data == '' or setup.if_new)
-  if keeps_dialect and (session.dialect == 'shell') ~= (setup.dialect == 'shell') then
+  if session.dialect and (session.dialect == 'shell') ~= (setup.dialect == 'shell') then
     return {'dialect', session.dialect}
   end
   local ahead = session.turn or call('ZRANGE', KEY.line .. key, 0, 0)[1]
@@ -34,17 +33,26 @@ local function note_setup(id, record, setup, data)
       route = record.route})
     if is_new then copy_setup(KEY.turn .. id, session) end
   else
+    local given = {idle_expiry = setup.idle_expiry, queue = record.queue, route = record.route}
+    for _, name in ipairs(setup.amends or {}) do call('HSET', session, name, given[name]) end
     local queue, route = unpack(call('HMGET', session, 'queue', 'route'))
     record.queue, record.route = queue, route or nil
   end
   call('HSET', session, 'used_at', now)
 end
 
-local function create_host(session, turn)
+-- A command's own --resume or --session-id must not lead a fresh turn back to what it has used.
+local function repeats_command(key, turn)
+  local had_context, command = unpack(call('HMGET', KEY.session .. key, 'had_context', 'command'))
+  return had_context and (not turn.setup or call('HGET', KEY.turn .. turn.id, 'command') == command)
+end
+
+local function create_host(session, turn, afresh)
   local id = redis.sha1hex(turn.id .. ':' .. turn.attempt):sub(1, 12)
   local data, command = unpack(call('HMGET', KEY.session .. session.key, 'data', 'command'))
   local host = create_job(id, 'waiting',
-    {queue = turn.queue, route = turn.route, command = command, hosts = session.key}, #data)
+    {queue = turn.queue, route = turn.route, command = command, hosts = session.key,
+      afresh = afresh and 1 or nil}, #data)
   call('HSET', RQ.job .. id, 'data', data, 'description', 'session ' .. session.key,
     'origin', rq_queue(host), 'created_at', rq_now(), 'timeout', -1)
   return host
@@ -62,6 +70,7 @@ local function take_turn(worker, key)
     advance(key)
     return {}
   end
+  local afresh = turn.fresh and repeats_command(key, turn)
   if needs_restart(session, turn) then
     call('HDEL', KEY.session .. key, 'agent_id', 'cost')
     if turn.fresh then call('HDEL', KEY.session .. key, 'had_context') end
@@ -71,7 +80,7 @@ local function take_turn(worker, key)
     call('DEL', KEY.turn .. turn.id)
     unset(turn, 'setup')
   end
-  local host = not session.job and create_host(session, turn)
+  local host = not session.job and create_host(session, turn, afresh)
   update_session(session, {turn = turn.id, job = host and host.id or session.job, home = worker.name})
   call('HINCRBY', KEY.session .. key, 'turns', 1)
   call('ZREM', KEY.line .. key, turn.id)
@@ -86,5 +95,5 @@ local function describe_seat(job)
     KEY.session .. (job.session or job.hosts), 'job', 'turn', 'had_context', 'agent_id', 'cost'))
   if job.id ~= host and job.id ~= turn then return '' end  -- RQ has requeued it.
   return cjson.encode({host = host or '', had_context = had_context or nil,
-    agent_id = agent_id or nil, cost = cost or nil})
+    agent_id = agent_id or nil, cost = cost or nil, afresh = job.afresh})
 end

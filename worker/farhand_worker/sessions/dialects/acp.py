@@ -14,8 +14,10 @@ from farhand_worker.sessions.dialects.base import (
     field,
     send,
 )
+from farhand_worker.sessions.failures import classify
 
 _VERSION = 1
+_MAY_PASS = {"auth", "billing", "rate_limit", "overloaded", "server_error", "timeout"}
 _NO_SUCH_METHOD, _AUTH_REQUIRED = -32601, -32000
 
 
@@ -26,7 +28,7 @@ class Acp(Dialect):
         self._had_context = had_context
         self._calls = 0
         self._on_response: Callable[[Message], list[Action]] | None = None
-        self._is_ready = self._is_prompted = False
+        self._is_ready = self._is_prompted = self._is_abandoned = False
         self._text: str | None = None
         self._deltas: list[str] = []
         self._cost_before = cost
@@ -36,7 +38,7 @@ class Acp(Dialect):
         return [self._call("initialize", hello, self._on_initialized)]
 
     def begin(self, text: str) -> list[Action]:
-        self._text, self._deltas = text, []
+        self._text, self._deltas, self._is_abandoned = text, [], False
         return self._prompt()
 
     def feed(self, message: Message) -> list[Action]:
@@ -58,8 +60,8 @@ class Acp(Dialect):
     def interrupt(self) -> list[Action]:
         if self._is_prompted:
             return [_send(method="session/cancel", params={"sessionId": self.session_id})]
-        self._text = None
-        return [Done(Answer())]
+        self._is_abandoned = True  # It ends with the handshake, or the agent is killed.
+        return []
 
     def permit(self, request: Message, allowed: bool) -> list[Action]:
         options = field(request["params"], "options", list) or []
@@ -81,8 +83,13 @@ class Acp(Dialect):
         return self._start_afresh()
 
     def _on_loaded(self, response: Message) -> list[Action]:
-        self._is_ready = "error" not in response
-        return self._prompt() if self._is_ready else self._start_afresh()
+        if "error" not in response:
+            self._is_ready = True
+            return self._prompt()
+        # Agents have no one way to say that a session is unknown, so other errors count as that.
+        failure = self._failure(response, is_fatal=True)
+        may_pass = classify(failure.error or "", failure.answer.status) in _MAY_PASS
+        return [failure] if may_pass else self._start_afresh()
 
     def _start_afresh(self) -> list[Action]:
         self.session_id, self.total_cost, self._cost_before = None, None, 0
@@ -97,6 +104,9 @@ class Acp(Dialect):
     def _prompt(self) -> list[Action]:
         if self._text is None or not self._is_ready:
             return []
+        if self._is_abandoned:
+            self._text = None
+            return [Done(Answer())]
         prompt = {"sessionId": self.session_id, "prompt": [{"type": "text", "text": self._text}]}
         self._text, self._is_prompted = None, True
         return [self._call("session/prompt", prompt, self._on_answered)]

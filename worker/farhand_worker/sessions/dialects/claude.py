@@ -1,9 +1,11 @@
 """Claude Code's stream-json."""
 
 import uuid
+from enum import Enum, auto
 
 from farhand_protocol.answers import Answer
 from farhand_protocol.flags import has_flag, without_flags
+from farhand_protocol.store.worker import Seat
 from farhand_worker.sessions.dialects.base import (
     Action,
     AskPermission,
@@ -15,6 +17,7 @@ from farhand_worker.sessions.dialects.base import (
     field,
     send,
 )
+from farhand_worker.sessions.failures import classify
 
 _NEEDED = [
     ["--input-format", "stream-json"],
@@ -26,15 +29,23 @@ _NEEDED = [
 ]
 
 
+class _Start(Enum):
+    AS_GIVEN = auto()  # With the command's own flags.
+    RESUMING = auto()
+    NOT_FOUND = auto()  # It has said so of the conversation, and is about to exit.
+    AFRESH = auto()
+
+
 class Claude(Dialect):
-    def __init__(
-        self, system_prompt: str | None, resume: str | None, cost: float, had_context: bool
-    ) -> None:
+    def __init__(self, system_prompt: str | None, seat: Seat) -> None:
         self._system_prompt = system_prompt
-        self._resume = self.session_id = resume
-        self.total_cost: float = cost
-        self._lost_context = had_context and not resume
-        self._is_second_start = self._has_started = False
+        self.session_id = seat.agent_id
+        self.total_cost: float = seat.cost
+        self._start = _Start.AFRESH if seat.afresh else _Start.AS_GIVEN
+        if seat.agent_id:
+            self._start = _Start.RESUMING
+        self._lost_context = seat.had_context and not seat.agent_id
+        self._has_started = False
         # Once it has named one of our messages, we know that it always does.
         self._names_messages = self._is_ours = self._interrupted = False
         self._turn: Message | None = None
@@ -42,14 +53,16 @@ class Claude(Dialect):
         self._new_paragraph = False
 
     def command(self, argv: list[str]) -> list[str]:
-        if self._resume or self._is_second_start:
+        if self._start != _Start.AS_GIVEN:
             argv = without_flags(argv, "--resume", "--session-id", "--continue", "--fork-session")
         elif has_flag(argv, "--resume", "--continue"):
             self._lost_context = False  # The caller has seen to it.
         added = [word for flag in _NEEDED if not has_flag(argv, flag[0]) for word in flag]
         if self._system_prompt is not None:
             added += ["--append-system-prompt", self._system_prompt]
-        return [*argv, *added, *(["--resume", self._resume] if self._resume else [])]
+        if self._start == _Start.RESUMING:
+            added += ["--resume", str(self.session_id)]
+        return [*argv, *added]
 
     def open(self) -> list[Action]:
         actions: list[Action] = [ContextLost()] if self._lost_context else []
@@ -89,11 +102,10 @@ class Claude(Dialect):
         return [_respond(request, "success", response=allow if allowed else deny)]
 
     def restarts(self) -> bool:
-        if not self._resume or self._has_started or self._interrupted:
+        if self._start != _Start.NOT_FOUND or self._interrupted:
             return False
-        self._resume = self.session_id = None
-        self._lost_context = self._is_second_start = True
-        self.total_cost = 0
+        self._start, self._lost_context = _Start.AFRESH, True
+        self.session_id, self.total_cost = None, 0
         return True
 
     def _on_event(self, event: object) -> list[Action]:
@@ -109,8 +121,11 @@ class Claude(Dialect):
 
     def _on_result(self, result: Message) -> list[Action]:
         failed = bool(result.get("is_error"))
-        if failed and self._resume and not self._has_started and "api_error_status" not in result:
-            return []  # It has not found the conversation, and is about to exit.
+        errors = "; ".join(map(str, field(result, "errors", list) or []))
+        is_resuming = self._start == _Start.RESUMING and not self._has_started
+        if failed and is_resuming and classify(errors, None) == "session_expired":
+            self._start = _Start.NOT_FOUND
+            return []
         # A background task that ends starts a turn by itself.
         named = field(result, "user_message_uuids", list) or [result.get("user_message_uuid")]
         if not self._turn or not (self._turn["uuid"] in named if any(named) else self._is_ours):
@@ -127,7 +142,6 @@ class Claude(Dialect):
             stop_reason=field(result, "stop_reason", str),
             status=field(result, "api_error_status", int),
         )
-        errors = "; ".join(map(str, field(result, "errors", list) or []))
         error = text or errors or str(result.get("subtype") or "the agent reported an error")
         return [Done(answer, error if failed else None, is_fatal=is_fatal)]
 

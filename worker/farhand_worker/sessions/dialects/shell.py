@@ -14,6 +14,8 @@ from farhand_worker.sessions.dialects.base import Action, Dialect, Done, Message
 
 # Makes bash drop the rest of the command. It is ignored by default, should the trap be removed.
 ABORT = signal.SIGURG
+# Tells which command a process comes from, wherever it has gone in the tree.
+MARK = "FARHAND_COMMAND"
 
 # Only an interactive bash survives SIGINT and returns to its prompt, so that is how a command is
 # left: on ABORT, and where `set -e` would end the shell. An unset variable or a syntax error ends
@@ -37,8 +39,10 @@ __farhand_on_abort() {
 # The EXIT trap cannot tell an `exit` from an error by itself.
 exit() { { builtin set -- "${@-$?}"; __farhand_running=; } 2>/dev/null; builtin exit "$@"; }
 __farhand_on_exit() {
-    [[ $- == *e* && $__farhand_running ]] || builtin return 0
-    builtin local IFS=$'\n' __farhand_name
+    [[ $- == *e* && $__farhand_running && ! $2 =~ ^(builtin|command)\ +exit ]] || builtin return 0
+    builtin local __farhand_ifs __farhand_name
+    __farhand_ifs=${IFS-$' \t\n'}
+    builtin local IFS=$'\n'
     {
         builtin echo 'builtin unset $(builtin compgen -e)'
         for __farhand_name in $(builtin compgen -v); do
@@ -48,6 +52,7 @@ __farhand_on_exit() {
             *) builtin declare -p "$__farhand_name" ;;
             esac
         done
+        builtin printf 'IFS=%q\n' "$__farhand_ifs"
         builtin shopt -p; builtin declare -f; builtin alias -p; builtin umask -p
         builtin printf 'builtin cd -- %q\n' "$PWD"
         builtin set +o
@@ -62,7 +67,7 @@ __farhand_report() {
 }
 trap '{ __farhand_on_error $?; } 2>/dev/null' ERR
 trap '{ __farhand_on_abort $?; } 2>/dev/null' URG
-trap '{ __farhand_on_exit $?; } 2>/dev/null' EXIT
+trap '{ __farhand_on_exit $? "$BASH_COMMAND"; } 2>/dev/null' EXIT
 """.replace("ABORT_NUMBER", str(int(ABORT)))
 
 
@@ -91,6 +96,7 @@ class Shell(Dialect):
         # The report has a line of its own, which an abort does not drop. `&& :` sets `$?` as the
         # last command left it, without counting as a failure.
         line = (
+            f"builtin export {MARK}={text}; "
             "__farhand_last=$__farhand_status __farhand_status= __farhand_running=1; "
             '__farhand_return "$__farhand_last" && :; '
             f"builtin source {script} </dev/null >{pipe} 2>&1\n{self._report()}"
