@@ -156,3 +156,10 @@ def test_bad_setting_is_reported(cli):
     run = cli("run", "true", env={"FARHAND_LOCAL_SLOTS": "many"})
     assert run.returncode == 125
     assert b"'many'" in run.stderr
+
+
+def test_collect_does_not_copy_a_file_onto_itself(cli, tmp_path):
+    (tmp_path / "v1.log").write_text("1")
+    (tmp_path / "latest.log").symlink_to("v1.log")
+    assert cli("run", "--collect", "*.log", "true", cwd=tmp_path).returncode == 0
+    assert (tmp_path / "latest.log").is_symlink()

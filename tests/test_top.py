@@ -18,13 +18,16 @@ def shell(cluster, tmp_path):
 
 def test_top_shows_and_steers_a_job_whose_text_stays_text(cluster, shell):
     cluster.worker()
-    job = cluster.fleet.submit(["sh", "-c", 'echo "$0"; cat', HOSTILE], name="[/]", stdin=True)
+    job = cluster.fleet.submit(
+        ["sh", "-c", 'seq 500; echo "$0"; cat', HOSTILE], name="[/]", stdin=True
+    )
     cluster.fleet.submit("true", queue="gpu")
     wait_for_output(job, b"owned")
     shell.terminal.logfile_read = seen = io.StringIO()
     shell.start("farhand ps; farhand top")
     shell.expect("waiting for input")
     shell.type("\r")
+    shell.expect("499")
     job.write("fresh [red]output\n")
     shell.expect(r"fresh \[red\]output")
     shell.type("p")

@@ -74,7 +74,7 @@ def why_waiting(status: JobStatus, parents: list[JobStatus]) -> str:
             others = f", and for {len(unfinished) - 1} more" if unfinished[1:] else ""
             return f"it waits for job {unfinished[0].id}, which is {unfinished[0].state}{others}"
         return (
-            "its batch is running as many jobs as it may (-j)"
+            "its batch has yet to come to it (-j, or its `map` is still queueing)"
             if status.shard
             else "RQ has deferred it"
         )

@@ -76,6 +76,7 @@ class Inputs(NamedTuple):
 
     env: Mapping[str, str] = {}
     tree: str | None = None
+    upload: str | None = None
     after: Sequence[str] = ()
     after_any: Sequence[str] = ()
 
@@ -159,6 +160,7 @@ def _build_record(spec: Spec, options: JobOptions, inputs: Inputs) -> Record:
         retries=parse_count(options.get("retries") or 0, "retries", 0, _MOST_RETRIES),
         queue_timeout=None if queue_timeout is None else _milliseconds(queue_timeout),
         tree=inputs.tree,
+        upload=inputs.upload,
         after=json.dumps(inputs.after) if inputs.after else None,
         after_any=json.dumps(inputs.after_any) if inputs.after_any else None,
     )
@@ -264,6 +266,7 @@ def _fingerprint(spec: Spec, record: Record) -> str:
     # Without what differs from one shell to the next although the user asked for the same job.
     asked = msgspec.structs.replace(spec, inherited=None, merge_stderr=False, tty=None)
     text = json.dumps(
-        msgspec.to_builtins((asked, msgspec.structs.replace(record, front=0))), sort_keys=True
+        msgspec.to_builtins((asked, msgspec.structs.replace(record, front=0, upload=None))),
+        sort_keys=True,
     )
     return hashlib.sha256(text.encode()).hexdigest()

@@ -46,7 +46,7 @@ class Plan:
         self._patterns = [from_word(each, "a pattern") for each in as_list(options.get("collect"))]
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
         self._taken = 0
-        self._longest = ""
+        self._longest = self._last = ""
         self.total = 0
         if items is None:
             items = map(str, range(1, parse_count(shards or 0, "shards", 1, _MOST_SHARDS) + 1))
@@ -66,6 +66,10 @@ class Plan:
         """If it can be submitted, all can."""
         return self._task(self._longest or "x", self.total)
 
+    @property
+    def last(self) -> Task:
+        return self._task(self._last, self.total)
+
     def take(self, count: int) -> list[Task]:
         first, self._taken = self._taken + 1, min(self._taken + count, self.total)
         return [self._task(marshal.load(self._file), n) for n in range(first, self._taken + 1)]
@@ -79,7 +83,7 @@ class Plan:
             Spec(argv, shell, collect=self._collect(item, self.total))
         except InvalidInput as error:
             raise InvalidInput(f"item {self.total}: {error}") from None
-        self._longest = max(self._longest, item, key=len)
+        self._longest, self._last = max(self._longest, item, key=len), item
         marshal.dump(item, self._file)
 
     def _collect(self, item: str, shard: int) -> list[str]:

@@ -31,11 +31,12 @@ class Result(Generic[AnyStr]):
 
 @dataclass(frozen=True, kw_only=True)
 class BatchResult(Result[AnyStr]):
-    """`shard` counts from 1. `files` are those that were written."""
+    """`shard` counts from 1. `files` are those that were written, or `files_error` says why not."""
 
     item: str
     shard: int
     files: list[Path]
+    files_error: str | None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -40,6 +40,7 @@ def read_variables(path: str) -> dict[str, str]:
         number += original.removesuffix(original.lstrip()).count("\n")
         if name and value is None and name in os.environ:
             value = from_word(os.environ[name], name)
+        is_wrong |= "=" in (name or "")
         # The line is not quoted: it may hold a secret.
         if is_wrong or (name and value is None):
             problem = "is not NAME=VALUE" if is_wrong else "has no '=', and no such variable is set"

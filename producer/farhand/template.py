@@ -10,15 +10,16 @@ from farhand_protocol.errors import InvalidInput
 
 # In shell text the item is only ever a variable's value, so no quoting mistake can run it.
 _VARIABLE = "FARHAND_ITEM"
-_REFERENCES = {"'": f"""'"${_VARIABLE}"'""", '"': f"${{{_VARIABLE}}}"}
-_REFERENCES["$'"] = f"""'"${_VARIABLE}"$'"""
-_BARE_REFERENCE = f'"${_VARIABLE}"'
+# This form is one word both bare and inside double quotes.
+_REFERENCE = f'${{{_VARIABLE}+"${_VARIABLE}"}}'
+_IN_QUOTES = {'"': _REFERENCE, "'": f"'{_REFERENCE}'", "$'": f"'{_REFERENCE}$'"}
+_ENDS_A_COMMAND = re.compile(r"(?<!\\)[;&|(`]\Z")
 
 _PLACEHOLDER = re.compile(r"\{\}|(?<!\$)\{shards?\}")
 _TOKEN = re.compile(
     r"""\{\} | \\. | \$\( | \$' | <<<
     | (?<![^\s;&|(]) \#[^\n]*                                      # A comment.
-    | <<-? [ \t]* (?P<quote>['"\\]?) (?P<end>[A-Za-z_]\w*) ['"]?   # A here-document.
+    | <<-? [ \t]* (?P<quote>['"\\]?) (?P<end>[\w.-]+) ['"]?        # A here-document.
     | .""",
     re.DOTALL | re.VERBOSE,
 )
@@ -34,9 +35,7 @@ class Template:
             text = _refer_to_item(command)
             self._has_item = text != command or appends
             if text == command and appends:
-                text = _refer_to_item(appended := f"{command.rstrip()} {{}}")
-                if text == appended:
-                    raise InvalidInput("the shell text ends in a comment, so it needs a {}")
+                text = _append_item(command.rstrip())
             self._command = text
         elif command and appends and not any("{}" in word for word in command):
             self._command = [*command, "{}"]
@@ -62,6 +61,16 @@ def fill_pattern(pattern: str, item: str, shard: int, shards: int) -> str:
     return fill(pattern, glob.escape(item), shard, shards)
 
 
+def _append_item(command: str) -> str:
+    """Only as an argument: after `;` it would be run."""
+    text = _refer_to_item(f"{command} {{}}")
+    last_line = re.escape(command.rpartition("\n")[2].strip())
+    ends_document = "\n" in command and re.search(rf"""<<-?\s*['"\\]?{last_line}""", command)
+    if not text.endswith(_REFERENCE) or ends_document or _ENDS_A_COMMAND.search(command):
+        raise InvalidInput("the item cannot be appended to this shell text; put {} where it goes")
+    return text
+
+
 def _refer_to_item(text: str) -> str:
     """Replace each {} by what expands to the item, as one word, inside the quotes around it."""
     pieces, position = [], 0
@@ -69,26 +78,26 @@ def _refer_to_item(text: str) -> str:
     documents: list[Callable[[int], int]] = []
 
     def here_document(end: str, is_quoted: bool, start: int) -> int:
-        last_line = re.compile(rf"^\t*{end}$", re.MULTILINE).search(text, start)
-        body = text[start : last_line.end() if last_line else len(text)]
+        last_line = re.compile(rf"^\t*{re.escape(end)}$", re.MULTILINE).search(text, start)
+        body = text[start : last_line.end() if last_line else start]  # Or it was a shift.
         if is_quoted and "{}" in body:
             raise InvalidInput("{} cannot stand in a here-document with a quoted delimiter")
-        pieces.append(body.replace("{}", _REFERENCES['"']))
+        pieces.append(body.replace("{}", _REFERENCE))
         return start + len(body)
 
     while found := _TOKEN.match(text, position):
         token, inside = found[0], opened[-1]
-        if inside in _REFERENCES and not _counts_in_quotes(token, inside):
+        if inside in _IN_QUOTES and not _counts_in_quotes(token, inside):
             token = token[0]
         position += len(token)
-        pieces.append(_REFERENCES.get(inside, _BARE_REFERENCE) if token == "{}" else token)
+        pieces.append(_IN_QUOTES.get(inside, _REFERENCE) if token == "{}" else token)
         if token == {"$'": "'", "$(": ")", "(": ")"}.get(inside, inside):
             opened.pop()
         elif _opens(token, inside):
             opened.append(token)
         elif found["end"] and token == found[0]:
             documents.append(partial(here_document, found["end"], bool(found["quote"])))
-        while token == "\n" and inside not in _REFERENCES and documents:
+        while token == "\n" and inside not in _IN_QUOTES and documents:
             position = documents.pop(0)(position)
     return "".join(pieces)
 
@@ -101,4 +110,4 @@ def _counts_in_quotes(token: str, quote: str) -> bool:
 def _opens(token: str, inside: str) -> bool:
     if inside == '"':
         return token in ("$(", "`")
-    return inside not in _REFERENCES and token in ("'", '"', "$'", "$(", "(", "`")
+    return inside not in _IN_QUOTES and token in ("'", '"', "$'", "$(", "(", "`")

@@ -33,10 +33,11 @@ def _members(root: str) -> Iterator[Member]:
     if ".git" in Path(root).parts:
         raise InvalidInput("nothing of .git is ever shipped")
     # A folder that its repository ignores was asked for by name, so it goes whole.
-    is_tracked = any(map(_is_repository, map(str, Path(root).parents))) and (
-        _listed_by_git(root) or not _git(root, "check-ignore", ".")
+    parent, name = os.path.split(root)
+    is_listed = any(_is_repository(str(each)) for each in Path(root).parents) and (
+        _listed_by_git(root) or not _git(parent, "check-ignore", f"./{name}")
     )
-    folders = [("", bool(is_tracked))]
+    folders = [("", bool(is_listed))]
     while folders:
         prefix, ask_git = folders.pop()
         folder = os.path.join(root, prefix)
@@ -70,7 +71,9 @@ def _listed_by_git(folder: str) -> list[str]:
     real = os.path.realpath(folder)
     parents = {os.path.dirname(name) for name in names} - {""}
     linked = {each for each in parents if os.path.realpath(f"{real}/{each}") != f"{real}/{each}"}
-    return [name for name in names if os.path.dirname(name) not in linked]
+    names = {name for name in names if os.path.dirname(name) not in linked}
+    folders = {str(each) for parent in parents - linked for each in Path(parent, "-").parents}
+    return list(names | folders - {"."})
 
 
 def _git(folder: str, *arguments: str) -> bytes:

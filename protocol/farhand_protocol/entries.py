@@ -59,8 +59,8 @@ class Outcome(Struct, frozen=True, omit_defaults=True):
     unconfirmed: int = 0  # 1 if processes may still run, which forbids a retry.
     context_lost: int = 0  # 1 if a turn had to start its session afresh.
     probe: str | None = None  # As JSON, from just before the kill. Kept in the record alone.
-    files: str | None = None  # The archive of what was collected, which is in the record alone,
-    collected: int = 0  # as is the number of its files.
+    upload: str | None = None  # Of the files that were collected.
+    collected: int = 0  # How many. Kept in the record alone.
 
 
 class FinishedEntry(Outcome, frozen=True, kw_only=True, tag="finished"):

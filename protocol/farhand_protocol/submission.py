@@ -33,11 +33,13 @@ class Record(Struct, frozen=True, omit_defaults=True):
     session: str | None = None  # The key, for a turn.
     fresh: int = 0
     tree: str | None = None
+    upload: str | None = None  # The tree's, which the job ends.
     after: str | None = None
     after_any: str | None = None
     batch: str | None = None
     batch_limit: int | None = None
     shard: int | None = None
+    reserved: int = 0  # It waits until it is submitted again without this.
 
 
 class SessionSetup(Struct, frozen=True, omit_defaults=True):

@@ -67,6 +67,19 @@ def test_retry_of_a_skipped_job_waits_for_its_parent_again(cli, fleet, tmp_path)
     assert states(fleet, [parent, child]) == ["succeeded"] * 2
 
 
+def test_retry_waits_for_a_parent_that_runs_again(fleet, tmp_path):
+    (tmp_path / "go").touch()
+    parent = fleet.submit(gate(tmp_path / "go"))
+    child = fleet.submit("true", after_any=parent)
+    child.wait()
+    (tmp_path / "go").unlink()
+    parent.retry()
+    child.retry()
+    assert child.status().state == "waiting"
+    parent.kill()
+    assert child.wait().state == "succeeded"
+
+
 def test_delay_runs_beside_the_parents_and_the_queue_timeout_after_them(fleet, tmp_path):
     parent = fleet.submit(gate(tmp_path / "go"))
     delayed = fleet.submit("true", after=parent, delay="1h")

@@ -76,6 +76,10 @@ class TestSync:
         ]
         assert shipped(fleet, tree / "sub") == ["b.txt"]
         assert shipped(fleet, tree / "build") == ["out"]
+        write(tree, {"conf/.gitignore": "*", "conf/key": ""})
+        assert shipped(fleet, tree / "conf") == []
+        (tree / "sub").chmod(0o700)
+        assert fleet.run("stat -c %a sub", sync=tree).stdout == b"700\n"
 
     def test_broken_repository_ships_nothing(self, fleet, tree):
         write(tree, {".git": "gitdir: /nowhere"})
@@ -161,17 +165,19 @@ class TestSync:
         list(cluster.fleet.as_completed(jobs))
         jobs[0].remove()
         write(tree, {"a.txt": "changed"})
-        for archive in cluster.redis.zrange("farhand:uploads", 0, -1):
-            cluster.redis.zadd("farhand:uploads", {archive: 0})
-        until(lambda: not cluster.redis.exists("farhand:uploads"))
         assert len(list(cluster.redis.scan_iter("farhand:archive:*"))) == 2
         jobs[1].retry()
         assert jobs[1].wait().stdout == b"a"
         jobs[1].remove()
-        for archive in cluster.redis.zrange("farhand:uploads", 0, -1):
-            cluster.redis.zadd("farhand:uploads", {archive: 0})
-        until(lambda: cluster.redis.get("farhand:usage") == b"0")
+        assert cluster.redis.get("farhand:usage") == b"0"
         assert not [key for key in cluster.stored_keys() if "chunk" in key or "archive" in key]
+
+    def test_upload_that_no_job_takes_expires(self, cluster, tree):
+        cluster.worker()
+        cluster.fleet.map([], sync=tree)
+        [upload] = cluster.redis.zrange("farhand:uploads", 0, -1)
+        cluster.redis.zadd("farhand:uploads", {upload: 0})
+        until(lambda: not stored_chunks(cluster))
 
     def test_lost_tree_fails_the_job(self, cluster, tree):
         job = cluster.fleet.submit("true", sync=tree)
@@ -235,6 +241,10 @@ class TestCollect:
         assert files_in(tmp_path / "out") == {"a.txt": "a", "inside": "a", "sub/b.txt": "b"}
         notices = " ".join(each.message for each in job.events() if isinstance(each, Notice))
         assert all(name in notices for name in ("'f'", "'p'", "no file matches 'd/*'"))
+
+    def test_directory_that_links_out_of_the_tree_is_not_read(self, fleet, tree, tmp_path):
+        (tree / "out").symlink_to(write(tmp_path / "outside", {"secret": ""}))
+        assert fleet.run("true", sync=tree, cwd="out", collect="*").reason == "collect_failed"
 
     def test_nothing_outside_is_written(self, fleet, tree, tmp_path):
         outside = write(tmp_path / "outside", {"precious": "mine"})

@@ -64,6 +64,10 @@ def test_nul_separated_items_are_raw_bytes(cli):
         """: "it's" \\' '"'; printf %s {}""",
         "cat >/dev/null <<'END'\nit's\nEND\nhead -c -1 <<END\n{}\nEND",
         "printf %s\n",
+        "n=2; : $((1<<n))\nprintf %s {}",
+        ": <<END-X\nit's\nEND-X\nprintf %s {}",
+        "head -c -1 <<END\n$(printf %s {})\nEND",
+        'printf %s "$(case x in x) printf %s {};; esac)"',
     ],
 )
 def test_item_is_one_literal_word_in_shell_text(text):
@@ -71,7 +75,9 @@ def test_item_is_one_literal_word_in_shell_text(text):
     assert subprocess.run(["bash", "-c", filled], capture_output=True).stdout.decode() == HOSTILE
 
 
-@pytest.mark.parametrize("text", ["echo # note", "cat <<'END'\n{}\nEND"])
+@pytest.mark.parametrize(
+    "text", ["echo # note", "true;", "true &&", "cat <<END\nx\nEND", "cat <<'END'\n{}\nEND"]
+)
 def test_shell_text_that_cannot_take_the_item_is_refused(text):
     with pytest.raises(InvalidInput):
         Template(text, appends=True)
@@ -187,7 +193,7 @@ def test_terminal_shows_progress_and_ctrl_c_ends_the_batch(cluster, tmp_path):
     shell.start("printf 'true\\nfalse\\nsleep 300\\n' | farhand map")
     shell.expect(r"2/3.*1 failed.*ETA")
     shell.type(CTRL_C)
-    shell.expect("1 of 3 jobs succeeded, 1 cut short")
+    shell.expect("1 of 3 jobs succeeded, 1 killed or not reported")
     assert (shell.status(), running(cluster.fleet)) == (130, [])
 
 
@@ -229,7 +235,39 @@ def test_leaving_an_async_batch_kills_the_rest(shared):
             async with fleet.batch(["sleep"], ["0", "300", "300"], concurrency=1) as batch:
                 assert (await anext(batch.results())).item == "0"
                 [last] = await fleet.jobs(tags=batch.tags, limit=1)
-                assert "(-j)" in (await (await fleet.job(last.id)).why()).summary
+                assert "(-j" in (await (await fleet.job(last.id)).why()).summary
             return await fleet.jobs(tags=batch.tags)
 
     assert [job.state for job in asyncio.run(leave_early())] == ["killed", "killed", "succeeded"]
+
+
+def test_one_jobs_trouble_does_not_end_the_batch(cli, tmp_path):
+    (tmp_path / "1").touch()
+    options = ("--shards", "2", "-j", "1", "--sync", ".", "--collect", "r")
+    done = cli("map", *options, "-c", "echo {} | tee r", cwd=tmp_path)
+    assert (done.returncode, done.stdout) == (125, b"1\n2\n")
+    assert (b"not a folder" in done.stderr, (tmp_path / "2/r").exists()) == (True, True)
+
+
+def test_removed_job_does_not_end_the_batch(fleet, tmp_path):
+    with fleet.batch(None, [gate(tmp_path / "go"), "echo removed", "true"]) as batch:
+        for result in fleet.as_completed(fleet.jobs(tags=batch.tags, limit=2)):
+            fleet.job(result.id).remove()
+        (tmp_path / "go").touch()
+        assert [result.state for result in batch.results()] == ["succeeded"]
+
+
+def test_tag_stands_for_a_batch_whose_reader_has_stalled(cluster):
+    with cluster.fleet.batch(["true"], shards=2600) as batch:
+        jobs = cluster.fleet.jobs(tags=batch.tags)
+        assert [job.shard for job in jobs if job.state == "waiting"] == [2600]
+        cluster.fleet.kill(tags=batch.tags)
+        assert len(list(batch.results())) == batch.submitted == 2000
+
+
+def test_delivered_files_make_room_for_later_ones(cluster, tmp_path):
+    cluster.worker("--max-data", "12M")
+    options = ("-j", "1", "--shards", "10", "--sync", ".", "--collect", "o")
+    (tree := tmp_path / "tree").mkdir()
+    done = cluster.cli("map", *options, "-c", "head -c 2M /dev/urandom > o", cwd=tree)
+    assert (done.returncode, len(list(tree.glob("*/o")))) == (0, 10)

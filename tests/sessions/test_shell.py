@@ -206,4 +206,4 @@ def test_successor_under_strict_mode_has_ifs_and_none_follows_an_exit(shell):
     shell.run("set -eu; IFS=,")
     shell.run("echo $unset")
     assert outcome(shell, 'echo "$IFS"') == (0, b",\n")
-    assert shell.run("builtin exit 0").reason == "shell_ended"
+    assert shell.run("exit 0").reason == "shell_ended"

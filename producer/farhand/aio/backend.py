@@ -18,6 +18,7 @@ class Backend:
 
     def __init__(self, url: str | None) -> None:
         self.limits = Limits.from_environment()
+        self.is_local = url is None
         self._home: Home | None = None
         if url is None:
             self._home = Home.find()

@@ -1,35 +1,28 @@
-"""Feeds a batch's jobs to the fleet a window at a time, and reports their results."""
+"""A batch: it keeps a window of jobs in the fleet, and reports their results."""
 
 import asyncio
 import logging
 import os
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator
 from contextlib import aclosing
-from itertools import chain, islice, takewhile
+from itertools import takewhile
 from typing import Any
 
-from msgspec.structs import replace
-
-from farhand.aio.answering import for_passwords
 from farhand.aio.backend import Backend
+from farhand.aio.feeding import Build, Feeder
 from farhand.aio.getting import check_folder, get_files
-from farhand.aio.inputs import gather_inputs
-from farhand.aio.launching import launch
 from farhand.aio.waiting import fetch_output, in_groups, wait_until_ended
-from farhand.options import NO_INPUTS, Command, Inputs, JobOptions
+from farhand.aio.watch import Watch
 from farhand.plan import Plan, Task
-from farhand.result import BatchResult
-from farhand_protocol.errors import InvalidInput, RedisFull, RedisUnavailable
+from farhand.result import BatchResult, Collector
+from farhand_protocol.errors import FarhandError, InvalidInput, RedisUnavailable
 from farhand_protocol.link import FOREVER
-from farhand_protocol.names import check_pairs, derived_id, new_id
+from farhand_protocol.names import check_pairs
 from farhand_protocol.spec import Word, to_bytes
 from farhand_protocol.states import State
 from farhand_protocol.status import JobStatus
 from farhand_protocol.store.producer import PAGE, job_is_gone
-from farhand_protocol.submission import Submission
 from farhand_protocol.units import parse_count
-
-Build = Callable[[list[Command], JobOptions, Inputs], list[Submission]]
 
 # How many jobs are submitted and not yet reported, unless the fleet has slots for more.
 _WINDOW = 2000
@@ -42,21 +35,22 @@ class AsyncBatch:
     """Get one from `AsyncClient.batch`. `ended` counts results also before they are reported."""
 
     def __init__(self, backend: Backend, build: Build, plan: Plan, concurrency: int | None) -> None:
+        limit = None if concurrency is None else parse_count(concurrency, "-j", 1, 10**6)
         self._backend = backend
-        self._build = build
-        self._plan = plan
-        self._id = new_id()
-        self._limit = None if concurrency is None else parse_count(concurrency, "-j", 1, 10**6)
+        self._feeder = Feeder(backend, build, plan, limit)
         own_tags = check_pairs(plan.options.get("tags") or {}, "tag")
-        self.tags = {"batch": own_tags.get("batch", self._id)}
+        self.tags = {"batch": own_tags.get("batch", self._feeder.id)}
         plan.options["tags"] = own_tags | self.tags
         self.total = plan.total
-        self.submitted = self.ended = self._forgotten = 0
-        self._inputs = NO_INPUTS
+        self.ended = 0
         self._window = _WINDOW
-        self._unsent: list[Task] = []
-        self._unreported: dict[str, Task] = {}
-        self._is_halted = self._is_detached = self._has_reader = self._has_warned = False
+        # In order. None once `detach` has begun: from then on any submitted job may be unfinished.
+        self._unreported: dict[str, Task] | None = {}
+        self._has_reader = self._is_detached = False
+
+    @property
+    def submitted(self) -> int:
+        return self._feeder.submitted
 
     async def results(
         self,
@@ -74,27 +68,22 @@ class AsyncBatch:
 
     async def detach(self) -> None:
         """Submit all that is left, and let the jobs outlive the block."""
-        self._has_reader = True
-        while self._has_more:
-            self._unreported, self._forgotten = {}, self.submitted
-            if not await self._submit_page():
+        self._unreported = None
+        while self._feeder.has_more:
+            if not await self._feeder.submit_page():
                 await asyncio.sleep(1)
-        self._is_detached = True
-
-    @property
-    def _has_more(self) -> bool:
-        return self.submitted < self.total and not self._is_halted
+        self._is_detached = self.submitted == self.total
 
     async def _open(self) -> None:
-        async with gather_inputs(self._backend, self._plan.options) as self._inputs:
-            self._submission(self._plan.largest)
+        await self._feeder.prepare()
         if self.total > _WINDOW:
             slots = sum(worker.slots for worker in await self._backend.store.workers())
             self._window = max(_WINDOW, 2 * slots)
+            await self._feeder.reserve_last()
         await self._feed()
 
     async def _close(self) -> None:
-        if not self._is_detached and self.ended < self.submitted + len(self._unsent):
+        if not self._is_detached and self.ended < self.total:
             try:
                 await wait_until_ended(self._backend, await self._halt())
             except RedisUnavailable as error:
@@ -102,93 +91,79 @@ class AsyncBatch:
                     log.warning("jobs of batch=%s may still run: %s", self.tags["batch"], error)
 
     async def _halt(self) -> list[str]:
-        """Return the jobs that may not have gone yet."""
-        self._is_halted = True
         # Newest first, so that no queued job takes the slot of one that was just killed.
-        forgotten = (derived_id(self._id, n) for n in range(self._forgotten, 0, -1))
-        unsent = (derived_id(self._id, task.shard) for task in reversed(self._unsent))
-        job_ids, dying = chain(unsent, list(reversed(self._unreported)), forgotten), []
-        while page := list(islice(job_ids, PAGE)):
-            dying += await self._backend.store.kill_tagged(page, None)
-        return dying
+        if self._unreported is None:
+            return await self._feeder.halt(range(self.submitted, 0, -1))
+        return await self._feeder.halt([task.shard for task in reversed(self._unreported.values())])
 
     async def _feed(self) -> None:
-        while self._has_more and len(self._unreported) + PAGE <= self._window:
-            if not await self._submit_page():
+        tasks = self._unreported
+        while tasks is not None and self._feeder.has_more and len(tasks) + PAGE <= self._window:
+            if not (page := await self._feeder.submit_page()):
+                if self._feeder.is_halted:
+                    await self._halt()
                 return
-
-    async def _submit_page(self) -> bool:
-        """Once the batch is under way it outlasts trouble: the same page is sent again."""
-        self._unsent = self._unsent or self._plan.take(PAGE)
-        submissions = [self._submission(task) for task in self._unsent]
-        try:
-            await launch(
-                self._backend, submissions, for_passwords(self._plan.options.get("on_askpass"))
-            )
-        except (RedisFull, RedisUnavailable) as error:
-            if not self.submitted:
-                raise
-            if not self._has_warned:
-                log.warning("the batch waits to submit more: %s", error)
-            self._has_warned = True
-            return False
-        self._unreported |= zip((each.id for each in submissions), self._unsent, strict=True)
-        self.submitted, self._unsent = self._unsent[-1].shard, []
-        return True
-
-    def _submission(self, task: Task) -> Submission:
-        [built] = self._build([task.command], task.options, self._inputs)
-        record = replace(built.record, batch=self._id, batch_limit=self._limit, shard=task.shard)
-        return replace(built, id=derived_id(self._id, task.shard), record=record)
+            tasks |= page
 
     async def _results(
         self, keep_order: bool, halt_on_error: bool, out: Word | None, text: bool
     ) -> AsyncGenerator[list[BatchResult[Any]]]:
-        if self._has_reader:
+        if self._has_reader or (tasks := self._unreported) is None:
             raise InvalidInput("a batch gives its results once, and none after `detach`")
         self._has_reader = True
         root = None if out is None else check_folder(out)
         ended: dict[str, JobStatus] = {}
         # A job stays watched until it is reported, which keeps it from being evicted.
         with self._backend.watcher.watch("settled", []) as watch:
-            while self._unreported or self._has_more:
+            while tasks or self._feeder.has_more:
                 await self._feed()
-                fresh = takewhile(lambda each: each not in watch.jobs, reversed(self._unreported))
-                watch.add(list(fresh))
-                news = await self._ends_among([i for i in await watch.stirred() if i not in ended])
-                ended |= {status.id: status for status in news}
-                self.ended += len(news)
-                if not self._is_halted and any(_halts(each, halt_on_error) for each in news):
+                watch.add(list(takewhile(lambda each: each not in watch.jobs, reversed(tasks))))
+                news = await self._next_ends(watch, tasks, ended)
+                if not self._feeder.is_halted and any(_halts(each, halt_on_error) for each in news):
                     await self._halt()
-                ready = takewhile(ended.__contains__, self._unreported) if keep_order else ended
+                ready = takewhile(ended.__contains__, tasks) if keep_order else ended
                 for group in in_groups([ended.pop(job_id) for job_id in list(ready)]):
-                    results = await self._conclude(group, root, text)
-                    for status in group:
-                        watch.drop(status.id)
+                    results = []
+                    for status, output in await fetch_output(
+                        self._backend, group, may_be_gone=True
+                    ):
+                        task = tasks.pop(status.id)
+                        results.append(await self._conclude(task, status, output, root, text))
+                        watch.drop(status.id, at_once=bool(status.collected))
                     yield results
 
-    async def _ends_among(self, job_ids: list[str]) -> list[JobStatus]:
-        statuses = await self._backend.store.statuses(job_ids, FOREVER)
-        if None in statuses:
-            raise job_is_gone(job_ids[statuses.index(None)])
-        return sorted(
-            (status for status in statuses if status and status.state.final),
-            key=lambda status: status.finished_at or status.submitted_at,
-        )
+    async def _next_ends(
+        self, watch: Watch, tasks: dict[str, Task], ended: dict[str, JobStatus]
+    ) -> list[JobStatus]:
+        job_ids = [job_id for job_id in await watch.stirred() if job_id not in ended]
+        statuses, news = await self._backend.store.statuses(job_ids, FOREVER), []
+        for job_id, status in zip(job_ids, statuses, strict=True):
+            if status is None:
+                log.warning("%s", job_is_gone(job_id))
+                del tasks[job_id]
+                watch.drop(job_id)
+                self.ended += 1
+            elif status.state.final:
+                news.append(status)
+        news.sort(key=lambda status: status.finished_at or status.submitted_at)
+        ended.update((status.id, status) for status in news)
+        self.ended += len(news)
+        return news
 
     async def _conclude(
-        self, group: list[JobStatus], root: str | None, text: bool
-    ) -> list[BatchResult[Any]]:
-        results = []
-        for status, collector in await fetch_output(self._backend, group):
-            task, files = self._unreported.pop(status.id), []
-            if root and status.collected:
+        self, task: Task, status: JobStatus, output: Collector, root: str | None, text: bool
+    ) -> BatchResult[Any]:
+        files, error = [], None
+        if root and status.collected:
+            try:
                 files = await get_files(self._backend, status.id, root, str(task.shard))
-            result, item = collector.result(status, text=text, check=False), to_bytes(task.item)
-            results.append(
-                BatchResult(**vars(result), item=os.fsdecode(item), shard=task.shard, files=files)
-            )
-        return results
+                error = None if files else "its files are gone: it was retried or removed"
+            except FarhandError as failure:
+                error = str(failure)
+        result, item = output.result(status, text=text, check=False), to_bytes(task.item)
+        return BatchResult(
+            **vars(result), item=os.fsdecode(item), shard=task.shard, files=files, files_error=error
+        )
 
 
 def _halts(status: JobStatus, on_error: bool) -> bool:

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from farhand.aio.answering import for_passwords
 from farhand.aio.backend import Backend
 from farhand.aio.batch import AsyncBatch
-from farhand.aio.getting import check_folder, get_files
+from farhand.aio.getting import check_folder
 from farhand.aio.inputs import gather_inputs
 from farhand.aio.job import AsyncJob, input_bytes
 from farhand.aio.launching import launch, launch_held
@@ -103,7 +103,7 @@ class AsyncClient:
             else:
                 status, collector = await job._wait(None, output=True)
         if root and status.collected:
-            await get_files(self._backend, status.id, root)
+            await job.get(root)
         return collector.result(status, text=text, check=check)
 
     @asynccontextmanager
@@ -119,6 +119,8 @@ class AsyncClient:
             raise InvalidInput("with an idempotency key the job could get its input (-i) twice")
         responder = for_passwords(options.get("on_askpass"))
         async with launch_held(self._backend, submission, responder, max_unread) as job:
+            if self._backend.is_local and options.get("sync") is None:
+                job._local_folder = os.path.abspath(os.fsdecode(options.get("cwd") or "."))
             yield job
 
     async def submit(self, command: Command, **options: Unpack[JobOptions]) -> AsyncJob:

@@ -3,6 +3,7 @@
 import asyncio
 import os
 import tempfile
+from functools import partial
 from pathlib import Path
 
 from farhand.aio.backend import Backend
@@ -21,7 +22,10 @@ def check_folder(out: Word) -> str:
     return root
 
 
-async def get_files(backend: Backend, job_id: str, root: str, below: str = "") -> list[Path]:
+async def get_files(
+    backend: Backend, job_id: str, root: str, below: str = "", source: str | None = None
+) -> list[Path]:
+    """`source` is the job's own folder, if that is on this machine."""
     from farhand_protocol.archive.unpacking import unpack
 
     if (archive := await backend.store.collected(job_id)) is None:
@@ -31,5 +35,8 @@ async def get_files(backend: Backend, job_id: str, root: str, below: str = "") -
         for page in pages(await archives.digests(archive)):
             file.writelines(await archives.chunks(page))
         file.seek(0)
-        names = await asyncio.to_thread(unpack, file, root, exact=False, below=below)
+        # A copy in place of the original would break its links, and whoever is writing to it.
+        replace = source is None or os.path.realpath(source) != os.path.realpath(Path(root, below))
+        write = partial(unpack, file, root, exact=False, below=below, replace=replace)
+        names = await asyncio.to_thread(write)
     return [Path(root, name) for name in names]

@@ -40,7 +40,7 @@ async def gather_inputs(backend: Backend, options: JobOptions) -> AsyncIterator[
     with tempfile.TemporaryFile() as file:
         root = local_path(folder, "sync")
         spool = await asyncio.to_thread(pack_tree, root, file, backend.limits.sync)
-        yield inputs._replace(tree=spool.id)
+        yield inputs._replace(tree=spool.id, upload=spool.upload_id)
         await backend.store.archives.upload(spool)
 
 

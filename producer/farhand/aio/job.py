@@ -70,6 +70,7 @@ class AsyncJob:
         self._writer: Writer | None = None
         # How far `interact` has read. Whoever started the job has seen none of it.
         self._place = str(Cursor()) if is_new else None
+        self._local_folder: str | None = None
         self._has_terminal = False
         self._kill_on_leaving = True
 
@@ -239,7 +240,7 @@ class AsyncJob:
         """Write the files that the ended job collected into `out/subfolder`, and list them."""
         root, status = check_folder(out), await self.status()
         self._require_applied("applied" if status.state.final else "unfinished", "get the files of")
-        return await get_files(self._backend, self.id, root, subfolder)
+        return await get_files(self._backend, self.id, root, subfolder, self._local_folder)
 
     async def remove(self) -> None:
         """Delete an ended job and its output."""

@@ -2,13 +2,14 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, Iterable, Iterator
+from contextlib import nullcontext, suppress
 
 from farhand.aio.backend import Backend
 from farhand.aio.reading import read_pages
 from farhand.aio.watch import Watch
 from farhand.result import Collector
 from farhand_protocol.cursor import Cursor
-from farhand_protocol.errors import FarhandError, InvalidInput, WaitTimeout
+from farhand_protocol.errors import FarhandError, InvalidInput, JobNotFound, WaitTimeout
 from farhand_protocol.link import FOREVER
 from farhand_protocol.status import JobStatus
 from farhand_protocol.store.producer import PAGE, job_is_gone
@@ -108,12 +109,13 @@ def in_groups(ended: list[JobStatus]) -> Iterator[list[JobStatus]]:
 
 
 async def fetch_output(
-    backend: Backend, ended: list[JobStatus], *, wanted: bool = True
+    backend: Backend, ended: list[JobStatus], *, wanted: bool = True, may_be_gone: bool = False
 ) -> list[Ended]:
     async def fetch(status: JobStatus, collector: Collector) -> None:
         cursor = Cursor(status.attempt)
-        async for page in read_pages(backend, status.id, cursor, follow=False, patient=True):
-            collector.add([event for event in page.events if event.attempt == status.attempt])
+        with suppress(JobNotFound) if may_be_gone else nullcontext():
+            async for page in read_pages(backend, status.id, cursor, follow=False, patient=True):
+                collector.add([event for event in page.events if event.attempt == status.attempt])
 
     results = [(status, Collector()) for status in ended]
     if wanted and (fetches := [fetch(*each) for each in results if each[0].output_bytes]):

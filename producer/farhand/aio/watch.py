@@ -53,10 +53,10 @@ class Watch:
             self.jobs[job_id] = None
             self._watcher.listener.add(self._prefix + job_id, self._stir)
 
-    def drop(self, job_id: str) -> None:
+    def drop(self, job_id: str, *, at_once: bool = False) -> None:
         del self.jobs[job_id]
         self._stirred.pop(job_id, None)
-        self._watcher.listener.discard(self._prefix + job_id, self._stir)
+        self._watcher.listener.discard(self._prefix + job_id, self._stir, at_once=at_once)
 
     async def stirred(self) -> list[str]:
         """Wait, then return jobs to read again. Each job is returned once at the start."""

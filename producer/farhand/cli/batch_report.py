@@ -20,9 +20,14 @@ _EXPLAIN_AFTER = 2.0
 
 
 def report(
-    fleet: Client, batch: Batch, results: Iterable[BatchResult[bytes]], *, as_json: bool
+    fleet: Client,
+    batch: Batch,
+    results: Iterable[BatchResult[bytes]],
+    *,
+    as_json: bool,
+    collects: bool,
 ) -> int:
-    summary = _Summary(batch)
+    summary = _Summary(batch, collects)
     with Bar(batch.total, lambda: (batch.ended, summary.failed.count)) as bar:
         explainer = threading.Timer(_EXPLAIN_AFTER, _explain_delay, (fleet, batch, bar))
         explainer.daemon = True
@@ -44,7 +49,7 @@ def report(
             if as_json:
                 bar.write(STDOUT, b"[]\n" if separator == b"[" else b"]\n")
             bar.close()
-            summary.say()
+            summary.say(was_left=sys.exception() is not None)
     return summary.exit_status
 
 
@@ -68,16 +73,20 @@ def _as_dict(result: BatchResult[bytes]) -> dict[str, Any]:
         "stdout": result.stdout.decode(errors="replace"),
         "stderr": result.stderr.decode(errors="replace"),
         "files": [str(path) for path in result.files],
+        "files_error": result.files_error,
     }
 
 
 def _warnings(fleet: Client, result: BatchResult[bytes]) -> Iterator[str]:
     if result.truncated:
         dropped = result.status.output_bytes - len(result.stdout) - len(result.stderr)
-        yield f"{dropped} bytes from the middle of its output were not kept (--max-output)"
+        yield f"{dropped} bytes of its output were not kept (--max-output)"
+    if result.files_error:
+        yield result.files_error
     if result.status.notices:
-        events = fleet.job(result.id).events(attempt=result.status.attempt)
-        yield from (event.message for event in events if isinstance(event, Notice))
+        with suppress(FarhandError):
+            events = fleet.job(result.id).events(attempt=result.status.attempt)
+            yield from (event.message for event in events if isinstance(event, Notice))
 
 
 def _explain_delay(fleet: Client, batch: Batch, bar: Bar) -> None:
@@ -111,21 +120,32 @@ class _Named:
 
 
 class _Summary:
-    def __init__(self, batch: Batch) -> None:
+    def __init__(self, batch: Batch, collects: bool) -> None:
         self._batch = batch
+        self._collects = collects
         self.failed, self._flaky = _Named(), _Named()
-        self._succeeded = self._highest = 0
+        self._succeeded = self._cut_short = self._highest = 0
+        self._has_lost = False
 
     @property
     def exit_status(self) -> int:
+        if self._unreported:
+            return max(self._highest, OWN_FAILURE)
         is_whole = self._succeeded == self._batch.total
         return self._highest or (0 if is_whole else 128 + signal.SIGTERM)
+
+    @property
+    def _unreported(self) -> int:
+        return self._batch.submitted - self._succeeded - self.failed.count - self._cut_short
 
     def add(self, result: BatchResult[bytes]) -> None:
         status = result.status
         if status.reason == "batch_ended":
+            self._cut_short += 1
             return
-        self._highest = max(self._highest, OWN_FAILURE if result.truncated else exit_status(status))
+        is_incomplete = result.truncated or result.files_error
+        self._highest = max(self._highest, OWN_FAILURE if is_incomplete else exit_status(status))
+        self._has_lost |= status.state == State.LOST
         if status.state == State.SUCCEEDED:
             self._succeeded += 1
             if status.attempt > 1:
@@ -134,18 +154,20 @@ class _Summary:
             ending = status.signal or f"exit code {status.exit_code}"
             self.failed.add(result, explain(status) or f"job {status.id} failed: {ending}")
 
-    def say(self) -> None:
+    def say(self, *, was_left: bool) -> None:
         batch, tag = self._batch, show_pairs(self._batch.tags)
         self._flaky.say("passed only on retry")
         self.failed.say("did not succeed")
         if self._succeeded == batch.total and not (self._flaky.count or os.isatty(STDERR)):
             return
         counts = {
-            "cut short": batch.submitted - self._succeeded - self.failed.count,
+            "cut short": self._cut_short,
+            "killed or not reported" if was_left else "removed": self._unreported,
             "never queued": batch.total - batch.submitted,
         }
         rest = "".join(f", {count} {what}" for what, count in counts.items() if count)
-        again = (
-            f"`farhand retry --failed --tag {tag}`" if self._succeeded < batch.submitted else tag
-        )
-        say(f"{self._succeeded} of {show_count(batch.total, 'job')} succeeded{rest} ({again})")
+        say(f"{self._succeeded} of {show_count(batch.total, 'job')} succeeded{rest} ({tag})")
+        if was_left and self._collects:
+            say(f"for their files: farhand get --tag {tag}")
+        if self.failed.count or self._cut_short:
+            say(f"to try again: farhand retry --failed{' --force' * self._has_lost} --tag {tag}")

@@ -72,7 +72,7 @@ def run_batch(
     with ending_on_signals(), fleet.batch(command, items, **options) as batch:
         if not detach:
             results = batch.results(keep_order=keep_order, halt_on_error=halt_on_error, out=folder)
-            return report(fleet, batch, results, as_json=as_json)
+            return report(fleet, batch, results, as_json=as_json, collects=folder is not None)
         batch.detach()
     if as_json:
         emit_json({"tag": show_pairs(batch.tags), "total": batch.total})

@@ -34,6 +34,7 @@ class Bar:
         with self._lock:
             self._closed.set()
             self._erase()
+            self._end_line()
 
     def write(self, descriptor: int, data: bytes) -> None:
         if data:
@@ -42,6 +43,13 @@ class Bar:
                 emit(data, descriptor)
                 if os.isatty(descriptor):
                     self._is_mid_line = not data.endswith(b"\n")
+
+    def _end_line(self) -> None:
+        """Or the bar would erase what a job has printed without a newline."""
+        if self._is_mid_line and os.isatty(STDERR):
+            self._is_mid_line = False
+            with suppress(OSError):
+                write_all(STDERR, b"\n")
 
     def _erase(self) -> None:
         if self._is_drawn:
@@ -70,8 +78,8 @@ class Bar:
             with console.capture() as drawing:
                 console.print(bar)
             with self._lock, suppress(OSError):
-                # Drawing would erase the line that a job has begun.
-                if not self._is_mid_line and not self._closed.is_set() and _is_in_front():
+                if not self._closed.is_set() and _is_in_front():
+                    self._end_line()
                     write_all(STDERR, _ERASE + drawing.get().partition("\n")[0].encode())
                     self._is_drawn = True
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import io
+import os
 import struct
 from collections.abc import Iterable, Iterator
 from itertools import islice
@@ -37,10 +38,8 @@ class Spool:
             self.digests.append(digest.hex())
             self._places[digest.hex()] = Place(file.tell(), size)
             file.seek(size, io.SEEK_CUR)
-
-    @property
-    def id(self) -> str:
-        return hashlib.sha256("".join(self.digests).encode()).hexdigest()
+        self.id = hashlib.sha256("".join(self.digests).encode()).hexdigest()
+        self.upload_id = f"{self.id}:{os.urandom(8).hex()}"
 
     def read(self, digest: str) -> bytes:
         offset, size = self._places[digest]

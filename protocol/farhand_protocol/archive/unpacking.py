@@ -16,7 +16,9 @@ from farhand_protocol.errors import FarhandError
 _FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 
 
-def unpack(chunks: IO[bytes], root: str, *, exact: bool, below: str = "") -> list[str]:
+def unpack(
+    chunks: IO[bytes], root: str, *, exact: bool, below: str = "", replace: bool = True
+) -> list[str]:
     """Return the files' names. `chunks` holds the compressed chunks, one after another.
 
     An `exact` copy has the archive's links and modes. Otherwise a link is refused, and the umask
@@ -29,7 +31,9 @@ def unpack(chunks: IO[bytes], root: str, *, exact: bool, below: str = "") -> lis
         with tarfile.open(fileobj=io.BufferedReader(stream), mode="r|", encoding="utf-8") as tar:
             for member in tar:
                 name = os.path.join(below, _as_path(member.name))
-                _write(tar, member, root, _parts(name), exact)
+                parts = _parts(name)
+                if replace or not os.path.lexists(os.path.join(root, name)):
+                    _write(tar, member, root, parts, exact)
                 if not member.isdir():
                     names.append(name)
     except OSError as error:

@@ -15,6 +15,9 @@ if (job.state == 'lost' or job.unconfirmed) and ARGV[3] ~= '1' then return 'unco
 remember_request(job, request_id, 'applied')
 unset(job, 'retried')
 begin_next_attempt(job, 'queued')
+for _, parent in ipairs(parents_of(job)) do
+  if call('EXISTS', RQ.job .. parent) == 1 then call('SADD', dependencies_key(job.id), parent) end
+end
 admit(job)
 follow_parents(job)
 return 'applied'

@@ -15,7 +15,15 @@ local function accept(job)
   return {'accepted', job.id}
 end
 
-if call('EXISTS', KEY.job .. id) == 1 then return {'accepted', id} end
+if call('EXISTS', KEY.job .. id) == 1 then
+  local job = not record.reserved and load_job(id)
+  if job and job.blocked == 'reserved' then
+    unblock(job)
+    admit(job)
+    follow_parents(job)
+  end
+  return {'accepted', id}
+end
 
 if record.idempotency_key then
   local earlier_id = call('HGET', KEY.idempotency, record.idempotency_key)
@@ -30,12 +38,14 @@ end
 local most = passed_limit(1.1, 0)
 if most then return {'full', most} end
 
-local parents = cjson.decode(record.after or '[]')
-for _, parent in ipairs(cjson.decode(record.after_any or '[]')) do table.insert(parents, parent) end
+local parents = parents_of(record)
 for _, parent in ipairs(parents) do
   if call('EXISTS', RQ.job .. parent) == 0 then return {'orphan', parent} end
 end
 if record.tree and not use_archive(record.tree) then return {'no_tree', ''} end
+end_upload(record.upload)
+local is_reserved = record.reserved
+record.upload, record.reserved = nil, nil
 
 if record.session then
   local setup = cjson.decode(ARGV[7])
@@ -58,7 +68,13 @@ if #parents > 0 then
   call('HSET', RQ.job .. id, 'dependency_ids', cjson.encode(parents), 'dependency_id', parents[1],
     'allow_dependency_failures', job.after and 0 or 1)
 end
-if job.session then join_line(job) else admit(job) end
+if job.session then
+  join_line(job)
+elseif is_reserved then
+  defer(job, 'reserved')
+else
+  admit(job)
+end
 follow_parents(job)
 make_room()
 return accept(job)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from farhand_protocol.errors import FarhandError, RedisFull
 from farhand_protocol.keys import KEY
-from farhand_protocol.link import Link
+from farhand_protocol.link import FOREVER, Link
 from farhand_protocol.units import format_size
 
 if TYPE_CHECKING:
@@ -18,19 +18,19 @@ _CHUNKS_AT_ONCE = 8
 
 
 class ArchiveStore:
+    """`patience` is for uploads. A download outlasts any outage."""
+
     def __init__(self, link: Link, patience: float) -> None:
         self._link = link
         self._patience = patience
 
-    async def upload(self, spool: "Spool") -> str:
-        """Send the chunks that Redis lacks, and return the id. It lasts a minute without a job."""
-        archive, run = spool.id, self._link.run
-        missing = await run(
-            "open_archive", archive, "".join(spool.digests), patience=self._patience
-        )
+    async def upload(self, spool: "Spool") -> None:
+        """Send the chunks that Redis lacks. They stay for a minute, or until a job takes them."""
+        upload, run = spool.upload_id, self._link.run
+        missing = await run("open_archive", upload, "".join(spool.digests), patience=self._patience)
         for page in pages([digest.decode() for digest in dict.fromkeys(missing)]):
             replies = [
-                run("store_chunk", archive, digest, spool.read(digest), patience=self._patience)
+                run("store_chunk", upload, digest, spool.read(digest), patience=self._patience)
                 for digest in page
             ]
             for verdict in await asyncio.gather(*replies):
@@ -41,19 +41,17 @@ class ArchiveStore:
                         f"the files do not fit: Farhand's data has reached its limit of "
                         f"{format_size(verdict)} (worker --max-data)"
                     )
-        return archive
 
     async def digests(self, archive: str) -> list[str]:
         key = KEY["archive"] + archive
-        joined = await self._link.call("HGET", key, "chunks", patience=self._patience)
+        joined = await self._link.call("HGET", key, "chunks", patience=FOREVER)
         if joined is None:
             raise _gone()
         return re.findall("[0-9a-f]{64}", joined.decode(errors="replace"))
 
     async def chunks(self, digests: Sequence[str]) -> list[bytes]:
         replies = [
-            self._link.call("GET", KEY["chunk"] + digest, patience=self._patience)
-            for digest in digests
+            self._link.call("GET", KEY["chunk"] + digest, patience=FOREVER) for digest in digests
         ]
         if None in (found := await asyncio.gather(*replies)):
             raise _gone()

@@ -191,7 +191,8 @@ class ProducerStore:
 
     async def collected(self, job_id: str) -> str | None:
         """The archive of the files that the job's last attempt left."""
-        archive: bytes | None = await self._control.call("HGET", KEY["job"] + job_id, "files")
+        key = KEY["job"] + job_id
+        archive: bytes | None = await self._control.call("HGET", key, "files", patience=FOREVER)
         return archive.decode() if archive else None
 
     async def list_ids(

@@ -19,7 +19,7 @@ _TIME_TO_LOCK = 60
 
 class Depot:
     def __init__(self, archives: ArchiveStore, pool: KeeperPool, cache_limit: int) -> None:
-        self.root = tempfile.mkdtemp(prefix=_PREFIX)
+        self.root = os.path.realpath(tempfile.mkdtemp(prefix=_PREFIX))
         pool.take().guard(self.root)
         os.chmod(self.root, 0o711)
         # The lock also keeps systemd-tmpfiles away.

@@ -57,6 +57,8 @@ def _match(root: str, folder: str, parts: list[str], warnings: list[str]) -> Ite
             yield from _match(root, name, rest, warnings)
         elif not rest:
             yield name
+        elif entry.is_dir() and parts[0] != "**":
+            warnings.append(f"did not enter {name!r}, which is a link")
 
 
 def _fits(name: str, part: str) -> bool:

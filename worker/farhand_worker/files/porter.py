@@ -53,7 +53,7 @@ class Porter:
             launch = self._launcher.prepare(spec, attempt.id, copy)
             outcome = await execute(launch)
             if spec.collect and outcome.reason not in ("bad_cwd", "worker_lost"):
-                return await self._collect(attempt, spec, os.fsdecode(launch.cwd), outcome)
+                return await self._collect(attempt, spec, launch, outcome)
             return outcome
         finally:
             if copy:
@@ -71,10 +71,11 @@ class Porter:
             await self._run_program({"folder": folder}, chunks)
 
     async def _collect(
-        self, attempt: Attempt, spec: Spec, folder: str, outcome: Outcome
+        self, attempt: Attempt, spec: Spec, launch: Launch, outcome: Outcome
     ) -> Outcome:
         patterns = [os.fsdecode(to_bytes(pattern)) for pattern in spec.collect]
-        order = {"folder": folder, "patterns": patterns, "limit": spec.max_collect}
+        place = {"folder": os.fsdecode(launch.cwd), "copy": launch.scratch}
+        order = place | {"patterns": patterns, "limit": spec.max_collect}
         try:
             with tempfile.TemporaryFile() as file:
                 report = await self._run_program(order, file)
@@ -82,10 +83,10 @@ class Porter:
                     attempt.publisher.add_mark(NoticeEntry(f"--collect: {warning}"))
                 if not report["count"]:
                     return outcome
-                archive = await self._archives.upload(Spool(file))
+                await self._archives.upload(spool := Spool(file))
         except (FarhandError, OSError) as error:
             return outcomes.collect_failed(outcome, error)
-        return replace(outcome, files=archive, collected=report["count"])
+        return replace(outcome, upload=spool.upload_id, collected=report["count"])
 
     async def _run_program(self, order: dict[str, Any], file: IO[bytes]) -> dict[str, Any]:
         """`file` is its stdin and its stdout."""

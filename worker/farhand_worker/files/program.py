@@ -7,6 +7,7 @@ from the worker's loop. Its one argument and what it writes to stderr are JSON.
 import json
 import os
 import sys
+from pathlib import Path
 from typing import Any
 
 from farhand_protocol.archive.packing import Limit, pack
@@ -37,6 +38,8 @@ def _unpack(order: dict[str, Any]) -> dict[str, Any]:
 
 
 def _collect(order: dict[str, Any]) -> dict[str, Any]:
+    if order["copy"] and not Path(order["folder"]).resolve().is_relative_to(order["copy"]):
+        raise FarhandError("a link leads from its directory out of its tree")
     members, warnings = find_members(order["folder"], order["patterns"])
     pack(members, sys.stdout.buffer, Limit(order["limit"], "FARHAND_MAX_COLLECT"))
     return {"count": len(members), "warnings": warnings}

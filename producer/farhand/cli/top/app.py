@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import signal
 from contextlib import suppress
 from typing import ClassVar
 
@@ -32,7 +33,10 @@ def show_fleet(url: str | None, tags: dict[str, str]) -> int:
         async with AsyncClient(url) as fleet:
             await fleet.workers()  # A wrong URL is reported before the screen is taken.
             logging.getLogger("farhand").disabled = True
-            await (app := Top(fleet, tags)).run_async()
+            app = Top(fleet, tags)
+            for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT):
+                asyncio.get_running_loop().add_signal_handler(number, app.exit, None, 128 + number)
+            await app.run_async()
             return app.return_code or 0
 
     return asyncio.run(show())

@@ -142,3 +142,4 @@ class JobScreen(Steering):
                 news = event.text if isinstance(event, Output) else "\n[...]\n"
                 text = (text + news)[-_TAIL:]
         log.clear().write("\n".join(map(printable, plain(text).expandtabs().split("\n"))))
+        log.scroll_end(animate=False, x_axis=False)

@@ -12,6 +12,14 @@ local function dependencies_key(id)
   return RQ.job .. ':' .. id .. ':dependencies'
 end
 
+local function parents_of(job)
+  local parents = job.after and cjson.decode(job.after) or {}
+  for _, id in ipairs(job.after_any and cjson.decode(job.after_any) or {}) do
+    table.insert(parents, id)
+  end
+  return parents
+end
+
 local function defer(job, obstacle)
   set_state(job, 'waiting', {blocked = obstacle})
   call('HSET', RQ.job .. job.id, 'status', 'deferred')

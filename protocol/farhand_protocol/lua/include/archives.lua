@@ -1,5 +1,5 @@
 -- Synced trees and collected files. An archive is a list of chunks, which archives share.
--- It lives while a job uses it, and for a while after each step of its upload.
+-- It lives while a job or an upload uses it. An upload's id is the archive's, a colon and a token.
 --#include base
 
 local UPLOAD_PATIENCE = 60000
@@ -20,9 +20,8 @@ local function drop_archive(id)
   call('DECRBY', KEY.usage, freed + #digests)
 end
 
-local function end_upload(id)
-  call('ZREM', KEY.uploads, id)
-  if call('HGET', KEY.archive .. id, 'users') == '0' then drop_archive(id) end
+local function archive_of(upload)
+  return upload:match('^%x*')
 end
 
 -- Returns whether it exists.
@@ -31,8 +30,9 @@ local function use_archive(id)
 end
 
 local function release_archive(id)
-  if id and call('HINCRBY', KEY.archive .. id, 'users', -1) <= 0
-      and not call('ZSCORE', KEY.uploads, id) then
-    drop_archive(id)
-  end
+  if id and call('HINCRBY', KEY.archive .. id, 'users', -1) <= 0 then drop_archive(id) end
+end
+
+local function end_upload(upload)
+  if upload and call('ZREM', KEY.uploads, upload) == 1 then release_archive(archive_of(upload)) end
 end

@@ -12,7 +12,8 @@ local function is_crowded(budget, share)
   return tonumber(call('GET', KEY.usage) or 0) > (share or EVICT_ABOVE) * budget
 end
 
-local function is_spared_while_fresh(job, budget)
+local function is_spared_while_fresh(job, budget, for_files)
+  if for_files and (job.files or job.tree) then return false end
   return tonumber(job.size) <= FRESH_UP_TO or not is_crowded(budget, EVICT_FRESH_ABOVE)
 end
 
@@ -23,8 +24,8 @@ local function is_wanted(job)
 end
 
 -- Looks at `count` jobs after the oldest `passed`. Returns how many have now been passed over, or
--- -1 if there is no need to go on.
-local function evict(keep, budget, passed, count)
+-- -1 if there is no need to go on. `for_files` says that an upload would fail otherwise.
+local function evict(keep, budget, passed, count, for_files)
   local ended = call('ZRANGE', KEY.ended, passed, passed + count - 1, 'WITHSCORES')
   for i = 1, #ended, 2 do
     local age = now - ended[i + 1]
@@ -32,7 +33,7 @@ local function evict(keep, budget, passed, count)
     local job = load_job(ended[i])
     if not job or UNFINISHED[job.state] then
       call('ZREM', KEY.ended, ended[i])
-    elseif age < math.min(keep, FRESH_FOR) and is_spared_while_fresh(job, budget)
+    elseif age < math.min(keep, FRESH_FOR) and is_spared_while_fresh(job, budget, for_files)
         or is_wanted(job) then
       passed = passed + 1
     else
@@ -43,9 +44,9 @@ local function evict(keep, budget, passed, count)
 end
 
 -- For a script that has just added data, which can come faster than the upkeep.
-local function make_room(count)
+local function make_room(count, for_files)
   local budget = call('HGET', KEY.upkeep, 'budget')
-  if budget and is_crowded(budget) then evict(math.huge, budget, 0, count or 8) end
+  if budget and is_crowded(budget) then evict(math.huge, budget, 0, count or 8, for_files) end
 end
 
 -- Returns the limit on Farhand's data if `extra` bytes would take it past this share of it.

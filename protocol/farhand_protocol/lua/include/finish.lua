@@ -99,7 +99,8 @@ local function finish(job, outcome)
   local entry = {type = 'finished', final = not retry,
     stdout = tonumber(job.stdout or 0), stderr = tonumber(job.stderr or 0)}
   for name, value in pairs(outcome) do entry[name] = value end
-  entry.probe, entry.files, entry.collected = nil, nil, nil
+  local upload = outcome.upload
+  entry.probe, entry.upload, entry.collected, outcome.upload = nil, nil, nil, nil
   add_entry(job, LAST_NUMBER, cjson.encode(entry))
 
   if rejoins then
@@ -115,7 +116,7 @@ local function finish(job, outcome)
     compact_events(job)
     leave_scope(job)
     add_size(job, #(outcome.probe or ''))
-    if outcome.files then use_archive(outcome.files) end
+    if upload and use_archive(archive_of(upload)) then outcome.files = archive_of(upload) end
     outcome.finished_at = now
     set_state(job, outcome.state, outcome)
     call('ZADD', KEY.ended, now, job.id)
@@ -124,5 +125,6 @@ local function finish(job, outcome)
     wake_dependants(job)
     if job.session or job.hosts then leave_session(job, outcome.reason) end
   end
+  end_upload(upload)
   announce(job, true)
 end

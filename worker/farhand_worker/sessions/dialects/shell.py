@@ -39,7 +39,7 @@ __farhand_on_abort() {
 # The EXIT trap cannot tell an `exit` from an error by itself.
 exit() { { builtin set -- "${@-$?}"; __farhand_running=; } 2>/dev/null; builtin exit "$@"; }
 __farhand_on_exit() {
-    [[ $- == *e* && $__farhand_running && ! $2 =~ ^(builtin|command)\ +exit ]] || builtin return 0
+    [[ $- == *e* && $__farhand_running ]] || builtin return 0
     builtin local __farhand_ifs __farhand_name
     __farhand_ifs=${IFS-$' \t\n'}
     builtin local IFS=$'\n'
@@ -67,7 +67,7 @@ __farhand_report() {
 }
 trap '{ __farhand_on_error $?; } 2>/dev/null' ERR
 trap '{ __farhand_on_abort $?; } 2>/dev/null' URG
-trap '{ __farhand_on_exit $? "$BASH_COMMAND"; } 2>/dev/null' EXIT
+trap '{ __farhand_on_exit $?; } 2>/dev/null' EXIT
 """.replace("ABORT_NUMBER", str(int(ABORT)))
 
 
