@@ -1,9 +1,10 @@
 PYTHON ?= python3
 VENV := .venv
+BENCH := .tools/bench
 # A server that scripts/ensure-redis took from conda-forge lies in .tools.
 export PATH := $(CURDIR)/$(VENV)/bin:$(PATH):$(CURDIR)/.tools/redis/bin
 
-.PHONY: demo test test-compose chaos lint format wheel-check redis debian-image
+.PHONY: demo test test-compose chaos bench lint format wheel-check redis debian-image
 
 demo: $(VENV)/.runtime redis
 	@scripts/demo
@@ -18,6 +19,9 @@ test-compose:
 
 chaos: $(VENV)/.dev redis
 	$(VENV)/bin/python -m tests.chaos $(ARGS)
+
+bench: $(BENCH)/.ready redis
+	$(BENCH)/bin/python -m benchmarks $(ARGS)
 
 lint: $(VENV)/.dev
 	$(VENV)/bin/ruff check .
@@ -49,3 +53,10 @@ $(VENV)/.runtime: pyproject.toml constraints.txt | $(VENV)/bin/pip
 $(VENV)/.dev: pyproject.toml constraints.txt | $(VENV)/bin/pip
 	$(VENV)/bin/pip install --quiet -c constraints.txt -e '.[dev]'
 	@touch $@ $(VENV)/.runtime
+
+# The peers' pins conflict with ours, so they get an environment of their own.
+$(BENCH)/.ready: pyproject.toml
+	@scripts/make-venv $(PYTHON) $(BENCH)
+	$(BENCH)/bin/pip install --quiet 'pip>=25.1'
+	$(BENCH)/bin/pip install --quiet -e . --group bench
+	@touch $@

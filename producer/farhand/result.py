@@ -73,17 +73,15 @@ class JobFailed(FarhandError):
 class Collector:
     """Gathers the output of the latest attempt that it is shown."""
 
-    def __init__(self) -> None:
-        self._begin(attempt=0)
-
-    def _begin(self, attempt: int) -> None:
-        self._attempt = attempt
-        self._chunks: dict[str, list[bytes]] = {"stdout": [], "stderr": []}
+    def __init__(self, output: tuple[bytes, bytes] | None = None) -> None:
+        stdout, stderr = output or (b"", b"")
+        self._attempt = 0
+        self._chunks = {"stdout": [stdout], "stderr": [stderr]}
 
     def add(self, events: list[Event]) -> None:
         for event in events:
             if event.attempt != self._attempt:
-                self._begin(event.attempt)
+                self._attempt, self._chunks = event.attempt, {"stdout": [], "stderr": []}
             if isinstance(event, Output):
                 self._chunks[event.stream].append(event.data)
 

@@ -68,6 +68,10 @@ class Address:
         self.has_answered = True
         return await self._open()
 
+    @property
+    def needs_confirming(self) -> bool:
+        return self._sentinels is not None
+
     async def confirm(self, connection: AbstractConnection) -> None:
         """Raise if the connection no longer leads to the primary."""
         if not (self._sentinels and isinstance(connection, Connection)):

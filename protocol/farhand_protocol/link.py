@@ -10,18 +10,16 @@ import random
 import re
 import time
 from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import islice
 from typing import Any
 
 from redis import exceptions
-from redis.asyncio.connection import AbstractConnection
 
 from farhand_protocol.address import Address
 from farhand_protocol.errors import CommandRefused, FarhandError, RedisFull, RedisUnavailable
-from farhand_protocol.scripts import Script, script
-
-Argument = str | bytes | int | float
+from farhand_protocol.scripts import BUNDLES, Script, bundle, script
+from farhand_protocol.wire import Argument, Command, ErrorReply, Wire
 
 PATIENCE = 5.0
 FOREVER = float("inf")
@@ -30,6 +28,8 @@ CONNECTION_FAULTS = (exceptions.RedisError, OSError)
 
 _LONGEST_REPLY_TIMEOUT = 80.0
 _BATCH = 512
+# A full Redis refuses only a script's first write, so a bundle must not hold much.
+_HEAVIEST_BUNDLE, _WEIGHT_OF_AN_ARGUMENT = 65536, 200
 # Redis 6 buries the code of an error that a script met in the middle of the message.
 _PASSING = re.compile(
     r"(?:^| -)(LOADING|READONLY|UNBLOCKED|NOSCRIPT|BUSY|MASTERDOWN|MISCONF|NOREPLICAS)\b"
@@ -41,11 +41,16 @@ log = logging.getLogger("farhand")
 
 @dataclass(slots=True)
 class _Call:
-    script: Script | None
-    arguments: tuple[Argument, ...]
+    script: str | None
+    arguments: Command
     patience: float
     reply: asyncio.Future[Any]
     made_at: float = field(default_factory=time.monotonic)
+
+    @property
+    def weight(self) -> int:
+        sizes = (len(each) for each in self.arguments if isinstance(each, bytes))
+        return sum(sizes) + _WEIGHT_OF_AN_ARGUMENT * len(self.arguments)
 
 
 class Link:
@@ -54,13 +59,16 @@ class Link:
     def __init__(self, address: Address, reply_timeout: float = REPLY_TIMEOUT) -> None:
         self._address = address
         self._usual_timeout = self._timeout = reply_timeout
-        self._calls: deque[_Call] = deque()
-        self._connection: AbstractConnection | None = None
+        self._unsent: deque[_Call] = deque()
+        self._unanswered: deque[_Call] = deque()
+        self._sizes: deque[int] = deque()  # Of the unanswered commands, in calls; 0 for no bundle.
+        self._wire: Wire | None = None
         self._loaded: set[str] = set()
-        self._task: asyncio.Task[None] | None = None
-        self._closed = False
-        self.has_sent = False
-        self._outage: RedisUnavailable | None = None
+        self._is_busy = self._closed = self.has_sent = False
+        self._connecting: asyncio.Task[None] | None = None
+        self._watchdog: asyncio.TimerHandle | None = None
+        self._sent_at = self._heard_at = 0.0
+        self._failures = 0
 
     def call(self, *command: Argument, patience: float = PATIENCE) -> asyncio.Future[Any]:
         return self._enqueue(None, command, patience)
@@ -69,100 +77,133 @@ class Link:
         self, name: str, *arguments: Argument, patience: float = PATIENCE
     ) -> asyncio.Future[Any]:
         """Run the script `lua/<name>.lua`."""
-        return self._enqueue(script(name), arguments, patience)
+        return self._enqueue(name, arguments, patience)
 
     async def close(self, linger: float = 0) -> None:
         """Give the calls under way `linger` seconds, then fail them."""
         self._closed = True
-        if task := self._task:
-            if linger and not self._outage:
-                await asyncio.wait([task], timeout=linger)
+        replies = [call.reply for call in (*self._unanswered, *self._unsent)]
+        if linger and replies and self._failures < 2:
+            await asyncio.wait(replies, timeout=linger)
+        self._disconnect()
+        self._fail_all(FarhandError("the client is closed"))
+        if task := self._connecting:
             task.cancel()
             await asyncio.wait([task])
-        self._fail_all(FarhandError("the client is closed"))
-        await self._disconnect()
+        await asyncio.sleep(0)  # The transport closes its socket in the loop's next turn.
 
-    def _enqueue(
-        self, lua: Script | None, arguments: tuple[Argument, ...], patience: float
-    ) -> asyncio.Future[Any]:
+    def _enqueue(self, lua: str | None, arguments: Command, patience: float) -> asyncio.Future[Any]:
         if self._closed:
             raise FarhandError("the client is closed")
         loop = asyncio.get_running_loop()
-        call = _Call(lua, arguments, patience, loop.create_future())
-        self._calls.append(call)
-        if self._task is None:
-            self._task = loop.create_task(self._serve())
+        self._unsent.append(call := _Call(lua, arguments, patience, loop.create_future()))
+        if not self._is_busy:
+            self._is_busy = True
+            loop.call_soon(self._go_on)
         return call.reply
 
-    async def _serve(self) -> None:
-        failures = 0
-        try:
-            while self._calls:
-                try:
-                    await self._exchange()
-                except CONNECTION_FAULTS as fault:
-                    await self._disconnect()
-                    failures += 1
-                    self._give_up_where_due(fault, failures)
-                    if failures > 1 and self._calls:
-                        await asyncio.sleep(backoff(failures))
-                except Exception as error:
-                    await self._disconnect()
-                    self._fail_all(error)
-                else:
-                    failures = 0
-                    self._outage = None
-        finally:
-            self._task = None
+    def _go_on(self) -> None:
+        if not self._unsent:
+            self._is_busy = False
+        elif self._wire is None or self._address.needs_confirming:
+            self._connecting = asyncio.create_task(self._connect())
+        else:
+            self._send(self._wire)
 
-    async def _exchange(self) -> None:
-        if self._connection is None:
-            self._connection = await self._address.connect()
-            self._loaded.clear()
-        connection = self._connection
-        await self._address.confirm(connection)
-        batch = list(islice(self._calls, _BATCH))
-        sent = [not call.reply.done() for call in batch]
-        commands = [self._command(call) for call in batch if not call.reply.done()]
-        self.has_sent = True
-        loop = asyncio.get_running_loop()
-        started = progressed = loop.time()
+    async def _connect(self) -> None:
         try:
-            async with asyncio.timeout(self._timeout) as deadline:
-                await connection.send_packed_command(connection.pack_commands(commands), False)
-                for call, was_sent in zip(batch, sent, strict=True):
-                    if was_sent:
-                        await self._read_reply(connection, call)
-                    self._calls.popleft()
-                    if loop.time() > progressed + 0.25:
-                        progressed = loop.time()
-                        deadline.reschedule(progressed + self._timeout)
-        except TimeoutError:
+            if self._failures > 1:
+                await asyncio.sleep(backoff(self._failures))
+            if self._wire is None:
+                self._wire = Wire(await self._address.connect(), self._on_reply, self._on_loss)
+                self._loaded.clear()
+            await self._address.confirm((wire := self._wire).connection)
+        except CONNECTION_FAULTS as fault:
+            self._recover(fault)
+        except Exception as error:
+            self._give_up(error)
+        else:
+            self._send(wire) if wire is self._wire else self._go_on()
+
+    def _send(self, wire: Wire) -> None:
+        while self._unsent and len(self._unanswered) < _BATCH:
+            if not (call := self._unsent.popleft()).reply.done():
+                self._unanswered.append(call)
+        if not self._unanswered:
+            self._is_busy = False
+            return
+        self.has_sent = True
+        self._sent_at = self._heard_at = time.monotonic()
+        try:
+            wire.send([self._command(run) for run in _runs(self._unanswered)])
+        except (TypeError, ValueError) as error:
+            self._give_up(error)
+        else:
+            self._watchdog = self._watchdog or self._check_in(self._timeout)
+
+    def _command(self, run: list[_Call]) -> Command:
+        name = run[0].script
+        self._sizes.append(len(run) if name in BUNDLES else 0)
+        if name is None:
+            return run[0].arguments
+        if name not in BUNDLES:
+            return self._evaluation(script(name), run[0].arguments)
+        flat: list[Argument] = []
+        for call in run:
+            flat += (call.script or name, len(call.arguments), *call.arguments)
+        return self._evaluation(bundle(BUNDLES[name]), flat)
+
+    def _evaluation(self, lua: Script, arguments: Sequence[Argument]) -> Command:
+        if lua.sha in self._loaded:
+            return ("EVALSHA", lua.sha, 0, *arguments)
+        self._loaded.add(lua.sha)
+        return ("EVAL", lua.source, 0, *arguments)
+
+    def _on_reply(self, reply: Any) -> None:
+        if not self._sizes:
+            return self._on_loss(exceptions.InvalidResponse("a reply that nobody asked for"))
+        size = self._sizes.popleft()
+        for each in reply if size and isinstance(reply, list) else [reply] * (size or 1):
+            if isinstance(each, ErrorReply):
+                if _PASSING.search(message := " ".join(str(each).split())):
+                    return self._recover(exceptions.ResponseError(message))
+                _fail(self._unanswered.popleft(), self._refusal(message))
+            elif not (future := self._unanswered.popleft().reply).done():
+                future.set_result(each)
+        self._heard_at = time.monotonic()
+        if not self._unanswered:
+            self._failures = 0
+            if self._heard_at - self._sent_at < self._usual_timeout / 2:
+                self._timeout = self._usual_timeout
+            # After those that were just answered have had their turn to call again.
+            asyncio.get_running_loop().call_soon(self._go_on)
+        return None
+
+    def _on_loss(self, fault: Exception) -> None:
+        self._recover(fault) if self._unanswered else self._disconnect()
+
+    def _check_in(self, seconds: float) -> asyncio.TimerHandle:
+        return asyncio.get_running_loop().call_later(seconds, self._check_for_silence)
+
+    def _check_for_silence(self) -> None:
+        self._watchdog, left = None, self._heard_at + self._timeout - time.monotonic()
+        if self._unanswered and left > 0:
+            self._watchdog = self._check_in(max(left, 0.01))
+        elif self._unanswered:
             # The network may be merely slow, and the same batch would time out for ever.
             self._timeout = min(2 * self._timeout, _LONGEST_REPLY_TIMEOUT)
-            raise
-        if loop.time() - started < self._usual_timeout / 2:
-            self._timeout = self._usual_timeout
+            self._recover(TimeoutError())
 
-    def _command(self, call: _Call) -> tuple[Argument, ...]:
-        if call.script is None:
-            return call.arguments
-        if call.script.sha in self._loaded:
-            return ("EVALSHA", call.script.sha, 0, *call.arguments)
-        self._loaded.add(call.script.sha)
-        return ("EVAL", call.script.source, 0, *call.arguments)
+    def _recover(self, fault: Exception) -> None:
+        self._disconnect()
+        self._failures += 1
+        self._give_up_where_due(fault)
+        self._go_on()
 
-    async def _read_reply(self, connection: AbstractConnection, call: _Call) -> None:
-        try:
-            reply = await connection.read_response()
-        except exceptions.ResponseError as error:
-            message = _full_message(error)
-            if _PASSING.search(message):
-                raise
-            _fail(call, self._refusal(message))
-        else:
-            if not call.reply.done():
-                call.reply.set_result(reply)
+    def _give_up(self, error: Exception) -> None:
+        self._disconnect()
+        self._fail_all(error)
+        self._is_busy = False
 
     def _refusal(self, message: str) -> FarhandError:
         if _FULL.search(message):
@@ -172,29 +213,48 @@ class Link:
             )
         return CommandRefused(f"Redis at {self._address} refused a command: {message}")
 
-    def _give_up_where_due(self, fault: Exception, failures: int) -> None:
+    def _give_up_where_due(self, fault: Exception) -> None:
         error = RedisUnavailable(_describe(self._address, fault))
-        if failures > 1 and self._outage is None:
-            self._outage = error
-            if any(call.patience == FOREVER for call in self._calls):
-                log.warning("%s; still trying", error)
+        if self._failures == 2 and any(call.patience == FOREVER for call in self._unsent):
+            log.warning("%s; still trying", error)
         hopeless = not self._address.has_answered or _is_login_fault(fault)
         now = time.monotonic()
-        for call in self._calls:
+        for call in self._unsent:
             # One failure proves little: the connection may just have been idle for too long.
-            overdue = failures > 1 and now - call.made_at >= call.patience
+            overdue = self._failures > 1 and now - call.made_at >= call.patience
             if call.patience != FOREVER and (hopeless or overdue):
                 _fail(call, error)
-        self._calls = deque(call for call in self._calls if not call.reply.done())
+        self._unsent = deque(call for call in self._unsent if not call.reply.done())
 
     def _fail_all(self, error: Exception) -> None:
-        while self._calls:
-            _fail(self._calls.popleft(), error)
+        while self._unsent:
+            _fail(self._unsent.popleft(), error)
 
-    async def _disconnect(self) -> None:
-        connection, self._connection = self._connection, None
-        if connection is not None:
-            await connection.disconnect(nowait=True)
+    def _disconnect(self) -> None:
+        """What has had no reply will be sent again, in its order."""
+        self._unsent.extendleft(reversed(self._unanswered))
+        self._unanswered.clear()
+        self._sizes.clear()
+        if self._watchdog:
+            self._watchdog.cancel()
+        if self._wire:
+            self._wire.close()
+        self._wire = self._watchdog = None
+
+
+def _runs(calls: Iterable[_Call]) -> Iterator[list[_Call]]:
+    """Neighbours that can share a bundle, and the others one by one."""
+    run: list[_Call] = []
+    kind, weight = None, 0
+    for call in calls:
+        own_kind = BUNDLES.get(call.script or "")
+        own_weight = call.weight if own_kind else 0
+        if run and not (own_kind and own_kind == kind and weight + own_weight <= _HEAVIEST_BUNDLE):
+            yield run
+            run, weight = [], 0
+        run.append(call)
+        kind, weight = own_kind, weight + own_weight
+    yield run
 
 
 def backoff(failures: int) -> float:

@@ -1,20 +1,24 @@
 """Any number of pub/sub subscriptions on one connection, which heals itself."""
 
 import asyncio
+import time
+from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
-
-from redis.asyncio.connection import AbstractConnection
+from typing import Any
 
 from farhand_protocol.address import Address
 from farhand_protocol.errors import FarhandError
 from farhand_protocol.link import CONNECTION_FAULTS, REPLY_TIMEOUT, backoff
+from farhand_protocol.wire import ErrorReply, Wire
 
 # Gets the channel and the message. None stands for "whatever was published until now is lost":
 # it comes whenever a subscription begins, so a subscriber that then reads the facts misses nothing.
 Subscriber = Callable[[str, bytes | None], None]
 
 _PING_EVERY = 2.0
+# With this many subscriptions, news is read in bunches: waking for each costs more than its job.
+_CROWD, _BUNCH_FOR = 100, 0.01
 
 
 class Listener:
@@ -22,13 +26,16 @@ class Listener:
         self._address = address
         self._subscribers: dict[str, set[Subscriber]] = {}
         self._changed: dict[str, None] = {}
-        self._wake = asyncio.Event()
+        self._unconfirmed: Counter[str] = Counter()
+        self._wire: Wire | None = None
         self._task: asyncio.Task[None] | None = None
-        self._heard = False
+        self._is_sending = self._is_bunching = False
+        self._heard_at = self._news_at = 0.0
 
     def add(self, channel: str, subscriber: Subscriber) -> None:
         self._subscribers.setdefault(channel, set()).add(subscriber)
-        self._note_change(channel)
+        self._changed[channel] = None
+        self._send_soon()
         if self._task is None:
             self._task = asyncio.create_task(self._listen())
 
@@ -38,68 +45,94 @@ class Listener:
         if not subscribers and self._subscribers.pop(channel, None) is not None:
             self._changed[channel] = None  # It leaves with the next subscription or ping.
             if at_once:
-                self._wake.set()
+                self._send_soon()
+
+    def is_settled(self, channel: str) -> bool:
+        """Whether a message now was published after the channel's latest `add`."""
+        return channel not in self._changed and channel not in self._unconfirmed
 
     async def close(self) -> None:
         if task := self._task:
             task.cancel()
             await asyncio.wait([task])
 
-    def _note_change(self, channel: str) -> None:
-        self._changed[channel] = None
-        self._wake.set()
-
     async def _listen(self) -> None:
         failures = 0
         while self._subscribers:
-            self._heard = False
+            began = time.monotonic()
             with suppress(FarhandError, *CONNECTION_FAULTS):
-                await self._converse(await self._address.connect())
-            failures = 0 if self._heard else failures + 1
+                await self._converse()
+            failures = 0 if self._heard_at > began else failures + 1
             await asyncio.sleep(backoff(failures))
         self._task = None
 
-    async def _converse(self, connection: AbstractConnection) -> None:
-        self._changed = dict.fromkeys(self._subscribers)
+    async def _converse(self) -> None:
+        """Return when the connection is lost."""
+        lost: asyncio.Future[object] = asyncio.get_running_loop().create_future()
+
+        def on_reply(reply: Any) -> None:
+            if not isinstance(reply, ErrorReply):
+                self._receive(reply)
+            elif not lost.done():
+                lost.set_result(reply)
+
+        wire = Wire(await self._address.connect(), on_reply, lambda _: on_reply(ErrorReply()))
+        self._wire, self._changed = wire, dict.fromkeys(self._subscribers)
+        self._unconfirmed.clear()
+        began = time.monotonic()
         try:
-            async with asyncio.timeout(_PING_EVERY + REPLY_TIMEOUT) as silence:
-                async with asyncio.TaskGroup() as halves:
-                    halves.create_task(self._send(connection))
-                    halves.create_task(self._receive(connection, silence))
-        except* CONNECTION_FAULTS:
-            pass
+            while time.monotonic() < max(began, self._heard_at) + _PING_EVERY + REPLY_TIMEOUT:
+                await self._address.confirm(wire.connection)
+                self._send()
+                if (await asyncio.wait([lost], timeout=_PING_EVERY))[0]:
+                    return
         finally:
-            await connection.disconnect(nowait=True)
+            self._wire = None
+            wire.close()
 
-    async def _send(self, connection: AbstractConnection) -> None:
-        loop = asyncio.get_running_loop()
-        while True:
-            await self._address.confirm(connection)
-            self._wake.clear()
-            changed, self._changed = self._changed, {}
-            commands = [
-                ("SUBSCRIBE", *(name for name in changed if name in self._subscribers)),
-                ("UNSUBSCRIBE", *(name for name in changed if name not in self._subscribers)),
-            ]
-            commands = [command for command in commands if len(command) > 1] or [("PING",)]
-            await connection.send_packed_command(connection.pack_commands(commands), False)
-            ping = loop.call_later(_PING_EVERY, self._wake.set)
-            await self._wake.wait()
-            ping.cancel()
+    def _send_soon(self) -> None:
+        if self._wire and not self._is_sending:
+            self._is_sending = True
+            asyncio.get_running_loop().call_soon(self._send)
 
-    async def _receive(self, connection: AbstractConnection, silence: asyncio.Timeout) -> None:
-        loop = asyncio.get_running_loop()
-        noted = loop.time()
-        while True:
-            match await connection.read_response():
-                case [b"message", channel, message]:
-                    self._deliver(channel.decode(), message)
-                case [b"subscribe", channel, _]:
-                    self._deliver(channel.decode(), None)
-            self._heard = True
-            if loop.time() > noted + 1 and not silence.expired():
-                noted = loop.time()
-                silence.reschedule(noted + _PING_EVERY + REPLY_TIMEOUT)
+    def _send(self) -> None:
+        self._is_sending = False
+        if self._wire is None:
+            return
+        changed, self._changed = self._changed, {}
+        wanted = [name for name in changed if name in self._subscribers]
+        self._unconfirmed.update(wanted)
+        commands = [
+            ("SUBSCRIBE", *wanted),
+            ("UNSUBSCRIBE", *(name for name in changed if name not in self._subscribers)),
+        ]
+        self._wire.send([command for command in commands if len(command) > 1] or [("PING",)])
+
+    def _receive(self, reply: Any) -> None:
+        self._heard_at = time.monotonic()
+        match reply:
+            case [b"message", channel, message]:
+                self._deliver(channel.decode(), message)
+                if message and len(self._subscribers) > _CROWD and not self._is_bunching:
+                    self._bunch()
+            case [b"subscribe", channel, _]:
+                self._unconfirmed[name := channel.decode()] -= 1
+                if self._unconfirmed[name] <= 0:
+                    del self._unconfirmed[name]
+                self._deliver(name, None)
+
+    def _bunch(self) -> None:
+        def resume(wire: Wire) -> None:
+            self._is_bunching = False
+            if wire is self._wire and not wire.transport.is_closing():
+                wire.transport.resume_reading()
+
+        # Only while the ends of jobs come thick and fast, so that a lone one is never late.
+        earlier, self._news_at = self._news_at, self._heard_at
+        if self._wire and self._news_at - earlier < 2 * _BUNCH_FOR:
+            self._is_bunching = True
+            self._wire.transport.pause_reading()
+            asyncio.get_running_loop().call_later(_BUNCH_FOR, resume, self._wire)
 
     def _deliver(self, channel: str, message: bytes | None) -> None:
         for subscriber in tuple(self._subscribers.get(channel, ())):

@@ -2,6 +2,7 @@
 
 import json
 import zlib
+from contextlib import suppress
 
 import msgspec
 from rq.serializers import JSONSerializer
@@ -13,18 +14,19 @@ from farhand_protocol.units import MIB, format_size
 FUNCTION = "farhand.run"
 # What a worker will unpack, so that a compressed bomb costs it little.
 HARD_LIMIT = 16 * MIB
+_WORTH_COMPRESSING = 512
 
 
 def encode_spec(spec: Spec, limit: int) -> bytes:
     """Return the `data` field of the job's hash."""
-    call = JSONSerializer.dumps((FUNCTION, None, (), msgspec.to_builtins(spec)))  # type: ignore[no-untyped-call]
+    call: bytes = JSONSerializer.dumps((FUNCTION, None, (), msgspec.to_builtins(spec)))  # type: ignore[no-untyped-call]
     limit = min(limit, HARD_LIMIT)
     if len(call) > limit:
         raise InvalidInput(
             f"the job's spec is too large: its arguments and variables take {len(call)} bytes, "
             f"and the limit is {format_size(limit)} (FARHAND_MAX_SPEC)"
         )
-    return zlib.compress(call, 1)
+    return zlib.compress(call, 1) if len(call) > _WORTH_COMPRESSING else call
 
 
 def decode_spec(data: bytes) -> Spec:
@@ -45,7 +47,7 @@ def decode_spec(data: bytes) -> Spec:
 
 
 def _inflate(data: bytes) -> bytes:
-    try:
-        return zlib.decompressobj().decompress(data, HARD_LIMIT)
-    except zlib.error:
-        return data  # RQ reads an uncompressed body too.
+    if not data.startswith(b"["):
+        with suppress(zlib.error):
+            return zlib.decompressobj().decompress(data, HARD_LIMIT)
+    return data[:HARD_LIMIT]  # RQ reads an uncompressed body too.

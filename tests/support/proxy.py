@@ -4,7 +4,7 @@ import socket
 import threading
 from contextlib import suppress
 
-from farhand_protocol.scripts import script
+from farhand_protocol.scripts import BUNDLES, script
 
 
 class Proxy:
@@ -46,7 +46,8 @@ class Proxy:
         """Let the script run, then close its connection in place of a reply that holds this."""
         lua = script(name)
         self.dropped.clear()
-        self._trap = (lua.sha.encode(), lua.source.encode()[-300:]), containing
+        marks = lua.sha.encode(), lua.source.encode()[-300:]
+        self._trap = [f"\r\n{name}\r\n".encode()] if name in BUNDLES else marks, containing
 
     def close(self):
         self.cut()

@@ -1,6 +1,7 @@
 """Puts a worker together."""
 
 import asyncio
+import gc
 import logging
 import os
 from collections.abc import Callable, Coroutine
@@ -34,6 +35,7 @@ log = logging.getLogger("farhand")
 def run_worker(url: str, settings: Settings) -> None:
     """Return when the worker has been drained. Raises if Redis cannot be used at the start."""
     configure_logging(settings.log_format, settings.name)
+    gc.freeze()
     uvloop.run(_serve(Address(url), settings))
 
 

@@ -138,7 +138,7 @@ class Execution(Running):
                 spec.tty.rows, spec.tty.columns, lambda: set(Survey().pids(self.subject))
             )
             streams.callback(terminal.close)
-            pipes.adopt("stdout", os.dup(terminal.master))
+            pipes.adopt("stdout", os.dup(terminal.master), promptly=True)
             self._feed(os.dup(terminal.master), streams)
             return [terminal.slave]
         descriptors = []

@@ -11,6 +11,8 @@ from farhand_protocol.store.worker import AttemptId
 from farhand_worker.process.handle import Launch
 from farhand_worker.settings import Settings
 
+_IN_MEMORY = "/dev/shm"
+
 
 class Launcher:
     def __init__(self, settings: Settings) -> None:
@@ -26,7 +28,8 @@ class Launcher:
 
     def make_scratch(self) -> str:
         """A folder whose files the job can open by name, but which only the worker can change."""
-        folder = tempfile.mkdtemp(prefix="farhand-")
+        in_memory = "TMPDIR" not in os.environ and os.access(_IN_MEMORY, os.W_OK)
+        folder = tempfile.mkdtemp(prefix="farhand-", dir=_IN_MEMORY if in_memory else None)
         if self._account:
             os.chmod(folder, 0o711)
         return folder

@@ -2,8 +2,12 @@
 
 import json
 import logging
+import sys
 import time
+import traceback
+from contextlib import suppress
 from datetime import UTC, datetime
+from functools import lru_cache
 
 from farhand_protocol.entries import Outcome
 from farhand_protocol.spec import Spec
@@ -13,49 +17,63 @@ from farhand_protocol.store.worker import AttemptId
 log = logging.getLogger("farhand")
 
 
-class _JsonFormatter(logging.Formatter):
-    def __init__(self, worker_name: str) -> None:
-        super().__init__()
-        self._worker_name = worker_name
+class _Lines(logging.Handler):
+    """A job's two lines come straight to `write`: `logging` would show in its cost."""
 
-    def format(self, record: logging.LogRecord) -> str:
-        line = {
-            "time": format_time(datetime.fromtimestamp(record.created, UTC)),
-            "level": record.levelname.lower(),
-            "worker": self._worker_name,
-            "message": record.getMessage(),
-            **getattr(record, "fields", {}),
-        }
-        if record.exc_info:
-            line["exception"] = self.formatException(record.exc_info)
-        return json.dumps(line)
+    is_json = False
+    worker_name: str | None = None
+
+    def emit(self, record: logging.LogRecord) -> None:
+        trace = "".join(traceback.format_exception(record.exc_info[1])) if record.exc_info else ""
+        self.write(record.levelname, record.getMessage(), {"exception": trace} if trace else {})
+
+    def write(self, level: str, message: str, fields: dict[str, object]) -> None:
+        if self.is_json:
+            now, name = format_time(datetime.now(UTC)), self.worker_name
+            head = {"time": now, "level": level.lower(), "worker": name, "message": message}
+            line = json.dumps(head | fields) + "\n"
+        else:
+            line = (
+                f"{_show_second(int(time.time()))} {level} {message}\n{fields.get('exception', '')}"
+            )
+        with suppress(OSError, ValueError):
+            sys.stderr.write(line)
 
 
-def configure_logging(log_format: str, worker_name: str) -> None:
-    text = logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%dT%H:%M:%SZ")
-    text.converter = time.gmtime
-    handler = logging.StreamHandler()
-    handler.setFormatter(_JsonFormatter(worker_name) if log_format == "json" else text)
-    logging.getLogger().handlers = [handler]
+_lines = _Lines()
+
+
+def configure_logging(log_format: str, worker_name: str | None) -> None:
+    _lines.is_json, _lines.worker_name = log_format == "json", worker_name
+    logging.getLogger().handlers = [_lines]
     log.handlers = []
     log.setLevel(logging.INFO)
 
 
 def log_start(attempt: AttemptId, spec: Spec | None) -> None:
-    fields = {"event": "started", "job": attempt.job, "attempt": attempt.number}
-    command = spec.command if spec else []
-    log.info("job %s attempt %d started: %.200r", *attempt, command, extra={"fields": fields})
+    (job, number), command = attempt, spec.command if spec else []
+    fields = {"event": "started", "job": job, "attempt": number}
+    _lines.write("INFO", f"job {job} attempt {number} started: {command!r:.200}", fields)
 
 
 def log_end(attempt: AttemptId, outcome: Outcome, seconds: float) -> None:
+    job, number = attempt
     code = f"exit code {outcome.exit_code}" if outcome.exit_code is not None else None
     details = ", ".join(filter(None, (outcome.signal, code, outcome.message)))
     fields = {
         "event": "finished",
-        "job": attempt.job,
-        "attempt": attempt.number,
+        "job": job,
+        "attempt": number,
         "seconds": round(seconds, 3),
-        **{name: getattr(outcome, name) for name in ("state", "reason", "exit_code", "signal")},
+        "state": outcome.state,
+        "reason": outcome.reason,
+        "exit_code": outcome.exit_code,
+        "signal": outcome.signal,
     }
-    message = "job %s attempt %d %s after %.3fs: %s"
-    log.info(message, *attempt, outcome.state, seconds, details, extra={"fields": fields})
+    message = f"job {job} attempt {number} {outcome.state} after {seconds:.3f}s: {details}"
+    _lines.write("INFO", message, fields)
+
+
+@lru_cache(maxsize=1)
+def _show_second(second: int) -> str:
+    return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(second))

@@ -11,17 +11,17 @@ from typing import Any
 from farhand.aio.backend import Backend
 from farhand.aio.feeding import Build, Feeder
 from farhand.aio.getting import check_folder, get_files
-from farhand.aio.waiting import fetch_output, in_groups, wait_until_ended
+from farhand.aio.waiting import fetch_output, in_groups, oldest_first, wait_until_ended
 from farhand.aio.watch import Watch
 from farhand.plan import Plan, Task
 from farhand.result import BatchResult, Collector
 from farhand_protocol.errors import FarhandError, InvalidInput, RedisUnavailable
-from farhand_protocol.link import FOREVER
 from farhand_protocol.names import check_pairs
 from farhand_protocol.spec import Word, to_bytes
 from farhand_protocol.states import State
 from farhand_protocol.status import JobStatus
 from farhand_protocol.store.producer import PAGE, job_is_gone
+from farhand_protocol.store.records import EndReport
 from farhand_protocol.units import parse_count
 
 # How many jobs are submitted and not yet reported, unless the fleet has slots for more.
@@ -112,7 +112,7 @@ class AsyncBatch:
             raise InvalidInput("a batch gives its results once, and none after `detach`")
         self._has_reader = True
         root = None if out is None else check_folder(out)
-        ended: dict[str, JobStatus] = {}
+        ended: dict[str, EndReport] = {}
         # A job stays watched until it is reported, which keeps it from being evicted.
         with self._backend.watcher.watch("settled", []) as watch:
             while tasks or self._feeder.has_more:
@@ -133,22 +133,18 @@ class AsyncBatch:
                     yield results
 
     async def _next_ends(
-        self, watch: Watch, tasks: dict[str, Task], ended: dict[str, JobStatus]
+        self, watch: Watch, tasks: dict[str, Task], ended: dict[str, EndReport]
     ) -> list[JobStatus]:
-        job_ids = [job_id for job_id in await watch.stirred() if job_id not in ended]
-        statuses, news = await self._backend.store.statuses(job_ids, FOREVER), []
-        for job_id, status in zip(job_ids, statuses, strict=True):
-            if status is None:
-                log.warning("%s", job_is_gone(job_id))
-                del tasks[job_id]
-                watch.drop(job_id)
-                self.ended += 1
-            elif status.state.final:
-                news.append(status)
-        news.sort(key=lambda status: status.finished_at or status.submitted_at)
-        ended.update((status.id, status) for status in news)
-        self.ended += len(news)
-        return news
+        ends = await watch.ends(self._backend.store)
+        ends = {job_id: report for job_id, report in ends.items() if job_id not in ended}
+        self.ended += len(ends)
+        for job_id in [job_id for job_id, report in ends.items() if report is None]:
+            log.warning("%s", job_is_gone(job_id))
+            del tasks[job_id]
+            watch.drop(job_id)
+        news = oldest_first(ends.values())
+        ended.update((report.status.id, report) for report in news)
+        return [report.status for report in news]
 
     async def _conclude(
         self, task: Task, status: JobStatus, output: Collector, root: str | None, text: bool

@@ -44,6 +44,7 @@ from farhand_protocol.spec import LONGEST_LINE, Word, to_bytes
 from farhand_protocol.status import JobStatus
 from farhand_protocol.units import Duration, Size, parse_count, parse_duration, parse_size
 
+_QUICK = 0.02
 _REFUSALS = {
     "ended": "it has ended",
     "not_started": "it has not started, and until then only INT, TERM, HUP, QUIT and KILL apply",
@@ -272,8 +273,20 @@ class AsyncJob:
 
     async def _wait(self, timeout: Duration | None, *, output: bool) -> tuple[JobStatus, Collector]:
         if self._holder and self._holder.is_active:
+            if timeout is None and (ended := await self._quick_end(self._holder, output)):
+                return ended
             return await self._read_to_end(parse_timeout(timeout), output=output)
         return await self._await_end(timeout, output=output)
+
+    async def _quick_end(self, holder: Holder, output: bool) -> tuple[JobStatus, Collector] | None:
+        """Most commands are over before following their events would pay."""
+        with self._backend.watcher.watch("settled", [self.id]) as watch:
+            report = await watch.quick_end(self.id, _QUICK)
+        if not (report and report.output and report.status.attempt == 1):
+            return None
+        self._kill_on_leaving = False
+        holder.forget()
+        return report.status, Collector(report.output if output else None)
 
     async def _await_end(
         self, timeout: Duration | None, *, output: bool

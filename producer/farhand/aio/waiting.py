@@ -10,9 +10,9 @@ from farhand.aio.watch import Watch
 from farhand.result import Collector
 from farhand_protocol.cursor import Cursor
 from farhand_protocol.errors import FarhandError, InvalidInput, JobNotFound, WaitTimeout
-from farhand_protocol.link import FOREVER
 from farhand_protocol.status import JobStatus
 from farhand_protocol.store.producer import PAGE, job_is_gone
+from farhand_protocol.store.records import EndReport
 from farhand_protocol.units import MIB, Duration, parse_duration
 
 # How much output is fetched ahead of the caller.
@@ -52,22 +52,16 @@ async def wait_for_ends(
                 raise wait_timeout(list(watch.jobs), seconds)
             try:
                 async with asyncio.timeout_at(deadline):
-                    stirred = await watch.stirred()
-                    statuses = await backend.store.statuses(stirred, FOREVER)
+                    ends = await watch.ends(backend.store)
             except TimeoutError:
-                expired = True
-                stirred, statuses = await _last_look(backend, watch)
-            ended = sorted(
-                (status for status in statuses if status and status.state.final),
-                key=lambda status: status.finished_at or status.submitted_at,
-            )
-            for group in in_groups(ended):
+                expired, ends = True, await _last_look(backend, watch)
+            for group in in_groups(oldest_first(ends.values())):
                 results = await fetch_output(backend, group, wanted=output)
-                for status in group:
+                for status, _ in group:
                     watch.drop(status.id)
                 yield results
-            for job_id, found in zip(stirred, statuses, strict=True):
-                if found is None:
+            for job_id, report in ends.items():
+                if report is None:
                     raise job_is_gone(job_id)
 
 
@@ -75,41 +69,46 @@ async def wait_until_ended(backend: Backend, job_ids: list[str]) -> None:
     """A job that is removed meanwhile has ended too."""
     with backend.watcher.watch("settled", job_ids) as watch:
         while watch.jobs:
-            stirred = await watch.stirred()
-            statuses = await backend.store.statuses(stirred, FOREVER)
-            for job_id, status in zip(stirred, statuses, strict=True):
-                if status is None or status.state.final:
-                    watch.drop(job_id)
+            for job_id in await watch.ends(backend.store):
+                watch.drop(job_id)
 
 
-async def _last_look(backend: Backend, watch: Watch) -> tuple[list[str], list[JobStatus | None]]:
+async def _last_look(backend: Backend, watch: Watch) -> dict[str, EndReport | None]:
     """A job that has ended is reported as such, however short the timeout."""
     job_ids = list(watch.jobs)
     statuses: list[JobStatus | None] = []
-    try:
+    with suppress(TimeoutError, FarhandError):
         for start in range(0, len(job_ids), PAGE):
             async with asyncio.timeout(_LAST_LOOK):
                 statuses += await backend.store.statuses(job_ids[start : start + PAGE])
-    except (TimeoutError, FarhandError):
-        pass
-    return job_ids[: len(statuses)], statuses
+    return {
+        job_id: EndReport(status, None) if status else None
+        for job_id, status in zip(job_ids, statuses, strict=False)
+        if status is None or status.state.final
+    }
 
 
-def in_groups(ended: list[JobStatus]) -> Iterator[list[JobStatus]]:
-    group: list[JobStatus] = []
+def oldest_first(reports: Iterable[EndReport | None]) -> list[EndReport]:
+    return sorted(
+        filter(None, reports), key=lambda each: each.status.finished_at or each.status.submitted_at
+    )
+
+
+def in_groups(ended: list[EndReport]) -> Iterator[list[EndReport]]:
+    group: list[EndReport] = []
     size = 0
-    for status in ended:
-        if group and size + status.output_bytes > _FETCH_AHEAD:
+    for report in ended:
+        if group and size + report.status.output_bytes > _FETCH_AHEAD:
             yield group
             group, size = [], 0
-        group.append(status)
-        size += status.output_bytes
+        group.append(report)
+        size += report.status.output_bytes
     if group:
         yield group
 
 
 async def fetch_output(
-    backend: Backend, ended: list[JobStatus], *, wanted: bool = True, may_be_gone: bool = False
+    backend: Backend, ended: list[EndReport], *, wanted: bool = True, may_be_gone: bool = False
 ) -> list[Ended]:
     async def fetch(status: JobStatus, collector: Collector) -> None:
         cursor = Cursor(status.attempt)
@@ -117,7 +116,11 @@ async def fetch_output(
             async for page in read_pages(backend, status.id, cursor, follow=False, patient=True):
                 collector.add([event for event in page.events if event.attempt == status.attempt])
 
-    results = [(status, Collector()) for status in ended]
-    if wanted and (fetches := [fetch(*each) for each in results if each[0].output_bytes]):
+    results, fetches = [], []
+    for status, output in ended:
+        results.append((status, Collector(output if wanted else None)))
+        if wanted and output is None and status.output_bytes:
+            fetches.append(fetch(*results[-1]))
+    if fetches:
         await asyncio.gather(*fetches)
     return results

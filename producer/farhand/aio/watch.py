@@ -7,12 +7,16 @@ from itertools import islice
 from typing import Literal
 
 from farhand_protocol.keys import KEY
+from farhand_protocol.link import FOREVER
 from farhand_protocol.listener import Listener
-from farhand_protocol.store.producer import PAGE
+from farhand_protocol.store.producer import PAGE, ProducerStore
+from farhand_protocol.store.records import EndReport, read_report
 
 # A job whose worker has died makes no news, so a quiet watch looks by itself now and then.
 _LOOK_EVERY = 1.0
 _MOST_LOOKS_A_SECOND = 200
+_MOST_REPORTS = 4000
+_FEW = 4
 
 Topic = Literal["news", "settled"]
 
@@ -45,6 +49,8 @@ class Watch:
         self._prefix = prefix
         self._stirred: dict[str, None] = {}
         self._wake = asyncio.Event()
+        self._wants_every_stir = True
+        self._reports: dict[str, bytes] = {}
         self.jobs: dict[str, None] = {}
         self.add(job_ids)
 
@@ -56,26 +62,63 @@ class Watch:
     def drop(self, job_id: str, *, at_once: bool = False) -> None:
         del self.jobs[job_id]
         self._stirred.pop(job_id, None)
+        self._reports.pop(job_id, None)
         self._watcher.listener.discard(self._prefix + job_id, self._stir, at_once=at_once)
 
     async def stirred(self) -> list[str]:
         """Wait, then return jobs to read again. Each job is returned once at the start."""
+        await self._wait(self._watcher.look_every)
+        return _take(self._stirred) or self._next_in_turn()
+
+    async def ends(self, store: ProducerStore) -> dict[str, EndReport | None]:
+        """Wait, then return some jobs that have ended, if any. None stands for one that is gone."""
+        await self._wait(self._watcher.look_every)
+        job_ids = _take(self._stirred)
+        found: dict[str, EndReport | None] = {}
+        for job_id in job_ids:
+            if message := self._reports.pop(job_id, None):
+                found[job_id] = read_report(message)
+        unread = (
+            [each for each in job_ids if each not in found] if job_ids else self._next_in_turn()
+        )
+        if job_ids and len(unread) > _FEW:
+            unfinished = await store.unfinished(unread)
+            unread = [job_id for job_id in unread if job_id not in unfinished]
+        statuses = await store.statuses(unread, FOREVER) if unread else []
+        for job_id, status in zip(unread, statuses, strict=True):
+            if status is None or status.state.final:
+                found[job_id] = EndReport(status, None) if status else None
+        return found
+
+    async def quick_end(self, job_id: str, seconds: float) -> EndReport | None:
+        """For a job that has just been submitted. It asks Redis nothing."""
+        self._wants_every_stir = False
+        await self._wait(seconds)
+        return read_report(message) if (message := self._reports.get(job_id)) else None
+
+    async def _wait(self, seconds: float) -> None:
         if not self._stirred:
             self._wake.clear()
-            timer = asyncio.get_running_loop().call_later(self._watcher.look_every, self._wake.set)
+            timer = asyncio.get_running_loop().call_later(seconds, self._wake.set)
             try:
                 await self._wake.wait()
             finally:
                 timer.cancel()
-        if self._stirred:
-            return _take(self._stirred)
+
+    def _next_in_turn(self) -> list[str]:
         page = _take(self.jobs)
         self.jobs.update(dict.fromkeys(page))  # To the back, so that every job has its turn.
         return page
 
     def _stir(self, channel: str, message: bytes | None) -> None:
-        self._stirred[channel.removeprefix(self._prefix)] = None
-        self._wake.set()
+        job_id = channel.removeprefix(self._prefix)
+        # An earlier message may tell of an end that a retry has since undone.
+        is_current = message and self._watcher.listener.is_settled(channel)
+        if message and is_current and len(self._reports) < _MOST_REPORTS:
+            self._reports[job_id] = message
+        if message is not None or self._wants_every_stir:
+            self._stirred[job_id] = None
+            self._wake.set()
 
 
 def _take(job_ids: dict[str, None]) -> list[str]:

@@ -9,7 +9,7 @@ local job, squeeze = read_job(ARGV[1]), ARGV[4] == '1'
 if not is_owned(job, ARGV[2], ARGV[3]) then return nil end
 
 if squeeze then ignore_memory_limit() end
-store_batch(job, 5)
+store_batch(job, ARGV, 5)
 if written(job) > SMALLEST_TAIL then make_room() end
 local slowest, limit = read_holds(job)
 trim_earlier_attempts(job, slowest)

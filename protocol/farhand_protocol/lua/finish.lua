@@ -8,13 +8,35 @@
 local job = load_job(ARGV[1])
 if not is_owned(job, ARGV[2], ARGV[3]) then return end
 
+local SHORT_OUTPUT = 4096
+
+-- All of the attempt's output, if this batch has it and none of it can be dropped.
+local function short_output()
+  local size = ARGV[6] + ARGV[7]
+  if written(job) > 0 or size > SHORT_OUTPUT then return nil end
+  local streams = {stdout = '', stderr = ''}
+  for i = 10, #ARGV, 5 do
+    if ARGV[i + 1] == 'head' then
+      local stream = cjson.decode(ARGV[i + 3]).stream
+      streams[stream] = streams[stream] .. ARGV[i + 4]
+    end
+  end
+  local output = streams.stdout .. streams.stderr
+  return #output == size and output or nil
+end
+
+local output = short_output()
 if #ARGV < 10 then ignore_memory_limit() end
-store_batch(job, 5)
+store_batch(job, ARGV, 5)
 ignore_memory_limit()
-trim_to_limit(job)
+if not output then trim_to_limit(job) end
 
 local outcome, counters = cjson.decode(ARGV[4]), RQ.worker .. job.owner
 call('HINCRBY', counters,
   outcome.state == 'succeeded' and 'successful_job_count' or 'failed_job_count', 1)
 call('HINCRBYFLOAT', counters, 'total_working_time', math.max(now - job.started_at, 0) / 1000)
-finish(job, outcome)
+finish(job, outcome, output)
+-- Nothing is left to hold back, so its reader need not let go.
+if output and job.finished_at and tonumber(job.attempt) == 1 then
+  call('DEL', KEY.holds .. job.id)
+end

@@ -106,6 +106,10 @@ class ProducerStore:
         records = await self._control.run("status", *ids, patience=patience)
         return [job_status(*record) if record else None for record in records]
 
+    async def unfinished(self, ids: Sequence[str]) -> set[str]:
+        found = await self._control.run("unfinished", *ids, patience=FOREVER)
+        return {job_id.decode() for job_id in found}
+
     async def status(self, job_id: str, patience: float = PATIENCE) -> JobStatus:
         [status] = await self.statuses([job_id], patience)
         if status is None:

@@ -82,6 +82,10 @@ def job_status(record: bytes, data: bytes) -> JobStatus:
     job = _decode_job(record)
     if job.command is None:
         _complete_from_spec(job, data)
+    return _status(job)
+
+
+def _status(job: _Job) -> JobStatus:
     return JobStatus(
         id=job.id,
         name=job.name,
@@ -114,6 +118,21 @@ def job_status(record: bytes, data: bytes) -> JobStatus:
         collected=job.collected,
         notices=job.notices,
         activity=job.activity if job.state == State.RUNNING else None,
+    )
+
+
+class EndReport(NamedTuple):
+    """What the announcement of a job's end holds. `output` is stdout and stderr, if it has them."""
+
+    status: JobStatus
+    output: tuple[bytes, bytes] | None
+
+
+def read_report(message: bytes) -> EndReport:
+    record, has_output, output = message.partition(b"\n")
+    job = _decode_job(record)
+    return EndReport(
+        _status(job), (output[: job.stdout], output[job.stdout :]) if has_output else None
     )
 
 

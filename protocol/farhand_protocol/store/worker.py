@@ -13,7 +13,7 @@ from farhand_protocol.address import Address
 from farhand_protocol.answers import Answer
 from farhand_protocol.entries import Batch, Outcome, OutputEntry
 from farhand_protocol.keys import KEY
-from farhand_protocol.link import FOREVER, REPLY_TIMEOUT, Argument, Link
+from farhand_protocol.link import FOREVER, REPLY_TIMEOUT, Link
 from farhand_protocol.listener import Listener
 from farhand_protocol.names import new_id
 from farhand_protocol.requests import Kill, Message, Prompt, Topic
@@ -21,6 +21,7 @@ from farhand_protocol.spec import from_bytes, to_bytes
 from farhand_protocol.store.archives import ArchiveStore
 from farhand_protocol.store.records import Lane, lanes
 from farhand_protocol.units import KIB
+from farhand_protocol.wire import Argument
 
 # A batch up to this size travels with claims and finishes.
 SMALL_BATCH = 32 * KIB

@@ -10,6 +10,8 @@ from farhand_protocol.units import KIB, MIB
 _READ_SIZE = 64 * KIB
 # The most that a pipe can hold. Anything more comes from outside the job.
 _LARGEST_PIPE = 1 * MIB
+# A short job has ended by then, and its pipes are read once without ever waking the loop.
+_WATCH_AFTER = 0.008
 
 
 class Pipes:
@@ -17,24 +19,37 @@ class Pipes:
         self._on_output = on_output
         self._loop = asyncio.get_running_loop()
         self._readers: dict[int, Stream] = {}
+        self._watched: set[int] = set()
+        self._delay: asyncio.TimerHandle | None = None
         self.flowing = True
 
-    def adopt(self, stream: Stream, reader: int) -> None:
+    def adopt(self, stream: Stream, reader: int, *, promptly: bool = False) -> None:
         """Take over a pipe's read end, or a terminal's master."""
         self._readers[reader] = stream
         os.set_blocking(reader, False)
-        if self.flowing:
-            self._loop.add_reader(reader, self._read, reader)
+        if promptly:
+            self._watch()
+        elif self._delay is None:
+            self._delay = self._loop.call_later(_WATCH_AFTER, self._watch)
 
     def set_flowing(self, flowing: bool) -> None:
         """While the pipes are not read they fill, and the job's writes block."""
         if flowing != self.flowing:
             self.flowing = flowing
-            for reader in self._readers:
-                if flowing:
-                    self._loop.add_reader(reader, self._read, reader)
-                else:
-                    self._loop.remove_reader(reader)
+            self._watch()
+
+    def _watch(self) -> None:
+        self._stop_delay()
+        for reader in self._readers.keys() - self._watched if self.flowing else ():
+            self._loop.add_reader(reader, self._read, reader)
+        for reader in () if self.flowing else self._watched:
+            self._loop.remove_reader(reader)
+        self._watched = set(self._readers if self.flowing else ())
+
+    def _stop_delay(self) -> None:
+        if self._delay:
+            self._delay.cancel()
+            self._delay = None
 
     def read_now(self) -> None:
         """Read what the job has written so far, unless it is being held back."""
@@ -48,6 +63,7 @@ class Pipes:
             self._close(reader)
 
     def drain_and_close(self) -> None:
+        self._stop_delay()
         for reader in tuple(self._readers):
             left = _LARGEST_PIPE
             while left > 0 and (size := self._read(reader)):
@@ -56,7 +72,9 @@ class Pipes:
 
     def _close(self, reader: int) -> None:
         if self._readers.pop(reader, None):
-            self._loop.remove_reader(reader)
+            if reader in self._watched:
+                self._watched.remove(reader)
+                self._loop.remove_reader(reader)
             os.close(reader)
 
     def _read(self, reader: int) -> int:

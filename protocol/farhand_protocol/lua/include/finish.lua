@@ -27,7 +27,8 @@ local function finish_in_rq(job)
   write_hash(RQ.job .. job.id, fields)
   -- Job.cancel() may have come just as the command ended by itself.
   call('ZREM', RQ.canceled .. rq_queue(job), job.id)
-  call('ZADD', RQ[status == 'stopped' and 'failed' or status] .. rq_queue(job), '+inf', job.id)
+  local registry = status == 'finished' and RQ.finished or status == 'canceled' and RQ.canceled
+  call('ZADD', (registry or RQ.failed) .. rq_queue(job), '+inf', job.id)
   -- A result costs 4 KB, so only a job that RQ enqueued gets one. MA== is the exit code 0.
   if job.adopted and RQ_RESULT_TYPE[status] then
     local value = status == 'finished' and {'return_value', 'MA=='} or {}
@@ -84,7 +85,8 @@ end
 
 -- `outcome` has a state, and may have a reason, message, exit_code, signal and leftovers.
 -- It is `unconfirmed` if the attempt's processes may still be running.
-local function finish(job, outcome)
+-- `output` is all of its stdout and then its stderr, if that is at hand.
+local function finish(job, outcome, output)
   if job.kill and (outcome.state == 'lost' or outcome.state == 'killed') then
     outcome.state, outcome.reason = 'killed', job.kill
   end
@@ -126,5 +128,7 @@ local function finish(job, outcome)
     if job.session or job.hosts then leave_session(job, outcome.reason) end
   end
   end_upload(upload)
-  announce(job, true)
+  -- With this a waiter needs no further round trip.
+  local report = not retry and job.command and cjson.encode(job) .. (output and '\n' .. output or '')
+  announce(job, true, report)
 end

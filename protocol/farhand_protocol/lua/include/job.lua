@@ -94,8 +94,8 @@ local function remember_request(job, request_id, answer)
   call('EXPIRE', KEY.requests .. job.id, 86400)
 end
 
--- Wakes followers, and if the job has `settled` something, waiters too.
-local function announce(job, settled)
+-- Wakes followers, and if the job has `settled` something, waiters too, perhaps with a `report`.
+local function announce(job, settled, report)
   call('PUBLISH', KEY.news .. job.id, '')
-  if settled then call('PUBLISH', KEY.settled .. job.id, '') end
+  if settled then call('PUBLISH', KEY.settled .. job.id, report or '') end
 end

@@ -58,16 +58,16 @@ local function trim(job, tail_limit, slowest)
   end
 end
 
--- Stores the batch that starts at ARGV[first]: its number, the attempt's stdout and stderr totals,
+-- Stores the batch that starts at args[first]: its number, the attempt's stdout and stderr totals,
 -- the tail's limit, whether the worker dropped output, then for each entry its number, shelf,
 -- position in the output, header and data. A replayed batch changes nothing.
-local function store_batch(job, first)
-  local number = tonumber(ARGV[first])
+local function store_batch(job, args, first)
+  local number = tonumber(args[first])
   if number <= tonumber(job.number or 0) then return end
   local added = 0
-  for i = first + 5, #ARGV, 5 do
-    local entry, shelf, from, data = ARGV[i], ARGV[i + 1], ARGV[i + 2], ARGV[i + 4]
-    add_entry(job, entry, ARGV[i + 3], data)
+  for i = first + 5, #args, 5 do
+    local entry, shelf, from, data = args[i], args[i + 1], args[i + 2], args[i + 4]
+    add_entry(job, entry, args[i + 3], data)
     added = added + entry_cost(#data)
     if shelf == 'tail' then
       call('RPUSH', KEY.tail .. job.id, entry .. ' ' .. from .. ' ' .. #data)
@@ -75,13 +75,13 @@ local function store_batch(job, first)
       call('XDEL', KEY.events .. job.id, job.attempt .. '-' .. call('LPOP', KEY.beats .. job.id))
       added = added - entry_cost(0)
     end
-    if shelf == 'beats' then save(job, {activity = cjson.decode(ARGV[i + 3]).activity}) end
+    if shelf == 'beats' then save(job, {activity = cjson.decode(args[i + 3]).activity}) end
     if shelf == 'notice' then save(job, {notices = (job.notices or 0) + 1}) end
     if shelf == 'paused' then set_state(job, 'paused', {}) end
     if shelf == 'resumed' then set_state(job, 'running', {resumed_at = now}) end
   end
-  save(job, {number = number, stdout = ARGV[first + 1], stderr = ARGV[first + 2],
-    tail_limit = ARGV[first + 3], truncated = ARGV[first + 4] == '1' and 1 or nil})
+  save(job, {number = number, stdout = args[first + 1], stderr = args[first + 2],
+    tail_limit = args[first + 3], truncated = args[first + 4] == '1' and 1 or nil})
   add_size(job, added)
 end
 

@@ -24,6 +24,7 @@ _LEFT_AT_DEFAULT = {
 def serve(connection: socket.socket, *, portable: bool) -> None:
     # The kernel discards SIGTSTP for a command that leads its own session, so the keeper leads it.
     os.setsid()
+    connection.set_inheritable(False)
     _survive_signals()
     make_tree = Tree if portable or not become_subreaper() else SubreapedTree
     worker = Worker(connection)
@@ -43,6 +44,8 @@ def serve(connection: socket.socket, *, portable: bool) -> None:
 def _run(worker: Worker, make_tree: type[Tree], order: Message) -> bool:
     _, argv, env, cwd, umask, user, shell, stdin, grace, scratch, fence = order
     descriptors, worker.receiver.descriptors = worker.receiver.descriptors, []
+    for descriptor in descriptors:
+        os.set_inheritable(descriptor, False)
     try:
         if time.monotonic() >= fence:
             worker.tell("ended", None, False, True, 0, 0)

@@ -7,7 +7,9 @@ import signal
 import subprocess
 import termios
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+
+from farhand_worker.process.keeper.quick_spawn import quick_spawn
 
 User = tuple[int, int, list[int]]
 
@@ -58,11 +60,17 @@ def spawn(
 
     # Popen's error for a bad directory looks like the one for a missing program.
     try:
-        with rights_of(user):
+        with rights_of(user) if user else nullcontext():
             os.chdir(cwd)
     except OSError as error:
         raise BadDirectory(error.errno, error.strerror) from None
     try:
+        if stdin == "null" and not user:
+            own_umask = None if umask is None else os.umask(umask)
+            pid = quick_spawn(argv, env, outputs[0], outputs[-1])
+            if own_umask is not None:
+                os.umask(own_umask)
+            return pid or start(argv)
         return start(argv)
     except OSError as error:
         # A closed folder on PATH makes a missing program look like a forbidden one.

@@ -1,0 +1,73 @@
+"""A connection that redis-py has opened, driven by callbacks from then on.
+
+Its own reader takes a coroutine for each reply, and turns of the loop that a short job feels.
+"""
+
+import asyncio
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import hiredis
+from redis import exceptions
+from redis.asyncio.connection import AbstractConnection
+
+from farhand_protocol.units import KIB
+
+Argument = str | bytes | int | float
+Command = tuple[Argument, ...]
+ErrorReply = hiredis.ReplyError
+
+_READ_SIZE = 128 * KIB
+_INCOMPLETE = object()
+
+
+class Wire(asyncio.BufferedProtocol):
+    """An error comes to `on_reply` as an `ErrorReply`. Neither callback is called after `close`."""
+
+    def __init__(
+        self,
+        connection: AbstractConnection,
+        on_reply: Callable[[Any], None],
+        on_loss: Callable[[Exception], None],
+    ) -> None:
+        assert connection._writer is not None
+        self.connection = connection
+        self.transport: asyncio.Transport = connection._writer.transport  # type: ignore[assignment]
+        self._streams = self.transport.get_protocol()
+        self._on_reply = on_reply
+        self._on_loss = on_loss
+        self._reader = hiredis.Reader(notEnoughData=_INCOMPLETE)
+        self._reader.setmaxbuf(4 * _READ_SIZE)  # Or it frees and regrows its buffer at each read.
+        self._buffer = bytearray(_READ_SIZE)
+        self._is_open = True
+        if self.transport.is_closing():
+            raise exceptions.ConnectionError("the server closed the connection")
+        self.transport.set_protocol(self)
+
+    def send(self, commands: Iterable[Command]) -> None:
+        if not self.transport.is_closing():  # Then `connection_lost` is on its way.
+            self.transport.write(b"".join(map(hiredis.pack_command, commands)))  # type: ignore[arg-type]
+
+    def close(self) -> None:
+        self._is_open = False
+        self.transport.abort()
+
+    def get_buffer(self, sizehint: int) -> bytearray:
+        return self._buffer
+
+    def buffer_updated(self, nbytes: int) -> None:
+        self._reader.feed(self._buffer, 0, nbytes)  # type: ignore[arg-type]
+        try:
+            while self._is_open and (reply := self._reader.gets()) is not _INCOMPLETE:
+                self._on_reply(reply)
+        except hiredis.ProtocolError as error:
+            self._lose(exceptions.InvalidResponse(str(error)))
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._streams.connection_lost(None)
+        self._lose(exceptions.ConnectionError(str(exc or "the server closed the connection")))
+
+    def _lose(self, fault: Exception) -> None:
+        if self._is_open:
+            self.close()
+            self._on_loss(fault)

@@ -1,0 +1,61 @@
+"""posix_spawn for the plainest jobs, which takes half the keeper's time that `subprocess` does.
+
+It is called through ctypes because `os.posix_spawn` cannot name glibc's two own signals, which the
+command would then start with ignored.
+"""
+
+import ctypes
+import os
+import sys
+from collections.abc import Iterable
+
+_SET_GROUP, _SET_DEFAULTS, _SET_MASK = 0x02, 0x04, 0x08
+_OPAQUE_SIZE, _SIGSET_SIZE = 1024, 128
+
+_libc = ctypes.CDLL(None) if sys.platform == "linux" else None
+
+
+def _make_attributes() -> ctypes.Array[ctypes.c_char]:
+    attributes = ctypes.create_string_buffer(_OPAQUE_SIZE)
+    if _libc:
+        _libc.posix_spawnattr_init(attributes)
+        _libc.posix_spawnattr_setsigdefault(attributes, b"\xff" * _SIGSET_SIZE)
+        _libc.posix_spawnattr_setflags(attributes, _SET_GROUP | _SET_DEFAULTS | _SET_MASK)
+    return attributes
+
+
+_attributes = _make_attributes()
+_actions = ctypes.create_string_buffer(_OPAQUE_SIZE)
+
+
+def quick_spawn(argv: list[bytes], env: dict[bytes, bytes], stdout: int, stderr: int) -> int | None:
+    """With /dev/null for stdin. None leaves the start, and naming its fault, to `subprocess`."""
+    if _libc is None or (program := _find(argv[0], env)) is None:
+        return None
+    pid = ctypes.c_int()
+    _libc.posix_spawn_file_actions_init(_actions)
+    # The keeper's own stdin is /dev/null, and its other descriptors close at the exec.
+    failed = (
+        _libc.posix_spawn_file_actions_adddup2(_actions, stdout, 1)
+        or _libc.posix_spawn_file_actions_adddup2(_actions, stderr, 2)
+        or _libc.posix_spawn(
+            *(ctypes.byref(pid), program, _actions, _attributes),
+            *(_array(argv), _array(map(b"=".join, env.items()))),
+        )
+    )
+    _libc.posix_spawn_file_actions_destroy(_actions)
+    return None if failed else pid.value
+
+
+def _find(name: bytes, env: dict[bytes, bytes]) -> bytes | None:
+    if b"/" in name:
+        return name
+    for folder in env[b"PATH"].split(b":") if b"PATH" in env else ():
+        if os.access(path := (folder or b".") + b"/" + name, os.F_OK):
+            return path
+    return None
+
+
+def _array(words: Iterable[bytes]) -> ctypes.Array[ctypes.c_char_p]:
+    listed = [*words, None]
+    return (ctypes.c_char_p * len(listed))(*listed)
