@@ -3,6 +3,8 @@ VENV := .venv
 BENCH := .tools/bench
 # A server that scripts/ensure-redis took from conda-forge lies in .tools.
 export PATH := $(CURDIR)/$(VENV)/bin:$(PATH):$(CURDIR)/.tools/redis/bin
+# Or every process of the tests and benchmarks would compile the sources anew.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-compose chaos bench lint format wheel-check redis debian-image
 

@@ -4,6 +4,7 @@ import re
 import subprocess
 import sys
 from datetime import UTC, datetime, timedelta
+from importlib.resources import files
 from pathlib import Path
 
 import pytest
@@ -12,7 +13,6 @@ from rq.command import send_shutdown_command, send_stop_job_command
 from rq.job import Job
 
 from farhand import JobNotFound
-from farhand_protocol.scripts import script
 from tests.support.waiting import processes_of, until, wait_for_processes, wait_for_state
 
 
@@ -178,7 +178,7 @@ def test_an_rq_application_in_the_same_redis_is_untouched(cluster):
 
 
 def test_scripts_write_dates_as_rq_does(cluster):
-    source = script("acknowledge").source.partition("local id, request_id")[0]
+    source = (files("farhand_protocol") / "lua/include/base.lua").read_text()
     source += "clock = {ARGV[1], '42'} return rq_now()"
     start = datetime(1999, 12, 31, 23, 59, 59, 42, UTC)
     moments = [start + timedelta(days=days) for days in (*range(1500), *range(36500, 36700))]

@@ -9,6 +9,7 @@ from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol, TypedDict
 
 import msgspec
+from msgspec.structs import asdict, replace
 
 from farhand.limits import Limits
 from farhand_protocol.environment import own_environment, own_umask
@@ -119,28 +120,30 @@ def as_list(given: object) -> list[Any]:
     return [] if given is None else [given]
 
 
-def build_submission(
-    command: Command | TurnSpec,
+def build_submissions(
+    commands: Iterable[Command | TurnSpec],
     options: JobOptions,
     caller: Caller | None,
     limits: Limits,
     inputs: Inputs = NO_INPUTS,
-) -> Submission:
+) -> list[Submission]:
+    """The options are worked through once, however many commands share them."""
     refuse_unknown(options, JobOptions.__optional_keys__, "job")
-    spec = build_spec(command, options, caller, inputs)
-    if spec.collect:
-        spec = msgspec.structs.replace(spec, max_collect=limits.collect)
-    data = encode_spec(spec, limits.spec)
-    record = _build_record(spec, options, inputs)
-    if (key := options.get("idempotency_key")) is not None:
-        record = msgspec.structs.replace(
-            record,
-            idempotency_key=check_text(key, "the idempotency key"),
-            fingerprint=_fingerprint(spec, record),
-        )
-    description = (spec.shell or shlex.join(spec.command))[:200].encode(errors="replace").decode()
-    delay = parse_duration(options.get("delay") or 0, "delay", zero=True)
-    return Submission(new_id(), data, description, record, _milliseconds(delay))
+    submissions: list[Submission] = []
+    delay = _milliseconds(parse_duration(options.get("delay") or 0, "delay", zero=True))
+    for command in commands:
+        if not submissions or isinstance(command, TurnSpec):
+            spec = build_spec(command, options, caller, inputs)
+            spec = replace(spec, max_collect=limits.collect) if spec.collect else spec
+            record = _build_record(spec, options, inputs)
+        else:
+            argv, shell = split_command(command)
+            spec = Spec(**asdict(spec) | {"argv": argv, "shell": shell})
+            record = replace(record, command=json.dumps(spec.command))
+        description = (spec.shell or shlex.join(spec.command))[:200].encode(errors="replace")
+        data = encode_spec(spec, limits.spec)
+        submissions.append(Submission(new_id(), data, description.decode(), record, delay))
+    return submissions
 
 
 def _build_record(spec: Spec, options: JobOptions, inputs: Inputs) -> Record:
@@ -148,7 +151,7 @@ def _build_record(spec: Spec, options: JobOptions, inputs: Inputs) -> Record:
     queue_timeout = _limit(options.get("queue_timeout"), "queue timeout")
     if spec.stdin and options.get("retries"):
         raise InvalidInput("a job that reads input (-i) cannot have retries: input is read once")
-    return Record(
+    record = Record(
         queue="default" if queue is None else check_identifier(queue, "queue"),
         command=json.dumps(spec.command),
         name=None if name is None else check_text(name, "the name"),
@@ -164,6 +167,10 @@ def _build_record(spec: Spec, options: JobOptions, inputs: Inputs) -> Record:
         after=json.dumps(inputs.after) if inputs.after else None,
         after_any=json.dumps(inputs.after_any) if inputs.after_any else None,
     )
+    if (key := options.get("idempotency_key")) is None:
+        return record
+    key, fingerprint = check_text(key, "the idempotency key"), _fingerprint(spec, record)
+    return replace(record, idempotency_key=key, fingerprint=fingerprint)
 
 
 def _milliseconds(seconds: float) -> int:
@@ -264,9 +271,9 @@ def _limit(value: Duration | None, what: str) -> float | None:
 
 def _fingerprint(spec: Spec, record: Record) -> str:
     # Without what differs from one shell to the next although the user asked for the same job.
-    asked = msgspec.structs.replace(spec, inherited=None, merge_stderr=False, tty=None)
+    asked = replace(spec, inherited=None, merge_stderr=False, tty=None)
     text = json.dumps(
-        msgspec.to_builtins((asked, msgspec.structs.replace(record, front=0, upload=None))),
+        msgspec.to_builtins((asked, replace(record, front=0, upload=None))),
         sort_keys=True,
     )
     return hashlib.sha256(text.encode()).hexdigest()

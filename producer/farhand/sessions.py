@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple, TypedDict, cast
 from msgspec.structs import replace
 
 from farhand.limits import Limits
-from farhand.options import Caller, JobOptions, build_spec, build_submission, refuse_unknown
+from farhand.options import Caller, JobOptions, build_spec, build_submissions, refuse_unknown
 from farhand_protocol.errors import InvalidInput
 from farhand_protocol.flags import without_flags
 from farhand_protocol.names import check_text
@@ -106,7 +106,7 @@ def build_turn(
         raise InvalidInput("wait must be True or False; queue_timeout limits the wait")
     asked = TurnSpec(text, definition.is_shell, limits.agent_line, limits.turn)
     job_options = _job_options(options) | _job_options(definition.options, "queue", "on")
-    turn = build_submission(asked, cast(JobOptions, job_options), None, limits)
+    [turn] = build_submissions([asked], cast(JobOptions, job_options), None, limits)
     record = replace(turn.record, session=definition.key, fresh=+bool(options.get("fresh")))
     setup, data = _build_setup(definition, caller, limits.spec)
     if record.fingerprint:  # The same text in another session, or set-up, is another job.

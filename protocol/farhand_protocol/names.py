@@ -1,6 +1,5 @@
 """The rules for ids, and for the names that users give to jobs, queues, tags and workers."""
 
-import base64
 import hashlib
 import os
 import re
@@ -11,6 +10,7 @@ from farhand_protocol.errors import InvalidInput
 LONGEST_TEXT = 1024
 MOST_PAIRS = 64
 
+_ID_CHARACTERS = b"abcdefghijklmnopqrstuvwxyz234567" * 8  # One for each value of a byte.
 # RQ splits a worker's queues at commas, and its keys at colons.
 _IDENTIFIER = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,127}")
 # A label becomes part of a queue's name, where '@', '+' and '=' have a meaning.
@@ -20,16 +20,16 @@ _CONTROL_OR_SURROGATE = re.compile("[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 
 def new_id() -> str:
     """Twelve characters, 60 random bits."""
-    return _as_id(os.urandom(10))
+    return _as_id(os.urandom(12))
 
 
 def derived_id(seed: str, number: int) -> str:
     """Like a random one, but it need not be remembered."""
-    return _as_id(hashlib.blake2s(f"{seed} {number}".encode(), digest_size=10).digest())
+    return _as_id(hashlib.blake2s(f"{seed} {number}".encode(), digest_size=12).digest())
 
 
 def _as_id(raw: bytes) -> str:
-    return base64.b32encode(raw)[:12].decode().lower()
+    return raw.translate(_ID_CHARACTERS).decode()
 
 
 def check_identifier(value: str, what: str) -> str:

@@ -3,6 +3,7 @@
 import json
 import zlib
 from contextlib import suppress
+from typing import Literal
 
 import msgspec
 from rq.serializers import JSONSerializer
@@ -15,6 +16,8 @@ FUNCTION = "farhand.run"
 # What a worker will unpack, so that a compressed bomb costs it little.
 HARD_LIMIT = 16 * MIB
 _WORTH_COMPRESSING = 512
+
+_decode_usual = msgspec.json.Decoder(tuple[Literal["farhand.run"], None, tuple[()], Spec]).decode
 
 
 def encode_spec(spec: Spec, limit: int) -> bytes:
@@ -30,9 +33,17 @@ def encode_spec(spec: Spec, limit: int) -> bytes:
 
 
 def decode_spec(data: bytes) -> Spec:
+    data = _inflate(data)
+    try:
+        return _decode_usual(data)[3]
+    except (ValueError, RecursionError):
+        return _decode_any(data)
+
+
+def _decode_any(data: bytes) -> Spec:
     try:
         # msgspec's own parser refuses the lone surrogates that stand for raw bytes.
-        call = json.loads(_inflate(data).decode())
+        call = json.loads(data.decode())
     except (ValueError, RecursionError):
         raise InvalidInput(
             "the job is not JSON; enqueue it with serializer='json' (pickles are never loaded)"

@@ -38,7 +38,7 @@ class Wire(asyncio.BufferedProtocol):
         self._on_loss = on_loss
         self._reader = hiredis.Reader(notEnoughData=_INCOMPLETE)
         self._reader.setmaxbuf(4 * _READ_SIZE)  # Or it frees and regrows its buffer at each read.
-        self._buffer = bytearray(_READ_SIZE)
+        self._buffer = memoryview(bytearray(_READ_SIZE))  # TLS fills slices of it.
         self._is_open = True
         if self.transport.is_closing():
             raise exceptions.ConnectionError("the server closed the connection")
@@ -52,7 +52,7 @@ class Wire(asyncio.BufferedProtocol):
         self._is_open = False
         self.transport.abort()
 
-    def get_buffer(self, sizehint: int) -> bytearray:
+    def get_buffer(self, sizehint: int) -> memoryview:
         return self._buffer
 
     def buffer_updated(self, nbytes: int) -> None:

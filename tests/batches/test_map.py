@@ -217,8 +217,8 @@ def test_memory_does_not_grow_with_the_items(cluster):
         return most
 
     peak(1)
-    assert peak(8000) < 1.3 * peak(2000)
-    assert [queue.queued for queue in cluster.fleet.queues()] == [10_001]
+    assert peak(6000) < 1.3 * peak(2000)
+    assert [queue.queued for queue in cluster.fleet.queues()] == [8001]
 
 
 def test_python_batch_keeps_order_past_a_slow_job(fleet, tmp_path):

@@ -19,6 +19,7 @@ class Proxy:
         self._flowing = threading.Event()
         self._flowing.set()
         self._trap = None
+        self.round_trips = []  # What each asked.
         self.dropped = threading.Event()
         threading.Thread(target=self._accept, daemon=True).start()
 
@@ -83,7 +84,8 @@ class Proxy:
                     pair.unanswered += data
                 elif self._springs_trap(pair.unanswered, data):
                     break
-                else:
+                elif pair.unanswered:
+                    self.round_trips.append(pair.unanswered)
                     pair.unanswered = b""
                 target.sendall(data)
         pair.close()

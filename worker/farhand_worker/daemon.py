@@ -36,6 +36,7 @@ def run_worker(url: str, settings: Settings) -> None:
     """Return when the worker has been drained. Raises if Redis cannot be used at the start."""
     configure_logging(settings.log_format, settings.name)
     gc.freeze()
+    gc.set_threshold(10_000)
     uvloop.run(_serve(Address(url), settings))
 
 

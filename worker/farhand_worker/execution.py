@@ -73,10 +73,14 @@ class Execution(Running):
             with ExitStack() as streams:
                 if self._desk:
                     launch.env.update(streams.enter_context(self._desk.open()))
-                with ExitStack() as jobs_ends:
+                jobs_ends: list[int] = []
+                try:
                     descriptors = self._open_streams(streams, jobs_ends)
                     self._streams = self._identify(descriptors, launch)
                     running = self.keeper.run(launch, descriptors, fence, self)
+                finally:
+                    for descriptor in jobs_ends:
+                        os.close(descriptor)
                 on_launched()
                 ending = await running
             # A keeper that had a terminal would pass it on to its next job.
@@ -130,8 +134,8 @@ class Execution(Running):
     def on_exit(self) -> None:
         self._timeouts.cancel()
 
-    def _open_streams(self, streams: ExitStack, jobs_ends: ExitStack) -> list[int]:
-        """Return the job's descriptors in the order that the keeper expects."""
+    def _open_streams(self, streams: ExitStack, jobs_ends: list[int]) -> list[int]:
+        """Return the job's descriptors in the order that the keeper expects, and note its own."""
         spec, pipes = self.spec, self._publisher.pipes
         if spec.tty:
             terminal = self._terminal = Terminal(
@@ -141,19 +145,16 @@ class Execution(Running):
             pipes.adopt("stdout", os.dup(terminal.master), promptly=True)
             self._feed(os.dup(terminal.master), streams)
             return [terminal.slave]
-        descriptors = []
         outputs: list[Stream] = ["stdout"] if spec.merge_stderr else ["stdout", "stderr"]
         for stream in outputs:
             reader, writer = os.pipe()
-            jobs_ends.callback(os.close, writer)
+            jobs_ends.append(writer)
             pipes.adopt(stream, reader)
-            descriptors.append(writer)
         if spec.stdin:
             reader, writer = os.pipe()
-            jobs_ends.callback(os.close, reader)
+            jobs_ends.append(reader)
             self._feed(writer, streams)
-            descriptors.append(reader)
-        return descriptors
+        return jobs_ends
 
     def _feed(self, descriptor: int, streams: ExitStack) -> None:
         self._feeder = Feeder(self._store, self._attempt, descriptor, self._terminal, self.warn)

@@ -25,6 +25,7 @@ class Launcher:
         self.environment = _encode(
             {k: v for k, v in own_environment().items() if not k.startswith("FARHAND_")}
         )
+        self.environment.pop(b"PWD", None)
 
     def make_scratch(self) -> str:
         """A folder whose files the job can open by name, but which only the worker can change."""
@@ -42,8 +43,8 @@ class Launcher:
         """`copy` is the job's own tree, which stands in for the worker's directory."""
         base = os.fsencode(copy) if copy else self._workdir
         cwd = os.path.join(base, to_bytes(spec.cwd)) if spec.cwd else base
-        env = _encode(spec.inherited.env) if spec.inherited else dict(self.environment)
-        env[b"PWD"] = os.path.normpath(cwd)
+        base_env = _encode(spec.inherited.env) if spec.inherited else self.environment
+        env = {b"PWD": os.path.normpath(cwd)}
         if spec.tty:
             env[b"TERM"] = to_bytes(spec.tty.term)
         if self._account:
@@ -61,7 +62,9 @@ class Launcher:
         stdin: Literal["tty", "pipe", "null"] = (
             "tty" if spec.tty else "pipe" if spec.stdin else "null"
         )
-        return Launch(argv, env, cwd, umask, self.user, self._shell, stdin, spec.grace, copy)
+        return Launch(
+            argv, base_env, env, cwd, umask, self.user, self._shell, stdin, spec.grace, copy
+        )
 
 
 def _encode(variables: dict[str, str]) -> dict[bytes, bytes]:

@@ -29,7 +29,7 @@ class _Lines(logging.Handler):
 
     def write(self, level: str, message: str, fields: dict[str, object]) -> None:
         if self.is_json:
-            now, name = format_time(datetime.now(UTC)), self.worker_name
+            now, name = format_time(datetime.fromtimestamp(time.time(), UTC)), self.worker_name
             head = {"time": now, "level": level.lower(), "worker": name, "message": message}
             line = json.dumps(head | fields) + "\n"
         else:

@@ -21,7 +21,7 @@ from farhand.aio.session import AsyncSession, AsyncShell
 from farhand.aio.tagged import kill_tagged, list_jobs
 from farhand.aio.waiting import refuse_held, wait_for_ends
 from farhand.doctor import Check, examine
-from farhand.options import Command, HasId, Inputs, JobOptions, build_submission
+from farhand.options import Command, HasId, Inputs, JobOptions, build_submissions
 from farhand.plan import Plan
 from farhand.result import Collector, Result
 from farhand.sessions import SessionOptions, ShellOptions, define_agent, define_shell
@@ -263,7 +263,7 @@ class AsyncClient:
         self, commands: Iterable[Command], options: JobOptions, inputs: Inputs
     ) -> list[Submission]:
         caller, limits = self._backend.caller(), self._backend.limits
-        submissions = [build_submission(each, options, caller, limits, inputs) for each in commands]
+        submissions = build_submissions(commands, options, caller, limits, inputs)
         return [self._scope.enrol(each) for each in submissions] if self._scope else submissions
 
     async def _submit(self, submissions: list[Submission], options: JobOptions) -> list[AsyncJob]:

@@ -9,6 +9,8 @@ from contextlib import AbstractAsyncContextManager, AsyncExitStack, contextmanag
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
+import uvloop
+
 from farhand.aio.client import AsyncClient
 from farhand_protocol.errors import FarhandError
 
@@ -24,7 +26,7 @@ class _Engine:
     def __init__(self, client: AsyncClient) -> None:
         self.client = client
         self.pid = os.getpid()
-        self.loop = asyncio.new_event_loop()
+        self.loop = uvloop.new_event_loop()
         self._stopping = asyncio.Event()
         self.thread = threading.Thread(target=self._run, name="farhand", daemon=True)
         self.thread.start()

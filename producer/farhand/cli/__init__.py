@@ -1,5 +1,6 @@
 """The `farhand` command. A verb imports what it needs only when it runs."""
 
+import gc
 import logging
 import os
 import signal
@@ -15,6 +16,7 @@ from farhand.cli.exit_status import OWN_FAILURE
 from farhand.cli.options import url_option
 from farhand.cli.screen import say
 
+_OBJECTS_BETWEEN_COLLECTIONS = 100_000
 _EXAMPLE = "Example: farhand run -- echo hello"
 
 
@@ -59,9 +61,13 @@ class _Warnings(logging.Handler):
 
 
 def main() -> NoReturn:
+    # Most of a short command's time goes to imports, whose objects all live to its end.
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     _open_standard_descriptors()
     logging.getLogger("farhand").addHandler(_Warnings(logging.WARNING))
-    sys.exit(_run())
+    status = _run()
+    gc.freeze()
+    sys.exit(status)
 
 
 def _run() -> int:

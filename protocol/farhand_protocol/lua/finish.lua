@@ -27,7 +27,7 @@ end
 
 local output = short_output()
 if #ARGV < 10 then ignore_memory_limit() end
-store_batch(job, ARGV, 5)
+if output ~= '' or #ARGV >= 10 then store_batch(job, ARGV, 5) end
 ignore_memory_limit()
 if not output then trim_to_limit(job) end
 

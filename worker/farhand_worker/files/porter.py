@@ -93,7 +93,15 @@ class Porter:
         argument = json.dumps(order | {"user": self._launcher.user})
         argv = [sys.executable, "-P", "-m", "farhand_worker.files.program", argument]
         launch = Launch(
-            [*map(os.fsencode, argv)], self._launcher.environment, b"/", None, None, b"", "pipe", 0
+            [*map(os.fsencode, argv)],
+            self._launcher.environment,
+            {},
+            b"/",
+            None,
+            None,
+            b"",
+            "pipe",
+            0,
         )
         with tempfile.TemporaryFile() as errors:
             keeper = self._pool.take()

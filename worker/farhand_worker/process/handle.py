@@ -14,6 +14,7 @@ from farhand_worker.process.keeper.channel import Message, Receiver, pack
 
 class Launch(NamedTuple):
     argv: list[bytes]
+    base_env: dict[bytes, bytes]  # Sent to a keeper only when it is another object than before.
     env: dict[bytes, bytes]
     cwd: bytes
     umask: int | None
@@ -65,6 +66,7 @@ class Keeper:
         self._receiver = Receiver(connection)
         self._on_death = on_death
         self._unsent = bytearray()
+        self._base_env: dict[bytes, bytes] | None = None
         self._askers: deque[Callable[[str], None]] = deque()
         self._ending: asyncio.Future[Ending] | None = None
         self._observer: Observer | None = None
@@ -75,7 +77,11 @@ class Keeper:
     ) -> asyncio.Future[Ending]:
         self._ending = self._loop.create_future()
         self._observer = observer
-        message = pack(("run", *launch, fence))
+        argv, base_env, *rest = launch
+        message = pack(
+            ("run", argv, None if base_env is self._base_env else base_env, *rest, fence)
+        )
+        self._base_env = launch.base_env
         try:
             sent = socket.send_fds(self._connection, [message], descriptors)
         except ConnectionError:

@@ -5,8 +5,9 @@ local clock = call('TIME')
 local now = clock[1] * 1000 + math.floor(clock[2] / 1000)
 
 -- At maxmemory Redis checks only a script's first write, and never refuses a DEL.
+local has_written
 local function ignore_memory_limit()
-  call('DEL', KEY.job)
+  has_written = has_written or call('DEL', KEY.job)
 end
 
 local function read_hash(key)
@@ -18,16 +19,17 @@ local function read_hash(key)
 end
 
 local function write_hash(key, fields)
-  local flat = {}
+  local flat, count = {}, 0
   for name, value in pairs(fields) do
-    flat[#flat + 1] = name
-    flat[#flat + 1] = value
+    flat[count + 1], flat[count + 2], count = name, value, count + 2
   end
   call('HSET', key, unpack(flat))
 end
 
 -- The present in the one format that RQ parses. Redis's Lua has no os.date.
+local rq_date
 local function rq_now()
+  if rq_date then return rq_date end
   local floor = math.floor
   local second = clock[1] % 86400
   -- Count from 1 March 2000, so that a leap day is the last day of its year.
@@ -38,7 +40,8 @@ local function rq_now()
   day = day - floor(1461 * year / 4)
   local month = floor((5 * day + 2) / 153)
   day = day - floor((153 * month + 2) / 5)
-  return string.format('%04d-%02d-%02dT%02d:%02d:%02d.%06dZ',
+  rq_date = string.format('%04d-%02d-%02dT%02d:%02d:%02d.%06dZ',
     2000 + 100 * century + year + floor(month / 10), (month + 2) % 12 + 1, day + 1,
     floor(second / 3600), floor(second / 60) % 60, second % 60, tonumber(clock[2]))
+  return rq_date
 end

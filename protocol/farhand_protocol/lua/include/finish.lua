@@ -26,7 +26,7 @@ local function finish_in_rq(job)
   end
   write_hash(RQ.job .. job.id, fields)
   -- Job.cancel() may have come just as the command ended by itself.
-  call('ZREM', RQ.canceled .. rq_queue(job), job.id)
+  if job.kill then call('ZREM', RQ.canceled .. rq_queue(job), job.id) end
   local registry = status == 'finished' and RQ.finished or status == 'canceled' and RQ.canceled
   call('ZADD', (registry or RQ.failed) .. rq_queue(job), '+inf', job.id)
   -- A result costs 4 KB, so only a job that RQ enqueued gets one. MA== is the exit code 0.

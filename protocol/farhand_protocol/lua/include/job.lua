@@ -63,7 +63,7 @@ local function create_job(id, state, fields, spec_size)
   call('INCRBY', KEY.usage, job.size)
   call('ZADD', KEY.ids, 0, id)
   for _, key in ipairs(index_keys(job)) do call('ZADD', key, job.sequence, id) end
-  call('SET', KEY.format, FORMAT_VERSION, 'NX')
+  if job.sequence == 1 then call('SET', KEY.format, FORMAT_VERSION, 'NX') end
   return job
 end
 

@@ -1,7 +1,8 @@
 """Messages between the worker and a keeper: tuples, marshalled, each behind its length.
 
 Worker to keeper:
-    ("run", argv, env, cwd, umask, user, shell, stdin, grace, scratch, fence), with descriptors
+    ("run", argv, base environment or None for the last, further variables, cwd, umask, user,
+            shell, stdin, grace, scratch, fence), with descriptors
     ("signal", number), ("pause",), ("resume",)     each gets an ("answer", text), in order
     ("stop", grace)         TERM now, KILL after `grace` seconds
     ("fence", time)         kill the job when time.monotonic() passes this

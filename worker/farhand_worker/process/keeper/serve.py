@@ -9,6 +9,7 @@ from math import inf
 
 from farhand_worker.process.keeper.channel import Message
 from farhand_worker.process.keeper.linux import become_subreaper
+from farhand_worker.process.keeper.quick_spawn import Environment
 from farhand_worker.process.keeper.spawn import BadDirectory, spawn
 from farhand_worker.process.keeper.supervision import Supervision
 from farhand_worker.process.keeper.tree import SubreapedTree, Tree
@@ -27,7 +28,7 @@ def serve(connection: socket.socket, *, portable: bool) -> None:
     connection.set_inheritable(False)
     _survive_signals()
     make_tree = Tree if portable or not become_subreaper() else SubreapedTree
-    worker = Worker(connection)
+    worker, environment = Worker(connection), Environment({})
     worker.tell("hello", os.getpid())
     while not worker.is_gone:
         for message in worker.receiver.messages():
@@ -35,14 +36,16 @@ def serve(connection: socket.socket, *, portable: bool) -> None:
                 worker.tell("answer", "ended")
             elif message[0] == "guard":
                 _guard(worker, message[1])
-            elif message[0] == "run" and not _run(worker, make_tree, message):
-                return  # Survivors would count as the next job's.
+            elif message[0] == "run":
+                environment = environment if message[2] is None else Environment(message[2])
+                if not _run(worker, make_tree, environment, message):
+                    return  # Survivors would count as the next job's.
         if not worker.is_gone:
             worker.wait(inf)
 
 
-def _run(worker: Worker, make_tree: type[Tree], order: Message) -> bool:
-    _, argv, env, cwd, umask, user, shell, stdin, grace, scratch, fence = order
+def _run(worker: Worker, make_tree: type[Tree], environment: Environment, order: Message) -> bool:
+    _, argv, _, env, cwd, umask, user, shell, stdin, grace, scratch, fence = order
     descriptors, worker.receiver.descriptors = worker.receiver.descriptors, []
     for descriptor in descriptors:
         os.set_inheritable(descriptor, False)
@@ -50,7 +53,7 @@ def _run(worker: Worker, make_tree: type[Tree], order: Message) -> bool:
         if time.monotonic() >= fence:
             worker.tell("ended", None, False, True, 0, 0)
             return True
-        leader = spawn(argv, env, cwd, umask, user, shell, stdin, descriptors)
+        leader = spawn(argv, environment, env, cwd, umask, user, shell, stdin, descriptors)
     except OSError as error:
         culprit = "cwd" if isinstance(error, BadDirectory) else "program"
         worker.tell("unstartable", culprit, error.errno)

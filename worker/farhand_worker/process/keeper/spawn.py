@@ -9,7 +9,7 @@ import termios
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 
-from farhand_worker.process.keeper.quick_spawn import quick_spawn
+from farhand_worker.process.keeper.quick_spawn import Environment, quick_spawn
 
 User = tuple[int, int, list[int]]
 
@@ -20,7 +20,8 @@ class BadDirectory(OSError):
 
 def spawn(
     argv: list[bytes],
-    env: dict[bytes, bytes],
+    environment: Environment,
+    extra: dict[bytes, bytes],
     cwd: bytes,
     umask: int | None,
     user: User | None,
@@ -44,7 +45,7 @@ def spawn(
     def start(arguments: list[bytes]) -> int:
         process = subprocess.Popen(
             arguments,
-            env=env,
+            env=environment.base | extra,
             umask=-1 if umask is None else umask,
             stdin=subprocess.DEVNULL if stdin == "null" else descriptors[-1],
             stdout=outputs[0],
@@ -67,7 +68,7 @@ def spawn(
     try:
         if stdin == "null" and not user:
             own_umask = None if umask is None else os.umask(umask)
-            pid = quick_spawn(argv, env, outputs[0], outputs[-1])
+            pid = quick_spawn(argv, environment, extra, outputs[0], outputs[-1])
             if own_umask is not None:
                 os.umask(own_umask)
             return pid or start(argv)
@@ -75,7 +76,7 @@ def spawn(
     except OSError as error:
         # A closed folder on PATH makes a missing program look like a forbidden one.
         searched = error.errno == errno.EACCES and b"/" not in argv[0]
-        if searched and not _is_on_path(argv[0], env, user):
+        if searched and not _is_on_path(argv[0], environment.base | extra, user):
             raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT)) from None
         if error.errno != errno.ENOEXEC:
             raise

@@ -1,0 +1,38 @@
+"""What speed rests on, counted rather than timed."""
+
+import psutil
+
+JOBS = 300
+
+
+def test_job_costs_its_worker_one_round_trip_and_its_client_a_fraction(cluster):
+    workers, clients = cluster.proxy(), cluster.proxy()
+    fleet = cluster.client(clients.url)
+    jobs = fleet.map([["true"]] * JOBS)
+    results = fleet.as_completed(jobs)
+    cluster.worker("--slots", "1", url=workers.url)
+    assert sum(result.returncode == 0 for result in results) == JOBS
+    for_jobs = [
+        each for each in workers.round_trips if any(job.id.encode() in each for job in jobs)
+    ]
+    with_claims = [each for each in for_jobs if b"\nfinish\r" in each and b"\nclaim\r" in each]
+    # The others are renewals of the lease, which name the job that is running.
+    assert len(with_claims) >= 0.9 * JOBS
+    assert len(for_jobs) <= 1.1 * JOBS
+    assert len(clients.round_trips) <= 0.2 * JOBS
+
+
+def test_short_output_keeps_its_streams(fleet):
+    results = list(fleet.as_completed(fleet.map(["echo out; echo err >&2"] * 20)))
+    assert {(result.stdout, result.stderr) for result in results} == {(b"out\n", b"err\n")}
+
+
+def test_worker_keeps_no_descriptors_of_ended_jobs(cluster):
+    worker = psutil.Process(cluster.worker("--slots", "1").process.pid)
+
+    def descriptors_after(count):
+        list(cluster.fleet.as_completed(cluster.fleet.map(["echo x"] * count)))
+        return worker.num_fds()
+
+    # A few connections open only when they are first needed.
+    assert descriptors_after(10) + 4 >= descriptors_after(200)
