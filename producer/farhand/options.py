@@ -137,8 +137,9 @@ def build_submissions(
             spec = replace(spec, max_collect=limits.collect) if spec.collect else spec
             record = _build_record(spec, options, inputs)
         else:
-            argv, shell = split_command(command)
-            spec = Spec(**asdict(spec) | {"argv": argv, "shell": shell})
+            fields = asdict(spec)
+            fields["argv"], fields["shell"] = split_command(command)
+            spec = Spec(**fields)
             record = replace(record, command=json.dumps(spec.command))
         description = (spec.shell or shlex.join(spec.command))[:200].encode(errors="replace")
         data = encode_spec(spec, limits.spec)

@@ -47,12 +47,12 @@ if free < 0 and not worker.draining then
   worker.draining = 1
   call('HSET', KEY.worker .. worker.id, 'draining', 1)
 end
-local state = worker_state(worker)
-if state == 'draining' or state == 'suspended' then free = 0 end
+local is_suspended = call('EXISTS', RQ.suspended) == 1
+if worker.draining or is_suspended then free = 0 end
 
 claimed[1] = run_timers() or -1
 
-for _, key in ipairs(state ~= 'suspended' and call('SMEMBERS', KEY.ready .. worker.id) or {}) do
+for _, key in ipairs((worker.draining or not is_suspended) and call('SMEMBERS', KEY.ready .. worker.id) or {}) do
   for _, job in ipairs(take_turn(worker, key)) do start(job) end
 end
 
@@ -84,6 +84,6 @@ if free > 0 then
   for _, lane in ipairs(lanes) do call('ZADD', KEY.idle .. lane, free, worker.id) end
 end
 for _, lane in ipairs(left_behind) do poke(lane) end
-if state == 'idle' and #claimed > 1 then state = 'busy' end
-call('HSET', RQ.worker .. worker.id, 'state', state)
+local is_busy = #claimed > 1 and not worker.draining
+call('HSET', RQ.worker .. worker.id, 'state', is_busy and 'busy' or worker_state(worker))
 return claimed

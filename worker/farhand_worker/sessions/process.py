@@ -69,10 +69,10 @@ class SessionProcess(Execution):
         super().on_resume()
         self._listener.on_pause_change(None)
 
-    def _open_streams(self, streams: ExitStack, jobs_ends: ExitStack) -> list[int]:
+    def _open_streams(self, streams: ExitStack, jobs_ends: list[int]) -> list[int]:
         def open_pipe(keep: Callable[[int], None], *, for_output: bool = True) -> int:
             ours, theirs = os.pipe()[:: 1 if for_output else -1]
-            jobs_ends.callback(os.close, theirs)
+            jobs_ends.append(theirs)
             keep(ours)
             return theirs
 
