@@ -11,7 +11,7 @@ from functools import partial
 
 import psutil
 
-from benchmarks.queues import QUEUES, Farhand, Queue, Rq
+from benchmarks.queues import QUEUES, Dramatiq, Farhand, Queue, Rq
 from benchmarks.rig import BIN, DURABLE, MIB, Rig, family, interleave, show, timed, until, versus
 from benchmarks.tasks import capture
 
@@ -114,9 +114,10 @@ def streaming() -> None:
 def memory() -> None:
     def per_job(name: str, count: int) -> float:
         with Rig() as rig:
-            queue = QUEUES[name](rig, count)
+            # With two processes, Dramatiq's prefetch would leave the threads of one without jobs.
+            queue = Dramatiq(rig, count, 1) if name == "Dramatiq" else QUEUES[name](rig, count)
             queue.submit(SLEEP, count)
-            until(lambda: len(_sleepers(queue.worker)) == count, patience=300)
+            until(lambda: len(_sleepers(queue.worker)) == count, patience=60)
             own = [each for each in family(queue.worker) if each.name() != SLEEP[0]]
             return sum(each.memory_full_info().pss for each in own) / count / MIB
 

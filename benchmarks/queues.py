@@ -67,9 +67,9 @@ class Celery(Queue):
 
 
 class Dramatiq(Queue):
-    def __init__(self, rig: Rig, slots: int) -> None:
-        module = "benchmarks.tasks.for_dramatiq"
-        self.worker = rig.start(BIN / "dramatiq", module, "-p", "2", "-t", str(slots // 2))
+    def __init__(self, rig: Rig, slots: int, processes: int = 2) -> None:
+        module, threads = "benchmarks.tasks.for_dramatiq", slots // processes
+        self.worker = rig.start(BIN / "dramatiq", module, "-p", str(processes), "-t", str(threads))
         self._task = _load_task(rig, module)
 
     def submit(self, argv: list[str], count: int) -> Any:

@@ -7,7 +7,6 @@ Every command sent here must be safe to run twice.
 import asyncio
 import logging
 import random
-import re
 import time
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
@@ -17,24 +16,25 @@ from typing import Any
 from redis import exceptions
 
 from farhand_protocol.address import Address
-from farhand_protocol.errors import CommandRefused, FarhandError, RedisFull, RedisUnavailable
+from farhand_protocol.errors import FarhandError
+from farhand_protocol.faults import (
+    CONNECTION_FAULTS,
+    is_login_fault,
+    is_passing,
+    refusal,
+    unavailable,
+)
 from farhand_protocol.scripts import BUNDLES, Script, bundle, script
 from farhand_protocol.wire import Argument, Command, ErrorReply, Wire
 
 PATIENCE = 5.0
 FOREVER = float("inf")
 REPLY_TIMEOUT = 5.0
-CONNECTION_FAULTS = (exceptions.RedisError, OSError)
 
 _LONGEST_REPLY_TIMEOUT = 80.0
 _BATCH = 512
 # A full Redis refuses only a script's first write, so a bundle must not hold much.
 _HEAVIEST_BUNDLE, _WEIGHT_OF_AN_ARGUMENT = 65536, 200
-# Redis 6 buries the code of an error that a script met in the middle of the message.
-_PASSING = re.compile(
-    r"(?:^| -)(LOADING|READONLY|UNBLOCKED|NOSCRIPT|BUSY|MASTERDOWN|MISCONF|NOREPLICAS)\b"
-)
-_FULL = re.compile(r"(?:^| -)OOM\b")
 
 log = logging.getLogger("farhand")
 
@@ -104,7 +104,7 @@ class Link:
 
     def _go_on(self) -> None:
         if not self._unsent:
-            self._is_busy = False
+            self._is_busy, self._failures = False, 0
         elif self._wire is None or self._address.needs_confirming:
             self._connecting = asyncio.create_task(self._connect())
         else:
@@ -165,9 +165,9 @@ class Link:
         size = self._sizes.popleft()
         for each in reply if size and isinstance(reply, list) else [reply] * (size or 1):
             if isinstance(each, ErrorReply):
-                if _PASSING.search(message := " ".join(str(each).split())):
+                if is_passing(message := " ".join(str(each).split())):
                     return self._recover(exceptions.ResponseError(message))
-                _fail(self._unanswered.popleft(), self._refusal(message))
+                _fail(self._unanswered.popleft(), refusal(self._address, message))
             elif not (future := self._unanswered.popleft().reply).done():
                 future.set_result(each)
         self._heard_at = time.monotonic()
@@ -205,19 +205,11 @@ class Link:
         self._fail_all(error)
         self._is_busy = False
 
-    def _refusal(self, message: str) -> FarhandError:
-        if _FULL.search(message):
-            return RedisFull(
-                f"Redis at {self._address} is full (maxmemory); "
-                "remove jobs with `farhand rm`, or give it more memory"
-            )
-        return CommandRefused(f"Redis at {self._address} refused a command: {message}")
-
     def _give_up_where_due(self, fault: Exception) -> None:
-        error = RedisUnavailable(_describe(self._address, fault))
+        error = unavailable(self._address, fault)
         if self._failures == 2 and any(call.patience == FOREVER for call in self._unsent):
             log.warning("%s; still trying", error)
-        hopeless = not self._address.has_answered or _is_login_fault(fault)
+        hopeless = not self._address.has_answered or is_login_fault(fault)
         now = time.monotonic()
         for call in self._unsent:
             # One failure proves little: the connection may just have been idle for too long.
@@ -265,27 +257,3 @@ def _fail(call: _Call, error: Exception) -> None:
     if not call.reply.done():
         call.reply.set_exception(error)
         call.reply.exception()  # Some calls are never awaited, and asyncio would log those.
-
-
-def _full_message(error: exceptions.RedisError) -> str:
-    code, text = error.status_code or "", " ".join(str(error).split())
-    return text if text.startswith(code) else f"{code} {text}"
-
-
-def _is_login_fault(fault: Exception) -> bool:
-    return isinstance(fault, exceptions.AuthenticationError | exceptions.NoPermissionError)
-
-
-def _describe(address: Address, fault: Exception) -> str:
-    match fault:
-        case exceptions.AuthenticationError():
-            return f"Redis at {address} refused the login: wrong or missing password or user name"
-        case TimeoutError() | exceptions.TimeoutError():
-            cause = "no answer in time"
-        case exceptions.InvalidResponse():
-            cause = "what answers there is not Redis"
-        case exceptions.RedisError():
-            cause = _full_message(fault)
-        case _:
-            cause = str(fault)
-    return f"cannot reach Redis at {address}: {cause.rstrip('.')}"

@@ -9,7 +9,8 @@ from typing import Any
 
 from farhand_protocol.address import Address
 from farhand_protocol.errors import FarhandError
-from farhand_protocol.link import CONNECTION_FAULTS, REPLY_TIMEOUT, backoff
+from farhand_protocol.faults import CONNECTION_FAULTS
+from farhand_protocol.link import REPLY_TIMEOUT, backoff
 from farhand_protocol.wire import ErrorReply, Wire
 
 # Gets the channel and the message. None stands for "whatever was published until now is lost":

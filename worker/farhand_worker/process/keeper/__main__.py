@@ -4,26 +4,28 @@ Arguments: the descriptor of its own socket, the soft limit on open files that j
 `portable` or `linux`.
 """
 
+import ctypes
 import gc
 import os
 import resource
 import signal
 import socket
 import sys
-import traceback
+
+# os.fork would tidy up after threads, of which there are none, and so copy pages for each keeper.
+_libc = ctypes.PyDLL(None, use_errno=True)
 
 
 def main() -> None:
     # Last on the path, so that nothing installed beside Farhand shadows the standard library.
     sys.path.append(os.path.abspath(os.path.join(__file__, *[os.pardir] * 4)))
-    from farhand_worker.process.keeper.serve import serve
+    from farhand_worker.process.keeper.serve import serve, survive_signals
 
     worker = socket.socket(fileno=int(sys.argv[1]))
     _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (int(sys.argv[2]), hard_limit))
+    survive_signals()  # It ends when the worker does, and no sooner.
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # The kernel then reaps the keepers.
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        signal.signal(number, signal.SIG_IGN)  # It ends when the worker does, and no sooner.
     gc.freeze()  # A collection would touch, and so copy, every page that the keepers share.
 
     while True:
@@ -31,23 +33,22 @@ def main() -> None:
         if not message:
             return
         for descriptor in descriptors:
-            if _fork() == 0:
+            if _fork():
                 try:
                     worker.close()
                     serve(socket.socket(fileno=descriptor), portable=sys.argv[3] == "portable")
-                except BaseException:
-                    traceback.print_exc()
+                except BaseException as error:
+                    sys.excepthook(type(error), error, error.__traceback__)
                 finally:
                     os._exit(0)
             os.close(descriptor)
 
 
-def _fork() -> int | None:
-    try:
-        return os.fork()
-    except OSError as error:
-        print(f"farhand: cannot fork a keeper: {error.strerror}", file=sys.stderr)
-        return None  # The worker sees the socket close.
+def _fork() -> bool:
+    """Return whether this is the child."""
+    if (pid := _libc.fork()) < 0:  # The worker then sees the socket close.
+        print(f"farhand: cannot fork a keeper: {os.strerror(ctypes.get_errno())}", file=sys.stderr)
+    return bool(pid == 0)
 
 
 if __name__ == "__main__":

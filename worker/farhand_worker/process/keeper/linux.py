@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 _PR_SET_CHILD_SUBREAPER = 36
+_prctl = ctypes.CDLL(None).prctl if sys.platform == "linux" else None
 
 
 class Process(NamedTuple):
@@ -19,10 +20,10 @@ class Process(NamedTuple):
 
 def become_subreaper() -> bool:
     """Have orphans among our descendants re-parent to us. Return whether the system can."""
-    if sys.platform != "linux" or read_process(os.getpid()) is None:
+    if _prctl is None or not os.access(f"/proc/{os.getpid()}/stat", os.R_OK):
         return False
     zero = ctypes.c_ulong(0)
-    return not ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1), zero, zero, zero)
+    return not _prctl(_PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1), zero, zero, zero)
 
 
 def read_process(pid: int) -> Process | None:

@@ -8,6 +8,7 @@ import ctypes
 import os
 import sys
 from collections.abc import Iterable
+from functools import lru_cache
 
 _SET_GROUP, _SET_DEFAULTS, _SET_MASK = 0x02, 0x04, 0x08
 _OPAQUE_SIZE, _SIGSET_SIZE = 1024, 128
@@ -19,6 +20,9 @@ _libc = ctypes.CDLL(None) if sys.platform == "linux" else None
 def _make_attributes() -> ctypes.Array[ctypes.c_char]:
     attributes = ctypes.create_string_buffer(_OPAQUE_SIZE)
     if _libc:
+        # Looked up here, so that all keepers share the result.
+        for name in ("", "_file_actions_init", "_file_actions_adddup2", "_file_actions_destroy"):
+            getattr(_libc, f"posix_spawn{name}")
         _libc.posix_spawnattr_init(attributes)
         _libc.posix_spawnattr_setsigdefault(attributes, b"\xff" * _SIGSET_SIZE)
         _libc.posix_spawnattr_setflags(attributes, _SET_GROUP | _SET_DEFAULTS | _SET_MASK)
@@ -81,4 +85,9 @@ def _find(name: bytes, folders: bytes | None) -> bytes | None:
 
 def _array(words: Iterable[bytes | None]) -> ctypes.Array[ctypes.c_char_p]:
     listed = [*words, None]
-    return (ctypes.c_char_p * len(listed))(*listed)
+    return _array_type(len(listed))(*listed)
+
+
+@lru_cache(maxsize=32)
+def _array_type(length: int) -> type[ctypes.Array[ctypes.c_char_p]]:
+    return ctypes.c_char_p * length  # ctypes would forget it, and build the class again.

@@ -26,7 +26,7 @@ def serve(connection: socket.socket, *, portable: bool) -> None:
     # The kernel discards SIGTSTP for a command that leads its own session, so the keeper leads it.
     os.setsid()
     connection.set_inheritable(False)
-    _survive_signals()
+    signal.signal(signal.SIGCHLD, _do_nothing)
     make_tree = Tree if portable or not become_subreaper() else SubreapedTree
     worker, environment = Worker(connection), Environment({})
     worker.tell("hello", os.getpid())
@@ -83,7 +83,8 @@ def _guard(worker: Worker, folder: str) -> None:
         time.sleep(0.1)
 
 
-def _survive_signals() -> None:
+def survive_signals() -> None:
+    """For the nursery to do once: each page that a keeper touches becomes its own."""
     # A child inherits ignored and blocked signals, but exec resets a handled one.
     for number in signal.valid_signals():
         with suppress(OSError):

@@ -1,0 +1,51 @@
+"""Sorts what can go wrong with Redis, and puts it into words."""
+
+import re
+
+from redis import exceptions
+
+from farhand_protocol.address import Address
+from farhand_protocol.errors import CommandRefused, FarhandError, RedisFull, RedisUnavailable
+
+CONNECTION_FAULTS = (exceptions.RedisError, OSError)
+
+# Redis 6 buries the code of an error that a script met in the middle of the message.
+_PASSING = re.compile(
+    r"(?:^| -)(LOADING|READONLY|UNBLOCKED|NOSCRIPT|BUSY|MASTERDOWN|MISCONF|NOREPLICAS)\b"
+)
+_FULL = re.compile(r"(?:^| -)OOM\b")
+
+
+def is_passing(message: str) -> bool:
+    return bool(_PASSING.search(message))
+
+
+def is_login_fault(fault: Exception) -> bool:
+    return isinstance(fault, exceptions.AuthenticationError | exceptions.NoPermissionError)
+
+
+def refusal(address: Address, message: str) -> FarhandError:
+    if _FULL.search(message):
+        return RedisFull(
+            f"Redis at {address} is full (maxmemory); "
+            "remove jobs with `farhand rm`, or give it more memory"
+        )
+    return CommandRefused(f"Redis at {address} refused a command: {message}")
+
+
+def unavailable(address: Address, fault: Exception) -> RedisUnavailable:
+    match fault:
+        case exceptions.AuthenticationError():
+            return RedisUnavailable(
+                f"Redis at {address} refused the login: wrong or missing password or user name"
+            )
+        case TimeoutError() | exceptions.TimeoutError():
+            cause = "no answer in time"
+        case exceptions.InvalidResponse():
+            cause = "what answers there is not Redis"
+        case exceptions.RedisError():
+            code, text = fault.status_code or "", " ".join(str(fault).split())
+            cause = text if text.startswith(code) else f"{code} {text}"
+        case _:
+            cause = str(fault)
+    return RedisUnavailable(f"cannot reach Redis at {address}: {cause.rstrip('.')}")
