@@ -15,6 +15,7 @@ from benchmarks.queues import Farhand
 from benchmarks.rig import BIN, MIB, Rig, cpu_seconds, show, timed, until
 from benchmarks.stand_ins import stand_in
 from farhand import AsyncClient, Client
+from farhand.cli.top.rows import GROUPS
 
 SIZES = (1000, 10_000, 100_000)
 _WATCHED_FOR = 20
@@ -38,6 +39,7 @@ def stored_jobs() -> None:
                 "worker's memory, MiB": worker.memory_info().rss / MIB,
                 "worker's descriptors": worker.num_fds(),
                 **_listing_times(rig),
+                "what top reads for a refresh, ms": 1000 * timed(_read_as_top, farhand.fleet),
                 "throughput from here, jobs/s": jobs_a_second(farhand),
             }
             stored = size + 2000
@@ -47,9 +49,12 @@ def stored_jobs() -> None:
 def queued_jobs() -> None:
     for size in SIZES:
         with Rig() as rig, Client(rig.url) as fleet:
+            started = time.perf_counter()
             with fleet.batch(TRUE, shards=size) as batch:
-                figures = {"submit, jobs/s": size / timed(batch.detach)}
+                batch.detach()
+            figures = {"submit, jobs/s": size / (time.perf_counter() - started)}
             figures |= _listing_times(rig)
+            figures["what top reads for a refresh, ms"] = 1000 * timed(_read_as_top, fleet)
             done = partial(rig.redis.zcard, "farhand:state:succeeded")
             Farhand(rig, SLOTS)
             until(done)
@@ -142,6 +147,13 @@ def _listing_times(rig: Rig) -> dict[str, float]:
         return 1000 * statistics.median(timed(run) for _ in range(3))
 
     return {"ps -a -n 100, ms": median("-a", "-n", "100"), "ps -a, every job, ms": median("-a")}
+
+
+def _read_as_top(fleet: Client) -> None:
+    fleet.workers()
+    fleet.queues()
+    for states, most in GROUPS:
+        fleet.jobs(states=states, limit=most)
 
 
 def _loads(processes: dict[str, psutil.Process]) -> dict[str, float]:

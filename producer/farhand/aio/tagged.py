@@ -11,19 +11,22 @@ from farhand_protocol.states import State
 from farhand_protocol.status import JobStatus
 from farhand_protocol.units import Duration, parse_count, parse_duration
 
+_ALL = 10**9
+
 
 async def list_jobs(
     backend: Backend, names: Iterable[str] | None, tags: Mapping[str, str], limit: int | None
 ) -> list[JobStatus]:
-    most = None if limit is None else parse_count(limit, "limit", 1, 10**9)
+    most = parse_count(_ALL if limit is None else limit, "limit", 1, _ALL)
     states, found = _states(names), list[JobStatus]()
     async with aclosing(backend.store.list_ids(states, check_pairs(tags, "tag"))) as pages:
         async for page in pages:
-            statuses = await backend.store.statuses(page)
-            found += (status for status in statuses if status and status.state in states)
-            if most and len(found) >= most:
+            while page and (wanted := most - len(found)):
+                statuses, page = await backend.store.statuses(page[:wanted]), page[wanted:]
+                found += (status for status in statuses if status and status.state in states)
+            if len(found) == most:
                 break
-    return found[:most]
+    return found
 
 
 async def kill_tagged(

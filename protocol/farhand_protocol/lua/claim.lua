@@ -52,7 +52,8 @@ if worker.draining or is_suspended then free = 0 end
 
 claimed[1] = run_timers() or -1
 
-for _, key in ipairs((worker.draining or not is_suspended) and call('SMEMBERS', KEY.ready .. worker.id) or {}) do
+local takes_turns = worker.draining or not is_suspended
+for _, key in ipairs(takes_turns and call('SMEMBERS', KEY.ready .. worker.id) or {}) do
   for _, job in ipairs(take_turn(worker, key)) do start(job) end
 end
 

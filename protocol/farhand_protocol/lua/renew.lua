@@ -74,7 +74,8 @@ end
 local idle = call('ZRANGEBYSCORE', KEY.hosted .. id, 0, '(+inf', 'WITHSCORES')
 for i = 1, #idle, 2 do
   local expiry = tonumber(call('HGET', KEY.session .. idle[i], 'idle_expiry') or 0)
-  local reason = worker.draining and 'worker_draining' or now - idle[i + 1] >= expiry and 'session_idle'
+  local reason = worker.draining and 'worker_draining'
+    or now - idle[i + 1] >= expiry and 'session_idle'
   if reason then stop_process(read_session(idle[i]) or {}, reason) end
 end
 seat_the_unplaced()

@@ -19,12 +19,6 @@ from farhand.cli.top.table import Table
 from farhand.text import printable, show_count
 
 _REFRESH_EVERY = 1.0
-# The newest of each group are shown, so that the cost does not grow with what is stored.
-_GROUPS = [
-    ([State.RUNNING, State.PAUSED], 200),
-    ([State.QUEUED, State.WAITING], 20),
-    ([state for state in State if state.final], 50),
-]
 _MOST_PROBES = 20
 
 
@@ -121,7 +115,10 @@ class Overview(Steering):
 
     async def _show_jobs(self) -> None:
         groups = await asyncio.gather(
-            *(self.fleet.jobs(states=each, tags=self._tags, limit=most) for each, most in _GROUPS)
+            *(
+                self.fleet.jobs(states=each, tags=self._tags, limit=most)
+                for each, most in rows.GROUPS
+            )
         )
         jobs = [job for group in groups for job in group]
         self._probe_the_silent(jobs)

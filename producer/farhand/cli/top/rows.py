@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from rich.text import Text
 
-from farhand import JobStatus, QueueStatus, WorkerStatus
+from farhand import JobStatus, QueueStatus, State, WorkerStatus
 from farhand.cli.screen import COLOURS, show_age
 from farhand.text import printable, show_command, show_pairs
 
@@ -12,6 +12,12 @@ WORKER_COLUMNS = "WORKER", "STATE", "SLOTS", "CPU", "MEMORY", "SESSIONS"
 QUEUE_COLUMNS = "QUEUE", "QUEUED", "WAITING", "RUNNING"
 JOB_COLUMNS = "ID", "NAME", "STATE", "ACTIVITY", "AGE", "WORKER", "COMMAND"
 SPARK_LENGTH = 12
+# The newest jobs of each group of states are shown, however many are stored.
+GROUPS = [
+    ([State.RUNNING, State.PAUSED], 200),
+    ([State.QUEUED, State.WAITING], 20),
+    ([state for state in State if state.final], 50),
+]
 
 _BARS = "▁▂▃▄▅▆▇█"
 _SLOT_BAR = 8

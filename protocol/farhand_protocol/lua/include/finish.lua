@@ -92,7 +92,9 @@ local function finish(job, outcome, output)
   end
   -- A turn that found its process gone has not begun, and goes back to the front of its line.
   local rejoins = outcome.reason == 'session_gone' and not job.kill
-  if outcome.reason == 'session_gone' and job.kill then outcome = {state = 'killed', reason = job.kill} end
+  if outcome.reason == 'session_gone' and job.kill then
+    outcome = {state = 'killed', reason = job.kill}
+  end
   local retry = rejoins or deserves_retry(job, outcome)
   if job.owner then end_ownership(job) else withdraw(job) end
   unblock(job)
@@ -129,6 +131,7 @@ local function finish(job, outcome, output)
   end
   end_upload(upload)
   -- With this a waiter needs no further round trip.
-  local report = not retry and job.command and cjson.encode(job) .. (output and '\n' .. output or '')
+  local report = not retry and job.command
+    and cjson.encode(job) .. (output and '\n' .. output or '')
   announce(job, true, report)
 end

@@ -1,4 +1,4 @@
--- Reads a job, after catching up with its parents, its timer and what RQ's own tools have done to it.
+-- Reads a job, after catching up with its parents, its timer and what RQ's tools have done.
 --#include kill
 --#include forget
 

@@ -72,7 +72,8 @@ local function seat_the_unplaced()
   local groups = {}
   for _, group in ipairs(call('SMEMBERS', KEY.seatless)) do
     local since = call('ZRANGE', KEY.unplaced .. group, 0, 0, 'WITHSCORES')[2]
-    if since then table.insert(groups, {group, tonumber(since)}) else call('SREM', KEY.seatless, group) end
+    if since then table.insert(groups, {group, tonumber(since)}) end
+    if not since then call('SREM', KEY.seatless, group) end
   end
   table.sort(groups, function(a, b) return a[2] < b[2] end)
   for _, group in ipairs(groups) do
@@ -101,7 +102,9 @@ local function leave_session(job, reason)
     update_session(session, {job = false, closing = false})
   elseif session.turn == job.id then
     update_session(session, {turn = false, used_at = now})
-    if session.dialect and not NEVER_BEGAN[reason] then update_session(session, {had_context = 1}) end
+    if session.dialect and not NEVER_BEGAN[reason] then
+      update_session(session, {had_context = 1})
+    end
   end
   call('ZREM', KEY.line .. session.key, job.id)
   if reason == 'session_gone' then return end  -- It is about to join the line again.

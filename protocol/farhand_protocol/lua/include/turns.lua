@@ -62,8 +62,8 @@ end
 local function take_turn(worker, key)
   local session, turn = read_session(key), first_in_line(key)
   if turn then turn = load_job(turn.id) end
-  local is_due = session and session.worker == worker.id and not session.turn and not session.closing
-    and turn and turn.state == 'waiting' and not worker.draining
+  local is_due = session and session.worker == worker.id and not session.turn
+    and not session.closing and turn and turn.state == 'waiting' and not worker.draining
     and not (session.job and needs_restart(session, turn))
   call('SREM', KEY.ready .. worker.id, key)
   if not is_due then
@@ -81,7 +81,8 @@ local function take_turn(worker, key)
     unset(turn, 'setup')
   end
   local host = not session.job and create_host(session, turn, afresh)
-  update_session(session, {turn = turn.id, job = host and host.id or session.job, home = worker.name})
+  update_session(session,
+    {turn = turn.id, job = host and host.id or session.job, home = worker.name})
   call('HINCRBY', KEY.session .. key, 'turns', 1)
   call('ZREM', KEY.line .. key, turn.id)
   call('ZREM', RQ.deferred .. rq_queue(turn), turn.id)
