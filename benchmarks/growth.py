@@ -12,7 +12,7 @@ import uvloop
 
 from benchmarks.peers import SLEEP, SLOTS, TRUE, jobs_a_second
 from benchmarks.queues import Farhand
-from benchmarks.rig import BIN, MIB, Rig, cpu_seconds, show, timed, until
+from benchmarks.rig import BIN, MIB, Rig, cpu_seconds, family, memory_of, show, timed, until
 from benchmarks.stand_ins import stand_in
 from farhand import AsyncClient, Client
 from farhand.cli.top.rows import GROUPS
@@ -36,8 +36,8 @@ def stored_jobs() -> None:
                 "its peak memory, MiB": client_peak / MIB,
                 "Redis CPU for each job, µs": 1e6 * redis_seconds / count,
                 "Redis bytes for each job": (rig.redis.info()["used_memory"] - empty) / size,
-                "worker's memory, MiB": worker.memory_info().rss / MIB,
-                "worker's descriptors": worker.num_fds(),
+                "worker's memory with its keepers, MiB": memory_of(family(worker)),
+                "their descriptors": sum(each.num_fds() for each in family(worker)),
                 **_listing_times(rig),
                 "what top reads for a refresh, ms": 1000 * timed(_read_as_top, farhand.fleet),
                 "throughput from here, jobs/s": jobs_a_second(farhand),

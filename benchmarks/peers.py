@@ -12,7 +12,18 @@ from functools import partial
 import psutil
 
 from benchmarks.queues import QUEUES, Dramatiq, Farhand, Queue, Rq
-from benchmarks.rig import BIN, DURABLE, MIB, Rig, family, interleave, show, timed, until, versus
+from benchmarks.rig import (
+    BIN,
+    DURABLE,
+    Rig,
+    family,
+    interleave,
+    memory_of,
+    show,
+    timed,
+    until,
+    versus,
+)
 from benchmarks.tasks import capture
 
 SLOTS, JOBS = 4, 2000
@@ -26,6 +37,7 @@ for line in sys.stdin:
 
 
 def jobs_a_second(queue: Queue, count: int = JOBS) -> float:
+    queue.run(TRUE)  # An idle queue may be polling slowly.
     started = time.perf_counter()
     results = queue.results(queue.submit(TRUE, count))
     seconds = time.perf_counter() - started
@@ -40,7 +52,7 @@ def throughput() -> None:
 
     with Rig() as rig:
         samplers = {name: partial(jobs_a_second, queue) for name, queue in _warm_queues(rig)}
-        rates = interleave(samplers | {"xargs -P": xargs}, rounds=3)
+        rates = interleave(samplers | {"xargs -P": xargs}, rounds=5)
     targets = [("Dramatiq", ">= 1.25"), ("RQ", ">= 10")]
     notes = [versus(rates, "Farhand", *target) for target in targets]
     show(f"{JOBS:,} /bin/true on {SLOTS} slots, submit to last result", "jobs/s", rates, notes)
@@ -95,7 +107,7 @@ def streaming() -> None:
     def rate(*commands: list) -> float:
         started = time.perf_counter()
         running = [subprocess.Popen(c, env=rig.env, stdout=subprocess.DEVNULL) for c in commands]
-        assert not any(process.wait() for process in running)
+        assert not any(process.wait() for process in running)  # `run` fails if it lost a byte.
         return _STREAMED / 1e6 / (time.perf_counter() - started)
 
     source = ["head", "-c", str(_STREAMED), "/dev/zero"]
@@ -118,8 +130,9 @@ def memory() -> None:
             queue = Dramatiq(rig, count, 1) if name == "Dramatiq" else QUEUES[name](rig, count)
             queue.submit(SLEEP, count)
             until(lambda: len(_sleepers(queue.worker)) == count, patience=60)
-            own = [each for each in family(queue.worker) if each.name() != SLEEP[0]]
-            return sum(each.memory_full_info().pss for each in own) / count / MIB
+            return (
+                memory_of(each for each in family(queue.worker) if each.name() != SLEEP[0]) / count
+            )
 
     counts = {"Farhand": 500, "Dramatiq": 500, "Celery": 50, "RQ": 50}
     sizes = {f"{name}, {count} at once": per_job(name, count) for name, count in counts.items()}
@@ -164,6 +177,7 @@ def interaction() -> None:
             "local": _local_echo,
         }
         times = interleave(samplers, rounds=10, each=30)
+        shell.close()
     notes = [versus(times, own, "local", "<= 2.5") for own in ("keystroke echo", "shell turn")]
     show("interaction, beside a local echo", "ms", times, notes)
 

@@ -66,6 +66,11 @@ def stop(process: psutil.Process) -> None:
     process.wait()
 
 
+def memory_of(processes: Iterable[psutil.Process]) -> float:
+    """In MiB, with a shared page counted once."""
+    return sum(each.memory_full_info().pss for each in processes) / MIB
+
+
 def cpu_seconds(process: psutil.Process) -> float:
     times = process.cpu_times()
     return times.user + times.system

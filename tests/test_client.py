@@ -316,3 +316,15 @@ def test_both_clients_have_the_same_methods(blocking, asynchronous):
 
 def test_every_public_name_can_be_imported():
     assert all(getattr(farhand, name) for name in farhand.__all__)
+
+
+def test_host_survives_a_fork_and_closed_descriptors(shared):
+    program = """
+import os, sys
+from farhand import Client
+with Client() as fleet:
+    fleet.run("true", check=True)
+sys.exit(os.waitpid(child, 0)[1] != 0 if (child := os.fork()) else 0)
+"""
+    env = {"FARHAND_URL": shared.url.replace("127.0.0.1", "localhost"), "PROGRAM": program}
+    assert shared.cli.shell('python -c "$PROGRAM" <&- >&-', env=env).returncode == 0

@@ -2,6 +2,9 @@
 
 import psutil
 
+from tests.support.cluster import gate
+from tests.support.waiting import wait_for_state
+
 JOBS = 300
 
 
@@ -36,3 +39,16 @@ def test_worker_keeps_no_descriptors_of_ended_jobs(cluster):
 
     # A few connections open only when they are first needed.
     assert descriptors_after(10) + 4 >= descriptors_after(200)
+
+
+def test_report_of_an_end_is_dropped_when_the_job_is_retried(fleet, tmp_path):
+    first = fleet.submit("true")
+    second = fleet.submit(gate(f"{tmp_path}/$FARHAND_ATTEMPT"))
+    results = fleet.as_completed([first, second])
+    assert next(results).id == first.id
+    (tmp_path / "1").touch()
+    second.wait()
+    second.retry()
+    wait_for_state(second, "running")
+    fleet.submit(f"sleep 0.2; touch {tmp_path}/2")
+    assert next(results).status.attempt == 2

@@ -227,3 +227,8 @@ def test_pytest_fixture_gives_each_test_a_throwaway_cluster(tmp_path):
     for job_id in (tmp_path / "ids").read_text().split():
         until(lambda job_id=job_id: not processes_of(job_id))
     assert list((tmp_path / "temp").rglob("redis.sock")) == []
+
+
+def test_worker_serves_with_its_stderr_closed(cluster):
+    cluster.worker(prefix=("sh", "-c", 'exec "$@" 2>&-', "sh"), ready=False)
+    assert cluster.fleet.run("echo hi").stdout == b"hi\n"

@@ -223,6 +223,9 @@ class TestCollect:
         fleet.run("true", sync=tree, collect=pattern, out=tmp_path / "out", check=True)
         assert files_in(tmp_path / "out").keys() == names
 
+    def test_job_with_a_terminal_collects_too(self, fleet, tree):
+        assert fleet.run("true", sync=tree, collect="*", tty=True).status.collected == 2
+
     def test_get_later(self, fleet, cli, tmp_path):
         job = fleet.submit(f"{gate(tmp_path / 'go')}; echo r > r", cwd=tmp_path, collect="r")
         with pytest.raises(RequestRefused, match="has not ended"):

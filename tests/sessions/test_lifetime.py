@@ -153,3 +153,13 @@ def test_sessions_that_no_worker_can_take_hold_up_no_others(cluster):
     for number in range(60):
         cluster.fleet.shell(f"gpu{number}", on={"gpu": "yes"}).submit("true")
     assert cluster.fleet.shell("late").run("echo hi").stdout == b"hi\n"
+
+
+def test_dead_worker_leaves_no_shells_folders(cluster, tmp_path):
+    (scratch := tmp_path / "scratch").mkdir()
+    worker = cluster.worker(env={"TMPDIR": str(scratch)})
+    for number in range(8):
+        cluster.fleet.shell(str(number)).run("true")
+    assert len(os.listdir(scratch)) == 8
+    worker.kill()
+    until(lambda: not os.listdir(scratch), "the folders to go")

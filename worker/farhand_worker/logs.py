@@ -36,8 +36,9 @@ class _Lines(logging.Handler):
             line = (
                 f"{_show_second(int(time.time()))} {level} {message}\n{fields.get('exception', '')}"
             )
-        with suppress(OSError, ValueError):
-            sys.stderr.write(line)
+        if sys.stderr:
+            with suppress(OSError, ValueError):
+                sys.stderr.write(line)
 
 
 _lines = _Lines()

@@ -116,6 +116,8 @@ class Watch:
         is_current = message and self._watcher.listener.is_settled(channel)
         if message and is_current and len(self._reports) < _MOST_REPORTS:
             self._reports[job_id] = message
+        else:
+            self._reports.pop(job_id, None)
         if message is not None or self._wants_every_stir:
             self._stirred[job_id] = None
             self._wake.set()

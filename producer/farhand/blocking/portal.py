@@ -9,8 +9,6 @@ from contextlib import AbstractAsyncContextManager, AsyncExitStack, contextmanag
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
-import uvloop
-
 from farhand.aio.client import AsyncClient
 from farhand_protocol.errors import FarhandError
 
@@ -26,7 +24,8 @@ class _Engine:
     def __init__(self, client: AsyncClient) -> None:
         self.client = client
         self.pid = os.getpid()
-        self.loop = uvloop.new_event_loop()
+        # Not uvloop, which crashes its host after a fork, or if a standard descriptor is closed.
+        self.loop = asyncio.new_event_loop()
         self._stopping = asyncio.Event()
         self.thread = threading.Thread(target=self._run, name="farhand", daemon=True)
         self.thread.start()

@@ -11,7 +11,8 @@ if not session then return nil end
 ignore_memory_limit()
 local waiting, ending = call('ZRANGE', KEY.line .. key, 0, -1), {}
 call('DEL', KEY.line .. key)
-call('HDEL', KEY.session .. key, 'dialect', 'setup', 'data', 'agent_id', 'cost', 'had_context', 'turns')
+call('HDEL', KEY.session .. key, 'dialect', 'setup', 'data', 'agent_id', 'cost',
+  'had_context', 'turns')
 for _, id in ipairs({session.turn or '', session.job or ''}) do
   local job = id ~= '' and read_job(id)
   if job and job.owner then ending[#ending + 1] = id end

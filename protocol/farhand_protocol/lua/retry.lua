@@ -19,5 +19,6 @@ for _, parent in ipairs(parents_of(job)) do
   if call('EXISTS', RQ.job .. parent) == 1 then call('SADD', dependencies_key(job.id), parent) end
 end
 admit(job)
+announce(job, true)  -- Whoever still holds the report of its end must drop it.
 follow_parents(job)
 return 'applied'

@@ -93,6 +93,10 @@ class Keeper:
         """In place of a job: remove this folder when the worker has gone."""
         self._write(pack(("guard", folder)))
 
+    def dismiss(self) -> None:
+        self._write(pack(("dismiss",)))
+        self.close()
+
     def ask(self, request: Message, on_answer: Callable[[str], None]) -> None:
         self._askers.append(on_answer)
         self._write(pack(request))

@@ -46,7 +46,7 @@ class KeeperPool:
         if reusable and keeper.alive and len(self._idle) < _MOST_IDLE:
             self._idle.append(keeper)
         else:
-            keeper.close()
+            keeper.dismiss()
             self._forget(keeper)
 
     def strays_of(self, keeper: Keeper) -> Strays:

@@ -7,6 +7,7 @@ Worker to keeper:
     ("stop", grace)         TERM now, KILL after `grace` seconds
     ("fence", time)         kill the job when time.monotonic() passes this
     ("guard", folder)       in place of a job: remove this when the worker has gone
+    ("dismiss",)            exit, and leave the last job's scratch folder to the worker
 
 Keeper to worker:
     ("hello", pid)

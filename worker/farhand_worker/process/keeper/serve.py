@@ -30,22 +30,29 @@ def serve(connection: socket.socket, *, portable: bool) -> None:
     make_tree = Tree if portable or not become_subreaper() else SubreapedTree
     worker, environment = Worker(connection), Environment({})
     worker.tell("hello", os.getpid())
+    scratch = None
     while not worker.is_gone:
         for message in worker.receiver.messages():
-            if message[0] in ("signal", "pause", "resume"):
-                worker.tell("answer", "ended")
-            elif message[0] == "guard":
-                _guard(worker, message[1])
-            elif message[0] == "run":
-                environment = environment if message[2] is None else Environment(message[2])
-                if not _run(worker, make_tree, environment, message):
-                    return  # Survivors would count as the next job's.
+            match message:
+                case ("signal" | "pause" | "resume", *_):
+                    worker.tell("answer", "ended")
+                case ("guard", folder):
+                    scratch = folder
+                case ("dismiss",):
+                    return
+                case ("run", _, base_env, *_, scratch, _):
+                    environment = environment if base_env is None else Environment(base_env)
+                    if not _run(worker, make_tree, environment, message) and not worker.is_gone:
+                        return  # Survivors would count as the next job's.
         if not worker.is_gone:
             worker.wait(inf)
+    # Also if its job has just ended: the worker's death may be what ended it.
+    if scratch:
+        _remove(scratch)
 
 
 def _run(worker: Worker, make_tree: type[Tree], environment: Environment, order: Message) -> bool:
-    _, argv, _, env, cwd, umask, user, shell, stdin, grace, scratch, fence = order
+    _, argv, _, env, cwd, umask, user, shell, stdin, grace, _, fence = order
     descriptors, worker.receiver.descriptors = worker.receiver.descriptors, []
     for descriptor in descriptors:
         os.set_inheritable(descriptor, False)
@@ -63,20 +70,13 @@ def _run(worker: Worker, make_tree: type[Tree], environment: Environment, order:
             os.close(descriptor)
     if stdin != "null":
         worker.tell("started", leader)
-    all_gone = Supervision(worker, make_tree(leader), grace, fence).see_through()
-    if scratch and worker.is_gone:  # Otherwise the worker removes it.
-        from farhand_worker.process.keeper.folders import remove_folder
-
-        remove_folder(scratch)
-    return all_gone
+    return Supervision(worker, make_tree(leader), grace, fence).see_through()
 
 
-def _guard(worker: Worker, folder: str) -> None:
+def _remove(folder: str) -> None:
     from farhand_worker.process.keeper.folders import remove_folder
 
-    while not worker.is_gone:
-        worker.wait(inf)
-    for _ in range(_REMOVALS):  # Other keepers are still ending the jobs that write there.
+    for _ in range(_REMOVALS):  # Other keepers may still be ending the jobs that write there.
         remove_folder(folder)
         if not os.path.exists(folder):
             return

@@ -79,17 +79,21 @@ class SubreapedTree(Tree):
     def signal_all(self, number: int) -> None:
         # By group, so that a child forked during the walk gets it too, and nobody gets it twice.
         # Each of these groups lies in the keeper's session or in one that the job made.
-        own_group = os.getpgrp()
-        targets = {
-            process.pid if process.group == own_group else -process.group
-            for process in Family().descendants(os.getpid())
-        }
-        if self.status is None and self.leader not in targets:
-            targets.add(-self.leader)  # /proc may hide it (hidepid).
-        for target in targets:
-            if abs(target) > 1:  # 0 and -1 would mean far more than one group.
-                with suppress(OSError):
-                    os.kill(target, number)
+        own_group, signalled = os.getpgrp(), set[int]()
+
+        def send(targets: set[int]) -> None:
+            for target in targets - signalled:
+                if abs(target) > 1:  # 0 and -1 would mean far more than one group.
+                    with suppress(OSError):
+                        os.kill(target, number)
+            signalled.update(targets)
+
+        if self.status is None:
+            send({-self.leader})  # It need not wait for the walk, and /proc may hide it (hidepid).
+        # Twice, since an orphan can move to a part of the tree that one walk has passed.
+        for _ in range(2):
+            found = Family().descendants(os.getpid())
+            send({each.pid if each.group == own_group else -each.group for each in found})
 
     # Parents stop before their children and continue after them. Otherwise a shell with job
     # control would see its child stop, and take the terminal away from it.
