@@ -81,12 +81,12 @@ class Proxy:
                 if pair.stalled:
                     continue
                 if outbound:
-                    pair.unanswered += data
-                elif self._springs_trap(pair.unanswered, data):
+                    pair.request = data if pair.is_answered else pair.request + data
+                elif self._springs_trap(pair.request, data):  # A reply may come in pieces.
                     break
-                elif pair.unanswered:
-                    self.round_trips.append(pair.unanswered)
-                    pair.unanswered = b""
+                elif not pair.is_answered:
+                    self.round_trips.append(pair.request)
+                pair.is_answered = not outbound
                 target.sendall(data)
         pair.close()
         self._pairs.discard(pair)
@@ -108,7 +108,7 @@ class _Pair:
     def __init__(self, client, server):
         self.client, self.server = client, server
         self.stalled = False
-        self.unanswered = b""
+        self.request, self.is_answered = b"", True
         for end in (client, server):
             end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
 
