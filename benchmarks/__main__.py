@@ -7,14 +7,14 @@ from multiprocessing import get_context
 
 import click
 
-from benchmarks import growth, peers
+from benchmarks import growth, peers, shares
 from benchmarks.rig import Rig
 
 MEASURES = {
     measure.__name__: measure
     for measure in (
         *(peers.throughput, peers.round_trip, peers.kill, peers.streaming, peers.memory),
-        *(peers.start_up, peers.interaction, peers.durability),
+        *(peers.start_up, peers.interaction, peers.durability, shares.cpu_shares),
         *(growth.stored_jobs, growth.queued_jobs, growth.running_jobs),
         *(growth.waiting_calls, growth.idle_workers),
     )
