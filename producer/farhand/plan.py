@@ -1,7 +1,6 @@
 """A batch's jobs before they are submitted: checked, counted, and kept on disk."""
 
 import marshal
-import os
 import tempfile
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -9,7 +8,7 @@ from typing import NamedTuple
 from farhand.options import Command, JobOptions, as_list, split_command
 from farhand.template import Template, fill, fill_pattern
 from farhand_protocol.errors import InvalidInput
-from farhand_protocol.spec import Spec, Word, from_word, to_bytes
+from farhand_protocol.spec import Spec, Word, from_word, to_bytes, to_local
 from farhand_protocol.units import parse_count
 
 _MOST_SHARDS = 1_000_000
@@ -98,5 +97,5 @@ class Plan:
             options["name"] = fill(name, "{}", shard, self.total)
         command = self._template.fill(item, shard, self.total)
         if isinstance(command, str):
-            return Task(shard, item, os.fsdecode(to_bytes(command)), options)
+            return Task(shard, item, to_local(command), options)
         return Task(shard, item, [to_bytes(word) for word in command], options)

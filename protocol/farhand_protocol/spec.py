@@ -139,6 +139,11 @@ def from_bytes(raw: bytes) -> str:
     return raw.decode("utf-8", "surrogateescape")
 
 
+def to_local(text: str) -> str:
+    """The same bytes as this machine's locale spells them: the reverse of `from_word`."""
+    return os.fsdecode(to_bytes(text))
+
+
 def from_word(word: Word, what: str) -> str:
     """Take what `subprocess` would take."""
     try:

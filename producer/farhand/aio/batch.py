@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import os
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from itertools import takewhile
@@ -17,7 +16,7 @@ from farhand.plan import Plan, Task
 from farhand.result import BatchResult, Collector
 from farhand_protocol.errors import FarhandError, InvalidInput, RedisUnavailable
 from farhand_protocol.names import check_pairs
-from farhand_protocol.spec import Word, to_bytes
+from farhand_protocol.spec import Word, to_local
 from farhand_protocol.states import State
 from farhand_protocol.status import JobStatus
 from farhand_protocol.store.producer import PAGE, job_is_gone
@@ -156,9 +155,9 @@ class AsyncBatch:
                 error = None if files else "its files are gone: it was retried or removed"
             except FarhandError as failure:
                 error = str(failure)
-        result, item = output.result(status, text=text, check=False), to_bytes(task.item)
+        result, item = output.result(status, text=text, check=False), to_local(task.item)
         return BatchResult(
-            **vars(result), item=os.fsdecode(item), shard=task.shard, files=files, files_error=error
+            **vars(result), item=item, shard=task.shard, files=files, files_error=error
         )
 
 

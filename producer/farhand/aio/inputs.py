@@ -1,7 +1,6 @@
 """Reads and looks up what a job's options name: files of variables, parents and a tree."""
 
 import asyncio
-import os
 import tempfile
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -10,7 +9,7 @@ from farhand.aio.backend import Backend
 from farhand.options import NO_INPUTS, HasId, Inputs, JobOptions, as_list
 from farhand_protocol.errors import InvalidInput
 from farhand_protocol.names import check_reference
-from farhand_protocol.spec import Word, from_word, to_bytes
+from farhand_protocol.spec import Word, from_word, to_local
 
 # Each parent's end has the others looked at again.
 _MOST_PARENTS = 1000
@@ -47,7 +46,7 @@ async def gather_inputs(backend: Backend, options: JobOptions) -> AsyncIterator[
 def local_path(given: Word, what: str) -> str:
     if not (path := from_word(given, what)) or "\0" in path:
         raise InvalidInput(f"{what}: {path!r:.60} is not a path")
-    return os.fsdecode(to_bytes(path))
+    return to_local(path)
 
 
 async def _resolve(backend: Backend, parents: list[str | HasId]) -> list[str]:

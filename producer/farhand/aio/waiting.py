@@ -6,7 +6,7 @@ from contextlib import nullcontext, suppress
 
 from farhand.aio.backend import Backend
 from farhand.aio.reading import read_pages
-from farhand.aio.watch import Watch
+from farhand.aio.watch import Watch, ends_among
 from farhand.result import Collector
 from farhand_protocol.cursor import Cursor
 from farhand_protocol.errors import FarhandError, InvalidInput, JobNotFound, WaitTimeout
@@ -81,11 +81,7 @@ async def _last_look(backend: Backend, watch: Watch) -> dict[str, EndReport | No
         for start in range(0, len(job_ids), PAGE):
             async with asyncio.timeout(_LAST_LOOK):
                 statuses += await backend.store.statuses(job_ids[start : start + PAGE])
-    return {
-        job_id: EndReport(status, None) if status else None
-        for job_id, status in zip(job_ids, statuses, strict=False)
-        if status is None or status.state.final
-    }
+    return ends_among(job_ids[: len(statuses)], statuses)
 
 
 def oldest_first(reports: Iterable[EndReport | None]) -> list[EndReport]:

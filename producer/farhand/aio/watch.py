@@ -9,6 +9,7 @@ from typing import Literal
 from farhand_protocol.keys import KEY
 from farhand_protocol.link import FOREVER
 from farhand_protocol.listener import Listener
+from farhand_protocol.status import JobStatus
 from farhand_protocol.store.producer import PAGE, ProducerStore
 from farhand_protocol.store.records import EndReport, read_report
 
@@ -85,10 +86,7 @@ class Watch:
             unfinished = await store.unfinished(unread)
             unread = [job_id for job_id in unread if job_id not in unfinished]
         statuses = await store.statuses(unread, FOREVER) if unread else []
-        for job_id, status in zip(unread, statuses, strict=True):
-            if status is None or status.state.final:
-                found[job_id] = EndReport(status, None) if status else None
-        return found
+        return found | ends_among(unread, statuses)
 
     async def quick_end(self, job_id: str, seconds: float) -> EndReport | None:
         """For a job that has just been submitted. It asks Redis nothing."""
@@ -121,6 +119,15 @@ class Watch:
         if message is not None or self._wants_every_stir:
             self._stirred[job_id] = None
             self._wake.set()
+
+
+def ends_among(job_ids: list[str], statuses: list[JobStatus | None]) -> dict[str, EndReport | None]:
+    """Those that have ended. None stands for one that is gone."""
+    return {
+        job_id: EndReport(status, None) if status else None
+        for job_id, status in zip(job_ids, statuses, strict=True)
+        if status is None or status.state.final
+    }
 
 
 def _take(job_ids: dict[str, None]) -> list[str]:

@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from farhand_protocol.archive.chunks import Spool
 from farhand_protocol.entries import NoticeEntry, Outcome
 from farhand_protocol.errors import FarhandError
-from farhand_protocol.spec import Spec, to_bytes
+from farhand_protocol.spec import Spec, to_local
 from farhand_protocol.store.archives import ArchiveStore
 from farhand_worker import outcomes
 from farhand_worker.attempt import Attempt
@@ -73,7 +73,7 @@ class Porter:
     async def _collect(
         self, attempt: Attempt, spec: Spec, launch: Launch, outcome: Outcome
     ) -> Outcome:
-        patterns = [os.fsdecode(to_bytes(pattern)) for pattern in spec.collect]
+        patterns = [to_local(pattern) for pattern in spec.collect]
         place = {"folder": os.fsdecode(launch.cwd), "copy": launch.scratch}
         order = place | {"patterns": patterns, "limit": spec.max_collect}
         try:

@@ -40,11 +40,12 @@ class Pipes:
 
     def _watch(self) -> None:
         self._stop_delay()
-        for reader in self._readers.keys() - self._watched if self.flowing else ():
+        wanted = set(self._readers if self.flowing else ())
+        for reader in wanted - self._watched:
             self._loop.add_reader(reader, self._read, reader)
-        for reader in () if self.flowing else self._watched:
+        for reader in self._watched - wanted:
             self._loop.remove_reader(reader)
-        self._watched = set(self._readers if self.flowing else ())
+        self._watched = wanted
 
     def _stop_delay(self) -> None:
         if self._delay:

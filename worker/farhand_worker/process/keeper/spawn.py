@@ -7,7 +7,7 @@ import signal
 import subprocess
 import termios
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 
 from farhand_worker.process.keeper.quick_spawn import Environment, quick_spawn
 
@@ -61,7 +61,7 @@ def spawn(
 
     # Popen's error for a bad directory looks like the one for a missing program.
     try:
-        with rights_of(user) if user else nullcontext():
+        with rights_of(user):
             os.chdir(cwd)
     except OSError as error:
         raise BadDirectory(error.errno, error.strerror) from None
