@@ -25,16 +25,17 @@ def test_tls_with_client_certificates(tmp_path):
     authority, port = trustme.CA(), free_port()
     ca, pem = tmp_path / "ca.pem", tmp_path / "both.pem"
     authority.cert_pem.write_to_path(ca)
-    authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(pem)
+    authority.issue_cert("localhost").private_key_and_cert_chain_pem.write_to_path(pem)
     options = ["--tls-port", str(port), "--tls-ca-cert-file", ca]
     with Cluster(tmp_path, *options, "--tls-cert-file", pem, "--tls-key-file", pem) as cluster:
-        bare = f"rediss://127.0.0.1:{port}"
+        bare = f"rediss://localhost:{port}"
         url = f"{bare}?ssl_ca_certs={ca}&ssl_certfile={pem}&ssl_keyfile={pem}"
         cluster.worker(url=url)
         run = cluster.cli("--url", url, "run", "head", "-c", "20M", "/dev/zero")
         assert (run.returncode, len(run.stdout), run.stderr) == (0, 20 << 20, b"")
         for wrong, cause in [
             (bare, b"certificate verify failed"),
+            (url.replace("localhost", "127.0.0.1"), b"certificate is not valid for '127.0.0.1'"),
             (f"{bare}?ssl_ca_certs={ca}", b"cannot reach"),
             (f"{bare}?ssl_ca_certs=/no/such", b"ssl_ca_certs cannot be read: '/no/such'"),
             (f"redis://127.0.0.1:{port}", b"cannot reach"),

@@ -37,7 +37,7 @@ class Address:
     def __init__(self, url: str, revive: Callable[[], Awaitable[None]] | None = None) -> None:
         options, self._sentinels = read_url(url)
         self._options: dict[str, Any] = options | _OWN_OPTIONS
-        self._connection_class = self._options.pop("connection_class", Connection)
+        self._connection_class = self._options.pop("connection_class")
         self._revive = revive
         self.has_answered = False
         try:

@@ -7,10 +7,6 @@ from contextlib import suppress
 from typing import Any
 
 from redis import exceptions
-from redis.asyncio import Redis
-from redis.asyncio.retry import Retry
-from redis.backoff import NoBackoff
-from redis.utils import str_if_bytes
 
 Endpoint = tuple[str, int]
 
@@ -23,7 +19,8 @@ class Sentinels:
     def __init__(self, service: str, endpoints: list[Endpoint], options: dict[str, Any]) -> None:
         self._service = service
         self._endpoints = endpoints
-        self._options: dict[str, Any] = options | {"protocol": 2, "retry": Retry(NoBackoff(), 0)}
+        self._options: dict[str, Any] = options | {"protocol": 2, "driver_info": None}
+        self._connection_class = self._options.pop("connection_class")
         self._note(None, 0)
 
     def __str__(self) -> str:
@@ -63,8 +60,11 @@ class Sentinels:
         self._primary, self._trusted_until = primary, time.monotonic() + seconds
 
     async def _ask(self, host: str, port: int) -> Endpoint | None:
-        async with asyncio.timeout(_TIMEOUT), Redis(host=host, port=port, **self._options) as asked:
-            found: Any = await asked.sentinel_get_master_addr_by_name(
-                self._service, return_responses=True
-            )
-        return (str_if_bytes(found[0]), int(found[1])) if found else None
+        connection = self._connection_class(host=host, port=port, **self._options)
+        try:
+            async with asyncio.timeout(_TIMEOUT):
+                await connection.send_command("SENTINEL", "GET-MASTER-ADDR-BY-NAME", self._service)
+                found = await connection.read_response()
+        finally:
+            await connection.disconnect(nowait=True)
+        return (found[0].decode(), int(found[1])) if found else None

@@ -10,6 +10,7 @@ from urllib.parse import parse_qs, unquote, urlsplit
 
 from redis.asyncio.connection import parse_url
 
+from farhand_protocol.dialing import PlainConnection, TlsConnection
 from farhand_protocol.errors import InvalidInput
 from farhand_protocol.sentinels import Sentinels
 
@@ -52,6 +53,8 @@ def _read_plain(url: str) -> dict[str, Any]:
     if not parse_qs(parts.query).keys() <= _OPTIONS:
         raise InvalidInput("the Redis URL has an unknown option; docs/operations.md lists them")
     options = dict(parse_url(url))
+    if parts.scheme != "unix":
+        options["connection_class"] = TlsConnection if parts.scheme == "rediss" else PlainConnection
     for name in _PATH_OPTIONS & options.keys():
         if not os.access(path := str(options.get(name)), os.R_OK):
             raise InvalidInput(f"the Redis URL's {name} cannot be read: {path!r:.200}")
@@ -63,7 +66,7 @@ def _read_sentinel(url: str) -> tuple[dict[str, Any], Sentinels]:
         raise ValueError
     options = _read_plain(f"{found['scheme']}://{found['login'] or ''}primary{found['rest']}")
     own_options = {name: value for name, value in options.items() if name.startswith("ssl_")}
-    own_options["ssl"] = found["scheme"] == "rediss"
+    own_options["connection_class"] = options["connection_class"]
     for name in ("username", "password"):
         own_options[name] = options.pop(f"sentinel_{name}", None)
     endpoints = []

@@ -18,7 +18,8 @@ def test_redis_restarts_mid_job(stack):
     until(lambda: not first.processes_of(ends_meanwhile), "a job to end without Redis")
     stack.compose("up", "--detach", "--wait", "redis")
 
-    assert ends_meanwhile.wait(text=True).stdout == f"attempt 1 on {first.name}\ndone\n"
+    result = ends_meanwhile.wait(text=True)
+    assert (result.state, result.stdout) == ("succeeded", f"attempt 1 on {first.name}\ndone\n")
     assert (outlasts.status().state, queued.status().state) == ("running", "queued")
     release(outlasts, second)
     assert outlasts.wait(text=True).stdout == f"attempt 1 on {second.name}\ndone\n"
