@@ -12,10 +12,10 @@ def outcomes(job):
     return [event.state for event in job.events() if isinstance(event, Finished)]
 
 
-def backdate_contact(cluster):
-    """As if nobody had looked for ten minutes."""
+def backdate_contact(cluster, seconds=600):
+    """As if nobody had looked for that long, and every lease had run out meanwhile."""
     last = int(cluster.redis.hget("farhand:contact", "last"))
-    cluster.redis.hset("farhand:contact", "last", last - 600_000)
+    cluster.redis.hset("farhand:contact", "last", last - 1000 * seconds)
     for worker_id in cluster.redis.zrange("farhand:leases", 0, -1):
         cluster.redis.zincrby("farhand:leases", -600_000, worker_id)
 
@@ -40,6 +40,15 @@ def test_dead_worker_is_spared_once_however_seldom_one_looks(cluster):
     assert job.status().state == "running"
     backdate_contact(cluster)
     assert job.status().state == "lost"
+
+
+def test_short_lease_is_spared_after_a_silence_of_a_third_of_it(cluster):
+    worker = cluster.worker("--lease", "5")
+    job = cluster.fleet.submit(["sleep", "300"])
+    wait_for_state(job, "running")
+    worker.kill()
+    backdate_contact(cluster, seconds=2)
+    assert job.status().state == "running"
 
 
 def test_no_surprise_rerun(cluster, tmp_path):
@@ -70,6 +79,7 @@ def test_frozen_worker_cannot_rewrite_the_outcome(cluster, tmp_path):
     assert ends.wait().state == stays.wait().state == "lost"
     worker.signal(signal.SIGCONT)
     until(lambda: not processes_of(stays.id), "the worker to kill what is no longer its own")
+    worker.wait_for_log("longer than the lease")
     assert cluster.fleet.run("echo again").stdout == b"again\n"
     assert outcomes(ends) == outcomes(stays) == ["lost"]
     assert ends.wait().stdout == b""

@@ -27,9 +27,10 @@ def safe_until(settings: Settings) -> float:
 
 
 async def keep_lease(store: WorkerStore, roster: Roster, settings: Settings) -> None:
-    cut_off = False
+    interval, cut_off = min(1, settings.lease / 5), False
     while True:
-        await asyncio.sleep(min(1, settings.lease / 5))
+        await asyncio.sleep(interval / 4 if cut_off else interval)
+        renewed_before = roster.renewed_at
         try:
             await renew(store, roster, settings)
         except FarhandError as error:
@@ -42,6 +43,12 @@ async def keep_lease(store: WorkerStore, roster: Roster, settings: Settings) -> 
             if cut_off:
                 log.info("the lease is renewed again")
             cut_off = False
+            if (gap := roster.renewed_at - renewed_before) > settings.lease:
+                log.warning(
+                    "no renewal for %.0fs, which is longer than the lease: "
+                    "the jobs of that time may have been reported as lost",
+                    gap,
+                )
 
 
 async def renew(store: WorkerStore, roster: Roster, settings: Settings) -> None:

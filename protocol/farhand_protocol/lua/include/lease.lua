@@ -37,10 +37,11 @@ local SILENCE = 3000
 
 -- When nobody has reached Redis for a while, the fault may be Redis's. Each lease then gets one
 -- fresh term, but no second one, or a dead worker that is seldom looked at would live for ever.
+-- After a silence too short for this, a worker has about half of its lease left to reconnect.
 local function spare_leases(silence)
   for _, id in ipairs(call('ZRANGE', KEY.leases, 0, -1)) do
     local lease, spared = unpack(call('HMGET', KEY.worker .. id, 'lease', 'spared'))
-    if spared == '0' and silence > math.min(SILENCE, lease / 2) then
+    if spared == '0' and silence > math.min(SILENCE, lease / 3) then
       call('ZADD', KEY.leases, now + lease, id)
       call('HSET', KEY.worker .. id, 'spared', 1)
     end
