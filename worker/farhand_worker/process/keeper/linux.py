@@ -4,10 +4,13 @@ import ctypes
 import os
 import sys
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import NamedTuple
 
 _PR_SET_CHILD_SUBREAPER = 36
 _prctl = ctypes.CDLL(None).prctl if sys.platform == "linux" else None
+# Kernels without CONFIG_PROC_CHILDREN leave only a scan of every process.
+_LISTS_CHILDREN = os.path.exists("/proc/thread-self/children")
 
 
 class Process(NamedTuple):
@@ -45,8 +48,7 @@ class Family:
 
     def __init__(self) -> None:
         self._by_parent: dict[int, list[Process]] | None = None
-        # Kernels without CONFIG_PROC_CHILDREN leave only a scan of every process.
-        if not os.path.exists("/proc/thread-self/children"):
+        if not _LISTS_CHILDREN:
             self._by_parent = {}
             for name in filter(str.isdecimal, os.listdir("/proc")):
                 if process := read_process(int(name)):
@@ -83,8 +85,14 @@ def _stat(path: str) -> list[bytes]:
 
 
 def _read(path: str) -> bytes:
-    try:
-        with open(path, "rb", buffering=0) as file:
-            return file.readall()
-    except OSError:
-        return b""
+    """Without `open`, which would double the system calls of a walk."""
+    text = b""
+    with suppress(OSError):
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            while piece := os.read(descriptor, 4096):
+                text += piece
+        finally:
+            os.close(descriptor)
+        return text
+    return b""

@@ -90,6 +90,7 @@ class SubreapedTree(Tree):
 
         if self.status is None:
             send({-self.leader})  # It need not wait for the walk, and /proc may hide it (hidepid).
+            os.sched_yield()  # The kernel tends to wake it on this core, behind the walks.
         # Twice, since an orphan can move to a part of the tree that one walk has passed.
         for _ in range(2):
             found = Family().descendants(os.getpid())
