@@ -9,14 +9,14 @@ from typing import NamedTuple
 
 from farhand_protocol import keys
 
-# Scripts that come in runs. A run is sent as one call, since each call builds all functions anew.
+# Scripts that come in runs. A run is sent as one call, since each call builds its functions anew.
 BUNDLES = {"submit": ("submit",), **dict.fromkeys(("finish", "claim"), ("finish", "claim"))}
 
 _FOLDER = Path(__file__).with_name("lua")
 _INCLUDE = re.compile(r"^--#include (\w+)$", re.MULTILINE)
 _COMMENT = re.compile(r"^ *--.*\n", re.MULTILINE)
-_FUNCTION = re.compile(r"^(local function .*\n(?:(?: .*)?\n)*end\n)", re.MULTILINE)
-_WORD = re.compile(r"\w+")
+_FUNCTION = re.compile(r"^local function (\w+)(.*\n(?:(?: .*)?\n)*end\n)", re.MULTILINE)
+_CALL = re.compile(r"(?<![.:\w])(\w+)\(")
 _CONSTANT = re.compile(r"\b(?:(?:KEY|RQ)\.\w+|FORMAT_VERSION|QUEUE_PREFIX)")
 
 
@@ -27,41 +27,34 @@ class Script(NamedTuple):
 
 @cache
 def script(name: str) -> Script:
-    return _finish(_expand(_read(name), set()))
+    return _assemble(_read(name))
 
 
 @cache
 def bundle(names: tuple[str, ...]) -> Script:
     """It takes what lua/include/bundle.lua says."""
-    sources = {name: _read(name) for name in names}
-    includes = "".join(
-        f"--#include {each}\n" for each in _INCLUDE.findall("".join(sources.values()))
-    )
-    bodies = "".join(
-        f"{name} = function(ARGV)\n{_INCLUDE.sub('', source)}end,\n"
-        for name, source in sources.items()
-    )
-    text = f"{includes}local SCRIPTS = {{\n{bodies}}}\n--#include bundle\n"
-    return _finish(_expand(text, set()))
+    bodies = "".join(f"{name} = function(ARGV)\n{_read(name)}end,\n" for name in names)
+    return _assemble(f"local SCRIPTS = {{\n{bodies}}}\n{_read('include/bundle')}")
 
 
 def _read(name: str) -> str:
     return (_FOLDER / f"{name}.lua").read_text(encoding="utf-8")
 
 
-def _expand(source: str, included: set[str]) -> str:
-    def include(line: re.Match[str]) -> str:
-        if line[1] in included:
-            return ""
-        included.add(line[1])
-        return _expand(_read(f"include/{line[1]}"), included)
-
-    return _INCLUDE.sub(include, source)
-
-
-def _finish(expanded: str) -> Script:
-    source = _CONSTANT.sub(_value, _without_unused(_COMMENT.sub("", expanded)))
+def _assemble(text: str) -> Script:
+    library = _COMMENT.sub("", _included_by(text, set()))
+    source = _CONSTANT.sub(_value, _with_lazy_functions(library, _COMMENT.sub("", text)))
     return Script(source, hashlib.sha1(source.encode(), usedforsecurity=False).hexdigest())
+
+
+def _included_by(text: str, seen: set[str]) -> str:
+    library = ""
+    for name in _INCLUDE.findall(text):
+        if name not in seen:
+            seen.add(name)
+            included = _read(f"include/{name}")
+            library += _included_by(included, seen) + included
+    return library
 
 
 def _value(constant: re.Match[str]) -> str:
@@ -70,11 +63,27 @@ def _value(constant: re.Match[str]) -> str:
     return json.dumps(value[name] if name else value)
 
 
-def _without_unused(source: str) -> str:
-    used, kept = set[str](), []
-    # A function is defined before its uses, so one pass from the end finds them all.
-    for piece in reversed(_FUNCTION.split(source)):
-        if not piece.startswith("local function ") or _WORD.findall(piece[:60])[2] in used:
-            used.update(_WORD.findall(piece))
-            kept.append(piece)
-    return "".join(reversed(kept))
+def _with_lazy_functions(library: str, body: str) -> str:
+    """Redis would build all of the library's functions at every call. Build each when it is used.
+
+    A call of the third function becomes `F[3](...)`, so none can be passed as a value.
+    """
+    functions = dict(_FUNCTION.findall(library))
+    if not functions:
+        return library + body
+    numbers = {name: number for number, name in enumerate(functions, 1)}
+    source = (
+        f"local F = {{}}\n{_FUNCTION.sub('', library)}"
+        f"local function build(n)\n{_choice(list(functions.values()), 1)}end\n"
+        "setmetatable(F, {__index = function(_, n) local f = build(n) F[n] = f return f end})\n"
+        f"{body}"
+    )
+    return _CALL.sub(lambda call: f"F[{n}](" if (n := numbers.get(call[1])) else call[0], source)
+
+
+def _choice(definitions: list[str], first: int) -> str:
+    """A binary search on `n` that returns the function of that number."""
+    if not (half := len(definitions) // 2):
+        return f"return function{definitions[0]}"
+    lower, upper = _choice(definitions[:half], first), _choice(definitions[half:], first + half)
+    return f"if n < {first + half} then\n{lower}else\n{upper}end\n"
