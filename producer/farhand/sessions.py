@@ -71,6 +71,13 @@ class Definition(NamedTuple):
         return self.hosting is not None and self.hosting.dialect == "shell"
 
 
+class Process(NamedTuple):
+    """Every turn carries it, since any turn may be the one that starts the process."""
+
+    setup: SessionSetup
+    data: bytes
+
+
 def define_agent(key: str, command: Sequence[Word] | None, options: SessionOptions) -> Definition:
     refuse_unknown(options, SessionOptions.__optional_keys__, "session")
     dialect, system_prompt = options.get("dialect"), options.get("system_prompt")
@@ -97,7 +104,7 @@ def define_shell(key: str, options: ShellOptions) -> Definition:
 
 
 def build_turn(
-    definition: Definition, text: str, options: TurnOptions, caller: Caller | None, limits: Limits
+    definition: Definition, process: Process, text: str, options: TurnOptions, limits: Limits
 ) -> Submission:
     refuse_unknown(options, TurnOptions.__optional_keys__, "turn")
     if not isinstance(text, str):
@@ -108,21 +115,19 @@ def build_turn(
     job_options = _job_options(options) | _job_options(definition.options, "queue", "on")
     [turn] = build_submissions([asked], cast(JobOptions, job_options), None, limits)
     record = replace(turn.record, session=definition.key, fresh=+bool(options.get("fresh")))
-    setup, data = _build_setup(definition, caller, limits.spec)
+    setup, data = process
     if record.fingerprint:  # The same text in another session, or set-up, is another job.
         asked_for = [record.fingerprint, definition.key, setup.setup]
         record = replace(record, fingerprint=_digest(asked_for))
     return replace(turn, record=record, session=replace(setup, if_idle=not wait), session_data=data)
 
 
-def _build_setup(
-    definition: Definition, caller: Caller | None, limit: int
-) -> tuple[SessionSetup, bytes]:
+def build_process(definition: Definition, caller: Caller | None, limit: int) -> Process:
     options, hosting = definition.options, definition.hosting
     if definition.argv is None or hosting is None:
-        return SessionSetup("agent"), b""
-    process = cast(JobOptions, _job_options(options, "cwd", "env") | {"grace": _PROCESS_GRACE})
-    spec = replace(build_spec(definition.argv, process, caller), hosting=hosting)
+        return Process(SessionSetup("agent"), b"")
+    given = cast(JobOptions, _job_options(options, "cwd", "env") | {"grace": _PROCESS_GRACE})
+    spec = replace(build_spec(definition.argv, given, caller), hosting=hosting)
     own = options.get("fingerprint")
     ignored = _DIFFER_EVERY_CALL + (() if own is None else _TEMPORARY_PATHS)
     fingerprint = [
@@ -142,7 +147,7 @@ def _build_setup(
             1000 * parse_duration("10m" if idle_expiry is None else idle_expiry, "idle expiry")
         ),
     )
-    return setup, encode_spec(spec, limit)
+    return Process(setup, encode_spec(spec, limit))
 
 
 def _given(options: Mapping[str, object]) -> set[str]:

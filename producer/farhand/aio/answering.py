@@ -61,7 +61,8 @@ async def answering(
                 await backend.store.statuses([])  # Raises if Redis cannot be reached.
         yield
     finally:
-        await asyncio.gather(*(answerer.close() for answerer in answerers))
+        if answerers:
+            await asyncio.gather(*(answerer.close() for answerer in answerers))
 
 
 async def _call_back(callback: Any, argument: object) -> Any:

@@ -17,8 +17,9 @@ from farhand.aio.job import AsyncJob
 from farhand.aio.launching import launch, launch_held
 from farhand.aio.scope import Scope
 from farhand.aio.waiting import wait_until_ended
+from farhand.options import Caller
 from farhand.result import Result
-from farhand.sessions import Definition, TurnOptions, build_turn
+from farhand.sessions import Definition, Process, TurnOptions, build_process, build_turn
 from farhand.turns import OnPermission, Turn
 from farhand_protocol.events import Output
 from farhand_protocol.status import SessionStatus
@@ -35,6 +36,7 @@ class AsyncHandle:
         self._scope = scope
         self._definition = definition
         self._wants_fresh = bool(definition.options.get("fresh"))
+        self._built: tuple[Caller | None, Process] | None = None
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.key!r}>"
@@ -85,11 +87,18 @@ class AsyncHandle:
         if wanted_fresh:
             options["fresh"] = True
         try:
-            turn = build_turn(self._definition, text, options, backend.caller(), backend.limits)
+            turn = build_turn(self._definition, self._process(), text, options, backend.limits)
             yield self._scope.enrol(turn) if self._scope else turn
         except BaseException:
             self._wants_fresh |= wanted_fresh
             raise
+
+    def _process(self) -> Process:
+        caller = self._backend.caller()
+        if self._built is None or self._built[0] != caller:
+            limit = self._backend.limits.spec
+            self._built = caller, build_process(self._definition, caller, limit)
+        return self._built[1]
 
 
 class AsyncSession(AsyncHandle):

@@ -63,13 +63,17 @@ class Pipes:
         for reader in [reader for reader, its in self._readers.items() if its == stream]:
             self._close(reader)
 
-    def drain_and_close(self) -> None:
+    def drain_and_close(self) -> bool:
+        """Return whether every pipe had reached its end."""
         self._stop_delay()
         for reader in tuple(self._readers):
             left = _LARGEST_PIPE
             while left > 0 and (size := self._read(reader)):
                 left -= size
+        unended = tuple(self._readers)
+        for reader in unended:
             self._close(reader)
+        return not unended
 
     def _close(self, reader: int) -> None:
         if self._readers.pop(reader, None):

@@ -4,7 +4,6 @@ import asyncio
 import os
 import signal
 from contextlib import ExitStack, suppress
-from pathlib import Path
 
 import psutil
 from msgspec.structs import replace
@@ -68,16 +67,13 @@ class ShellTurn(Turn):
 
     def _begin(self) -> None:
         session, name = self._session, self._name
-        script, pipe = (Path(session.scratch or "", name + suffix) for suffix in (".sh", ".out"))
-        for path in (script, pipe):
-            self._files.callback(path.unlink, missing_ok=True)
-        with open(
-            script, "xb", buffering=0, opener=lambda at, flags: os.open(at, flags, 0o600)
-        ) as file:
+        script, pipe = f"{session.scratch}/{name}.sh", f"{session.scratch}/{name}.out"
+        self._files.callback(_remove, script, pipe)
+        with open(os.open(script, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb", 0) as file:
             file.write(to_bytes(self._asked.text) + b"\n")
         os.mkfifo(pipe, 0o600)
         for path in (script, pipe):
-            session.launcher.give_to_job(str(path))
+            session.launcher.give_to_job(path)
         reader = os.open(pipe, os.O_RDONLY | os.O_NONBLOCK)
         self._files.callback(self._pass_on, reader)
         # Until bash has opened the pipe, a read would find its end.
@@ -88,8 +84,8 @@ class ShellTurn(Turn):
 
     def _pass_on(self, reader: int) -> None:
         """What the command left in the background prints to the session's own job from now on."""
-        self._publisher.pipes.drain_and_close()
-        if self._session.process.is_listening:
+        has_writers = not self._publisher.pipes.drain_and_close()
+        if has_writers and self._session.process.is_listening:
             self._session.attempt.publisher.pipes.adopt("stdout", reader)
         else:
             os.close(reader)
@@ -152,3 +148,9 @@ class ShellTurn(Turn):
         if done.exit_code:
             return Outcome(State.FAILED, "exit_code", exit_code=done.exit_code)
         return Outcome(State.SUCCEEDED, exit_code=0)
+
+
+def _remove(*paths: str) -> None:
+    for path in paths:
+        with suppress(FileNotFoundError):
+            os.unlink(path)
