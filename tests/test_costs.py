@@ -25,6 +25,16 @@ def test_job_costs_its_worker_one_round_trip_and_its_client_a_fraction(cluster):
     assert len(clients.round_trips) <= 0.2 * JOBS
 
 
+def test_short_output_comes_with_the_end_of_its_job(cluster):
+    proxy = cluster.proxy()
+    jobs = (fleet := cluster.client(proxy.url)).map([["echo", "hi"]] * JOBS)
+    results = fleet.as_completed(jobs)
+    cluster.worker("--slots", "1")
+    assert [result.stdout for result in results] == [b"hi\n"] * JOBS
+    # A busy machine can stretch a job until its output leaves ahead of its end.
+    assert sum(each.count(b"XRANGE") for each in proxy.round_trips) <= 0.5 * JOBS
+
+
 def test_short_output_keeps_its_streams(fleet):
     results = list(fleet.as_completed(fleet.map(["echo out; echo err >&2"] * 20)))
     assert {(result.stdout, result.stderr) for result in results} == {(b"out\n", b"err\n")}

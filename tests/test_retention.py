@@ -7,6 +7,7 @@ import pytest
 from rq import Queue
 
 from farhand import Client, RedisFull
+from farhand_protocol.scripts import script
 from tests.support.cluster import Cluster, child
 from tests.support.waiting import until, wait_for_output, wait_for_state
 
@@ -85,6 +86,20 @@ def test_oldest_ended_jobs_go_first_but_not_one_that_is_being_read(cluster):
     assert kept[:2] == [watched.id, queued.id]
     assert kept[2:] == [job.id for job in jobs[-len(kept[2:]) :]]
     assert 3 <= len(kept[2:]) <= 4
+
+
+def test_job_is_kept_until_its_dependant_has_learnt_how_it_ended(cluster):
+    parent, other = cluster.fleet.map(["true", "true"])
+    child = cluster.fleet.submit("true", after=[parent])
+    # By the scripts themselves, since any look at a job would tell the dependant first.
+    for job in (other, parent):
+        cluster.redis.eval(script("request").source, 0, job.id, "id", '{"type":"kill"}')
+    cluster.redis.hset(
+        "farhand:upkeep", "swept_to", "~"
+    )  # So would a sweep: start it past every id.
+    cluster.redis.eval(script("upkeep").source, 0, 0, 1 << 30, 0)
+    assert ids(cluster) == [parent.id, child.id]
+    assert child.status().message == f"it needs job {parent.id}, which did not succeed"
 
 
 def test_fresh_job_outlasts_a_noisy_neighbour(cluster):

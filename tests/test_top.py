@@ -46,3 +46,16 @@ def test_top_shows_and_steers_a_job_whose_text_stays_text(cluster, shell):
 def test_top_needs_a_terminal(cli):
     done = cli("top")
     assert (done.returncode, b"needs a terminal" in done.stderr) == (125, True)
+
+
+def test_top_keeps_to_a_tag_says_why_and_leaves_on_sigterm(cluster, shell):
+    wanted = cluster.fleet.submit("true", tags={"team": "web"})
+    other = cluster.fleet.submit("true")
+    shell.terminal.logfile_read = seen = io.StringIO()
+    shell.start("farhand top --tag team=web")
+    shell.expect(wanted.id)
+    shell.type("w")
+    shell.expect(f"job {wanted.id}: queued: no worker")
+    shell.client.terminate()
+    assert shell.status() == 143
+    assert other.id not in seen.getvalue()

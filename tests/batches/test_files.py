@@ -81,6 +81,21 @@ class TestSync:
         (tree / "sub").chmod(0o700)
         assert fleet.run("stat -c %a sub", sync=tree).stdout == b"700\n"
 
+    def test_submodule_ships_by_its_own_rules(self, fleet, tree, tmp_path):
+        library = write(tmp_path / "library", {"code": "", ".gitignore": "*.o"})
+        git(library, "init")
+        git(library, "add", ".")
+        git(library, "-c", "user.name=t", "-c", "user.email=t@example.com", "commit", "-m", "m")
+        git(tree, "init")
+        for name in ("vendor/used", "vendor/unused"):
+            git(tree, "-c", "protocol.file.allow=always", "submodule", "add", library, name)
+        git(tree, "submodule", "deinit", "--force", "vendor/unused")
+        write(tree / "vendor/used", {"new": "", "built.o": ""})
+        assert shipped(fleet, tree) == [
+            *(".gitmodules", "a.txt", "sub/b.txt"),
+            *("vendor/used/.gitignore", "vendor/used/code", "vendor/used/new"),
+        ]
+
     def test_broken_repository_ships_nothing(self, fleet, tree):
         write(tree, {".git": "gitdir: /nowhere"})
         with pytest.raises(InvalidInput, match="git cannot list"):
@@ -113,6 +128,19 @@ class TestSync:
         assert os.listdir(scratch)
         worker.process.kill()
         until(lambda: not os.listdir(scratch), "the files to go")
+
+    def test_files_of_a_worker_that_died_with_its_keepers_are_swept(self, cluster, tree, scratch):
+        cluster.worker("-q", "live", env={"TMPDIR": str(scratch)})
+        cluster.fleet.run("true", sync=tree, queue="live", check=True)
+        [in_use] = scratch.iterdir()
+        abandoned, just_made = (write(scratch / f"farhand-files-{n}", {"f": ""}) for n in "ab")
+        for folder in (in_use, abandoned):
+            os.utime(folder, (0, 0))
+        worker = cluster.worker(env={"TMPDIR": str(scratch)})
+        cluster.fleet.run("true", sync=tree, check=True)
+        worker.process.terminate()
+        assert worker.process.wait() == 0  # By then its sweep has ended.
+        assert [each.exists() for each in (in_use, just_made, abandoned)] == [True, True, False]
 
     def test_edit_uploads_little_and_a_repeat_nothing(self, cluster, tree):
         lines = [noise(20, n).hex().encode() + b"\n" for n in range(200_000)]

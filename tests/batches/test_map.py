@@ -4,6 +4,7 @@ import re
 import signal
 import subprocess
 import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -271,3 +272,18 @@ def test_delivered_files_make_room_for_later_ones(cluster, tmp_path):
     (tree := tmp_path / "tree").mkdir()
     done = cluster.cli("map", *options, "-c", "head -c 2M /dev/urandom > o", cwd=tree)
     assert (done.returncode, len(list(tree.glob("*/o")))) == (0, 10)
+
+
+def test_batch_outlasts_an_outage_while_it_has_more_to_submit(cluster, caplog):
+    proxy = cluster.proxy()
+    fleet = cluster.client(proxy.url)
+    with ThreadPoolExecutor(1) as thread, fleet.batch(["true"], shards=2100) as batch:
+        proxy.cut()
+        detaching = thread.submit(batch.detach)
+        try:
+            until(lambda: "the batch waits to submit more" in caplog.text)
+        finally:
+            proxy.heal()
+        detaching.result()
+    queued = cluster.fleet.jobs(tags=batch.tags, states=["queued"])
+    assert sorted(job.shard for job in queued) == list(range(1, 2101))
