@@ -47,14 +47,15 @@ class _Lookup:
 
     def __init__(self, host: str) -> None:
         self._host = host
-        self._next_question_at = 0.0
+        self._began = self._next_question_at = time.monotonic()
         self.answer: Future[list[str]] = Future()
         self.answer.set_running_or_notify_cancel()  # So that no waiter can cancel it.
 
     def ask_if_due(self) -> float:
         """Return the seconds until the next question is due."""
         if (now := time.monotonic()) >= self._next_question_at:
-            self._next_question_at = now + _ASK_AGAIN_AFTER
+            # Ever more seldom, since each question that hangs keeps its thread.
+            self._next_question_at = now + max(_ASK_AGAIN_AFTER, (now - self._began) / 10)
             threading.Thread(target=self._ask, name="farhand-lookup", daemon=True).start()
         return self._next_question_at - now
 
