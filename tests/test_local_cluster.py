@@ -8,6 +8,7 @@ from contextlib import ExitStack
 import psutil
 import pytest
 
+from farhand import Client
 from farhand.local.home import Home
 from tests.support.cluster import Cli
 from tests.support.waiting import is_alive, processes_of, until
@@ -51,6 +52,16 @@ def test_job_has_the_callers_directory_variables_and_umask(cli, tmp_path):
         umask=0o027,
     )
     assert run.stdout.decode() == f"{tmp_path}/here/sub 2 \n0027\n"
+
+
+def test_new_shell_of_an_old_handle_has_the_callers_present_directory(cli, home, monkeypatch):
+    monkeypatch.setenv("FARHAND_HOME", str(home.root))
+    with Client() as client:
+        shell = client.shell("key")
+        for folder in ("/usr", "/dev"):
+            monkeypatch.chdir(folder)
+            assert shell.run("pwd", text=True).stdout == f"{folder}\n"
+            shell.close()
 
 
 def test_python_adds_no_locale_to_the_job(cli):

@@ -92,15 +92,16 @@ def define_agent(key: str, command: Sequence[Word] | None, options: SessionOptio
             raise InvalidInput(
                 f"{min(given)} is part of a session's set-up, so give its command too"
             )
-        return Definition(check_text(key, "the key"), options)
+        return Definition(check_text(key, "the key"), _snapshot(options))
     hosting = Hosting(dialect or "claude", system_prompt)
-    return Definition(check_text(key, "the key"), options, command, hosting)
+    argv = list(command) if isinstance(command, list) else command
+    return Definition(check_text(key, "the key"), _snapshot(options), argv, hosting)
 
 
 def define_shell(key: str, options: ShellOptions) -> Definition:
     refuse_unknown(options, ShellOptions.__optional_keys__, "shell")
     key, if_new = check_text(key, "the key"), not _given(options) - _AMENDS.keys()
-    return Definition(key, cast(SessionOptions, options), ["bash"], Hosting("shell"), if_new)
+    return Definition(key, _snapshot(options), ["bash"], Hosting("shell"), if_new)
 
 
 def build_turn(
@@ -148,6 +149,12 @@ def build_process(definition: Definition, caller: Caller | None, limit: int) -> 
         ),
     )
     return Process(setup, encode_spec(spec, limit))
+
+
+def _snapshot(options: Mapping[str, object]) -> SessionOptions:
+    """So that what the caller does to its dictionaries later never restarts the process."""
+    copied = {name: dict(v) if isinstance(v, Mapping) else v for name, v in options.items()}
+    return cast(SessionOptions, copied)
 
 
 def _given(options: Mapping[str, object]) -> set[str]:

@@ -52,6 +52,12 @@ def test_command_is_framed_exactly(shell, command, status, output):
     assert outcome(shell, "echo ok") == (0, b"ok\n")
 
 
+def test_handle_keeps_the_set_up_that_it_was_made_with(fleet, key):
+    shell = fleet.shell(key, env=(env := {"A": "1"}))
+    env["A"] = "2"
+    assert shell.run("echo $A").stdout == b"1\n"
+
+
 def test_set_x_shows_only_the_command(shell):
     shell.run("set -x")
     assert outcome(shell, "false") == (1, b"++ false\n")
