@@ -13,11 +13,12 @@ from farhand_protocol import keys
 BUNDLES = {"submit": ("submit",), **dict.fromkeys(("finish", "claim"), ("finish", "claim"))}
 
 _FOLDER = Path(__file__).with_name("lua")
-_INCLUDE = re.compile(r"^--#include (\w+)$", re.MULTILINE)
-_COMMENT = re.compile(r"^ *--.*\n", re.MULTILINE)
+# Every `farhand` command runs these, and a pattern is far quicker if it starts with a literal.
+_INCLUDE = re.compile(r"--#include (\w+)\n")
+_COMMENT = re.compile(r"\n *--.*")
 _FUNCTION = re.compile(r"^local function (\w+)(.*\n(?:(?: .*)?\n)*end\n)", re.MULTILINE)
-_CALL = re.compile(r"(?<![.:\w])(\w+)\(")
-_CONSTANT = re.compile(r"\b(?:(?:KEY|RQ)\.\w+|FORMAT_VERSION|QUEUE_PREFIX)")
+_CALL = re.compile(r"\b(?<![.:])(\w++)\(", re.ASCII)
+_CONSTANT = re.compile(r"KEY\.\w+|RQ\.\w+|FORMAT_VERSION|QUEUE_PREFIX")
 
 
 class Script(NamedTuple):
@@ -37,13 +38,15 @@ def bundle(names: tuple[str, ...]) -> Script:
     return _assemble(f"local SCRIPTS = {{\n{bodies}}}\n{_read('include/bundle')}")
 
 
+@cache
 def _read(name: str) -> str:
-    return (_FOLDER / f"{name}.lua").read_text(encoding="utf-8")
+    return "\n" + (_FOLDER / f"{name}.lua").read_text(encoding="utf-8")
 
 
 def _assemble(text: str) -> Script:
     library = _COMMENT.sub("", _included_by(text, set()))
-    source = _CONSTANT.sub(_value, _with_lazy_functions(library, _COMMENT.sub("", text)))
+    source = _with_lazy_functions(library, _COMMENT.sub("", text))
+    source = _CONSTANT.sub(lambda constant: _value(constant[0]), source)
     return Script(source, hashlib.sha1(source.encode(), usedforsecurity=False).hexdigest())
 
 
@@ -57,8 +60,9 @@ def _included_by(text: str, seen: set[str]) -> str:
     return library
 
 
-def _value(constant: re.Match[str]) -> str:
-    table, _, name = constant[0].partition(".")
+@cache
+def _value(constant: str) -> str:
+    table, _, name = constant.partition(".")
     value = getattr(keys, table)
     return json.dumps(value[name] if name else value)
 
