@@ -10,7 +10,7 @@ import sys
 import pytest
 
 import farhand
-from farhand.cli import cli as root
+from farhand.cli.root import cli as root
 from tests.support.cluster import child, gate
 from tests.support.servers import allow_interrupts
 from tests.support.waiting import until, wait_for_output, wait_for_state
@@ -204,8 +204,14 @@ def test_help_imports_neither_redis_nor_rq():
 
 
 def test_every_help_has_an_example():
-    commands = [root, *root.commands.values(), *root.commands["local"].commands.values()]
+    verbs = {name: root.get_command(None, name) for name in root.list_commands(None)}
+    commands = [root, *verbs.values(), *verbs["local"].commands.values()]
     assert all(re.search(r"Example:\s+.*farhand", command.epilog) for command in commands)
+
+
+def test_a_mistyped_verb_gets_the_nearest_of_all_verbs(cli):
+    ended = cli("wroker")
+    assert (ended.returncode, b"'worker'" in ended.stderr) == (125, True)
 
 
 def test_version(cli):

@@ -40,3 +40,6 @@ def stop() -> None:
 
     if not cluster.stop(Home.find()):
         say("the local cluster is not running")
+
+
+VERBS = (local,)

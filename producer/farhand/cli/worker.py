@@ -78,3 +78,6 @@ def _serve(options: dict[str, Any]) -> None:
         cluster.start(home := Home.find())
         url = home.url
     run_worker(url, settings)
+
+
+VERBS = (worker,)

@@ -1,0 +1,93 @@
+"""The group of all verbs, and what their failures come to."""
+
+import logging
+import os
+import signal
+from collections.abc import Iterator
+from contextlib import suppress
+from importlib import import_module
+
+import click
+
+import farhand
+from farhand.cli.exit_status import OWN_FAILURE
+from farhand.cli.options import url_option
+from farhand.cli.screen import say
+
+# Each has a tuple `VERBS`. They are imported in this order until the verb is found.
+_MODULES = (
+    *("start", "inspect", "control", "diagnose"),
+    *("sessions", "batches", "fleet", "local", "worker"),
+)
+_EXAMPLE = "Example: farhand run -- echo hello"
+
+
+class _LazyGroup(click.Group):
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        return next((verb for verb in self._verbs() if verb.name == cmd_name), None)
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return sorted(str(verb.name) for verb in self._verbs())
+
+    def _verbs(self) -> Iterator[click.Command]:
+        for module in _MODULES:
+            for verb in import_module(f"farhand.cli.{module}").VERBS:
+                self.add_command(verb)  # Where click looks for names like a mistyped one.
+                yield verb
+        yield completion
+
+
+@click.group(
+    cls=_LazyGroup,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+    epilog=_EXAMPLE,
+)
+@click.version_option(farhand.__version__, message="farhand %(version)s")
+@url_option
+def cli() -> None:
+    """Run commands on any machine of a fleet as if they were local processes."""
+
+
+@cli.command(epilog='\b\nExample:\n  eval "$(farhand completion bash)"')
+@click.argument("shell", type=click.Choice(["bash", "zsh", "fish"]))
+@click.pass_context
+def completion(context: click.Context, shell: str) -> None:
+    """Print the script that gives a shell completion."""
+    from click.shell_completion import shell_complete
+
+    root = context.find_root().command
+    shell_complete(root, {}, "farhand", "_FARHAND_COMPLETE", f"{shell}_source")
+
+
+cli.add_command(completion)
+
+
+class _Warnings(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        say(record.getMessage())
+
+
+def run_verb() -> int:
+    logging.getLogger("farhand").addHandler(_Warnings(logging.WARNING))
+    try:
+        return cli.main(prog_name="farhand", standalone_mode=False) or 0
+    except click.exceptions.NoArgsIsHelpError as error:
+        click.echo(error.format_message(), err=True)
+    except click.ClickException as error:
+        context = getattr(error, "ctx", None)
+        hint = f" (see `{context.command_path} --help`)" if context else ""
+        say(" ".join(error.format_message().split()) + hint)
+    except farhand.FarhandError as error:
+        say(str(error))
+    except (click.Abort, KeyboardInterrupt):
+        return _end_interrupted()
+    return OWN_FAILURE
+
+
+def _end_interrupted() -> int:
+    # After Ctrl-C a shell leaves its loop or script only if the command died of the signal.
+    with suppress(OSError), open("/dev/tty", "rb", buffering=0) as terminal:
+        if os.tcgetpgrp(terminal.fileno()) == os.getpgrp() and os.getsid(0) != os.getpid():
+            signal.signal(signal.SIGINT, signal.SIG_DFL)
+            signal.raise_signal(signal.SIGINT)
+    return 128 + signal.SIGINT
