@@ -6,7 +6,7 @@ import select
 import subprocess
 import sys
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 
 import psutil
@@ -52,7 +52,7 @@ def throughput() -> None:
 
     with Rig() as rig:
         samplers = {name: partial(jobs_a_second, queue) for name, queue in _warm_queues(rig)}
-        rates = interleave(samplers | {"xargs -P": xargs}, rounds=5)
+        rates = interleave(samplers | {"xargs -P": xargs}, rounds=9)
     targets = [("Dramatiq", ">= 1.25"), ("RQ", ">= 10")]
     notes = [versus(rates, "Farhand", *target) for target in targets]
     show(f"{JOBS:,} /bin/true on {SLOTS} slots, submit to last result", "jobs/s", rates, notes)
@@ -83,23 +83,22 @@ def kill() -> None:
     def until_gone(queue: Queue, request) -> float:
         [job] = queue.submit(SLEEP, 1)
         until(lambda: _sleepers(queue.worker))
-        time.sleep(0.05)  # Let both sides come to rest.
-        descriptor = os.pidfd_open(_sleepers(queue.worker)[0].pid)
-        gone = watcher.submit(lambda: select.select([descriptor], [], []) and time.perf_counter())
-        started = time.perf_counter()
+        gone = watcher.submit(_time_of_exit, _sleepers(queue.worker)[0].pid)
+        time.sleep(0.05)  # Let all sides come to rest.
+        started = time.monotonic()
         request(job)
-        seconds = gone.result() - started
-        os.close(descriptor)
-        return 1000 * seconds
+        return 1000 * (gone.result() - started)
 
-    with Rig() as rig, ThreadPoolExecutor(1) as watcher:
+    # A thread would have to wait for the interpreter's lock before it could read the clock.
+    with ProcessPoolExecutor(1) as watcher, Rig() as rig:
+        watcher.submit(int).result()
         samplers = {
             "Farhand": partial(until_gone, Farhand(rig, SLOTS), lambda job: job.kill()),
             "RQ": partial(
                 until_gone, Rq(rig, SLOTS), lambda job: send_stop_job_command(rig.redis, job.id)
             ),
         }
-        times = interleave(samplers, rounds=40)
+        times = interleave(samplers, rounds=100)
     show("kill, until the process is gone", "ms", times, [versus(times, "Farhand", "RQ", "<= 1")])
 
 
@@ -153,7 +152,7 @@ def start_up() -> None:
             floor: partial(milliseconds, sys.executable, "-c", floor),
             "farhand --help": partial(milliseconds, BIN / "farhand", "--help"),
         }
-        times = interleave(samplers, rounds=21)
+        times = interleave(samplers, rounds=60)
     show("a whole process", "ms", times, [versus(times, own, floor, "<= 1.25")])
 
 
@@ -197,6 +196,12 @@ def _echo(queue: Queue) -> float:
 
 def _local_echo() -> float:
     return 1000 * timed(capture, ECHO)
+
+
+def _time_of_exit(pid: int) -> float:
+    with open(os.pidfd_open(pid), "rb", buffering=0) as process:
+        select.select([process], [], [])
+        return time.monotonic()
 
 
 def _sleepers(worker: psutil.Process) -> list[psutil.Process]:
