@@ -207,9 +207,9 @@ class AsyncWorkspace:
         """End its jobs, its sessions' processes and its background processes. Its files stay."""
         await stop(self._backend, self.name)
 
-    async def remove(self) -> None:
-        """Kill its jobs, its sessions' processes and its background processes, and delete it."""
-        await remove(self._backend, self.name)
+    async def remove(self, *, force: bool = False) -> None:
+        """End all that runs there, and delete it. Another user's is refused without `force`."""
+        await remove(self._backend, self.name, force=parse_switch(force, "force"))
 
     async def _for_job(self, options: Options) -> Options:
         """A job makes a missing workspace anew, which must not take it out of its sandbox."""

@@ -143,9 +143,9 @@ class Workspace:
         """End its jobs, its sessions' processes and its background processes. Its files stay."""
         self._call(AsyncWorkspace.stop)
 
-    def remove(self) -> None:
-        """Kill its jobs, its sessions' processes and its background processes, and delete it."""
-        self._call(AsyncWorkspace.remove)
+    def remove(self, *, force: bool = False) -> None:
+        """End all that runs there, and delete it. Another user's is refused without `force`."""
+        self._call(lambda space: space.remove(force=force))
 
     def _call(self, work: Callable[[AsyncWorkspace], Awaitable[T]]) -> T:
         return self._portal.call(lambda aio: work(self._on(aio)))

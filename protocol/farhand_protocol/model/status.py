@@ -107,6 +107,7 @@ class WorkspaceStatus(Report, frozen=True, kw_only=True):
     checkpointed_at: datetime | None = None
     sandbox: dict[str, Any] | None = None  # The options that it was made with.
     secrets: list[str] = []
+    user: str | None = None  # Its owner: whoever created it. None if that was never recorded.
 
 
 class LimitStatus(Report, frozen=True, kw_only=True):

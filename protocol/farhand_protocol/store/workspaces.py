@@ -27,6 +27,7 @@ class _Workspace(msgspec.Struct):
     state: str = "failed"
     message: str | None = None
     queue: str = ""
+    user: str | None = None
     worker: str | None = None
     worker_id: str | None = None
     data: str = ""
@@ -54,6 +55,7 @@ class NewWorkspace(msgspec.Struct, frozen=True, omit_defaults=True):
     """The fields that a workspace's record starts with."""
 
     queue: str
+    user: str
     env: str  # See `encode_variables`.
     route: str = ""
     needs: str = ""
@@ -151,6 +153,7 @@ def _stored(record: bytes) -> StoredWorkspace:
         checkpointed_at=from_milliseconds(saved) if (saved := space.checkpointed_at) else None,
         sandbox=sandbox if isinstance(sandbox := load(space.sandbox), dict) else None,
         secrets=space.secrets.split(),
+        user=space.user,
     )
     return StoredWorkspace(
         space.id, space.worker_id, status, space.uses, space.saved_uses, space.checkpoint_problem

@@ -14,7 +14,7 @@ from farhand.aio.workspaces.long_text import check_shell_text, shorten
 from farhand.results.fit import Demand, could_take, why_none_could
 from farhand.results.text import plain, printable
 from farhand.submission.keywords import parse_needs, parse_sandbox
-from farhand.submission.options import as_list, check_variables
+from farhand.submission.options import as_list, check_variables, current_user
 from farhand_protocol.model.errors import FarhandError, InvalidInput, RequestRefused
 from farhand_protocol.model.events import Output
 from farhand_protocol.model.names import check_identifier, format_route, new_id
@@ -100,6 +100,7 @@ async def _create(backend: Backend, name: str, token: str, recipe: Recipe) -> Cr
     )
     wanted = NewWorkspace(
         queue=check_identifier("default" if recipe.queue is None else recipe.queue, "queue"),
+        user=current_user(),
         env=encode_variables(Spec(["true"], env=check_variables(recipe.env or {})).env),
         route=add_abilities(format_route(recipe.on or {}), abilities_for(sandbox, kept)),
         needs=format_amounts(from_user_units(recipe.needs)),

@@ -5,6 +5,7 @@ from contextlib import suppress
 from farhand.aio.backend import Backend
 from farhand.aio.operations.select import Selection, job_pages
 from farhand.aio.operations.wait import wait_until_ended
+from farhand.aio.workspaces.ownership import other_owner
 from farhand.aio.workspaces.stop import stop
 from farhand_protocol.model.errors import RequestRefused
 from farhand_protocol.model.states import State
@@ -17,8 +18,13 @@ async def find(backend: Backend, name: str) -> StoredWorkspace:
     return found[0]
 
 
-async def remove(backend: Backend, name: str) -> None:
+async def remove(backend: Backend, name: str, *, force: bool) -> None:
     space = await find(backend, name)
+    if not force and (owner := other_owner(space.status)):
+        raise RequestRefused(
+            f"workspace {name} belongs to {owner}; "
+            f"`farhand workspace rm --force {name}` removes it all the same"
+        )
     # Again and again, since the end of one job can start another, such as a session's process.
     while await _kill_jobs(backend, name):
         pass

@@ -15,7 +15,7 @@ WORKER_COLUMNS = "WORKER", "STATE", "SLOTS", "CPU", "MEMORY", "SESSIONS", "RESOU
 QUEUE_COLUMNS = "QUEUE", "QUEUED", "WAITING", "RUNNING"
 JOB_COLUMNS = "ID", "NAME", "STATE", "ACTIVITY", "AGE", "WORKER", "COMMAND"
 SESSION_COLUMNS = "KEY", "STATE", "TURNS", "COST", "WORKER", "DOING"
-WORKSPACE_COLUMNS = "NAME", "STATE", "WORKER", "RUNNING", "USED", "SAVED", "PROBLEM"
+WORKSPACE_COLUMNS = "NAME", "USER", "STATE", "WORKER", "RUNNING", "USED", "SAVED", "PROBLEM"
 SPARK_LENGTH = 12
 # The newest jobs of each group of states are shown, however many are stored.
 GROUPS: list[tuple[list[State], int]] = [
@@ -119,6 +119,7 @@ def show_counts(batch: BatchProgress) -> str:
 def workspace_row(space: WorkspaceStatus) -> Row:
     return (
         _name(space.name, is_narrow=False),
+        _name(space.user, is_narrow=True),
         _state(space.state),
         _name(space.worker, is_narrow=True),
         _cell(space.running),

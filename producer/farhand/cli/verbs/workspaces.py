@@ -86,11 +86,19 @@ def ls(as_json: bool) -> None:
     if as_json:
         return emit_json([each.to_dict() for each in found])
     rows = (
-        (each.name, each.state, each.worker, each.running, show_age(each.used_at), each.message)
+        (
+            each.name,
+            each.user,
+            each.state,
+            each.worker,
+            each.running,
+            show_age(each.used_at),
+            each.message,
+        )
         for each in found
     )
     return emit_table(
-        ("NAME", "STATE", "WORKER", "RUNNING", "USED", "PROBLEM"),
+        ("NAME", "USER", "STATE", "WORKER", "RUNNING", "USED", "PROBLEM"),
         rows,
         spare=("USED", "RUNNING"),
         fold=True,
@@ -156,14 +164,15 @@ def stop(name: str, as_json: bool) -> None:
 @click.argument(
     "names", metavar="NAME...", nargs=-1, required=True, shell_complete=completer("workspace")
 )
+@click.option("--force", is_flag=True, help="Also remove another user's.")
 @json_option
-def rm(names: tuple[str, ...], as_json: bool) -> int:
+def rm(names: tuple[str, ...], force: bool, as_json: bool) -> int:
     """Kill all that runs in these workspaces, and delete them with their files."""
     fleet, removed = connect(), []
     for name in dict.fromkeys(names):
         try:
             status = (space := fleet._workspace(name)).status()
-            space.remove()
+            space.remove(force=force)
             removed.append(status.to_dict())
         except farhand.InvalidInput as error:
             say(explain_error(error))

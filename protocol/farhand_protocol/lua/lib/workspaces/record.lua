@@ -120,7 +120,8 @@ function Workspace.join(record, job_id)
   local route = record.route or ''
   local space = Workspace.read(record.workspace) or Workspace.create(record.workspace,
     redis.sha1hex(job_id):sub(1, 8), {state = 'ready', queue = record.queue, is_for_job = true,
-      sandbox = record.sandbox, route = route:match('~sandbox=1') or route:match('~images=1')})
+      user = record.user, sandbox = record.sandbox,
+      route = route:match('~sandbox=1') or route:match('~images=1')})
   record.queue, record.sandbox = space.queue, nil
   Workspace.place(space, record.route, record.needs)
   -- What its worker must be able to do, since that may have been started again without it.
