@@ -1,6 +1,7 @@
 """What a workspace says of its changes. Two git packs follow it: the blobs, and the commits."""
 
 import hashlib
+import re
 from typing import Annotated, Self
 
 from msgspec import Meta, Struct
@@ -8,6 +9,21 @@ from msgspec import Meta, Struct
 FILE, EXECUTABLE, LINK, SUBMODULE = 0o100644, 0o100755, 0o120000, 0o160000
 
 ObjectId = Annotated[str, Meta(pattern=r"\A([0-9a-f]{40}|[0-9a-f]{64})\Z")]
+
+# The folder of an apply's journal, at the top of the synced folder.
+STAGE = b".farhand-apply"
+
+# macOS ignores these in a name. Windows ignores final dots and spaces, and has short names.
+_INVISIBLE = re.compile("[\u200c-\u200f\u202a-\u202e\u206a-\u206f\ufeff]")
+_DOT_GIT = re.compile(r"(\.git|git~1)[. ]*(:.*)?", re.IGNORECASE | re.DOTALL)
+
+
+def is_safe(path: bytes) -> bool:
+    """Whether an apply may write there: inside the folder, and not into git's files."""
+    if b"\0" in path or {b"", b".", b"..", STAGE} & set(path.lower().split(b"/")):
+        return False
+    text = _INVISIBLE.sub("", path.decode(errors="replace"))
+    return not any(map(_DOT_GIT.fullmatch, re.split(r"[/\\]", text)))
 
 
 class Version(Struct, frozen=True, array_like=True):

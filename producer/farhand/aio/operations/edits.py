@@ -8,6 +8,7 @@ from typing import IO
 from farhand_protocol.archive.links import target_inside
 from farhand_protocol.archive.notes import ORIGIN, Note, digest_at
 from farhand_protocol.archive.unpacking import read_digests
+from farhand_protocol.changes.sides import Changed, who_changed
 
 # Lets the files of a job's later attempt replace those of its earlier one.
 _WRITTEN_BY = "user.farhand.collected"
@@ -37,15 +38,11 @@ class EditGuard:
         before = self._shipped.get(name, Note(name))
         shipped, here = _link(before.link) or before.digest, self._version_at(path)
         theirs = self._version_of(note, name)
-        if theirs == shipped and (here != shipped or before.link or note.time in (0, before.time)):
+        changed = who_changed(shipped, here, theirs)
+        is_touched = not before.link and note.time not in (0, before.time)
+        if changed is Changed.CALLER or (theirs == shipped and not is_touched):
             return False  # The job left it alone.
-        if here is None:
-            is_edited = shipped is not None
-        elif shipped is None:  # An ignored file, or one that is newer than the tree.
-            is_edited = os.lstat(path).st_ctime > self._since
-        else:
-            is_edited = here != shipped
-        if is_edited and here != theirs and not self._is_from_this_job(path, here):
+        if changed is Changed.BOTH and self._is_callers_edit(path, shipped, here):
             self.conflicts.append(note.name)
             return False
         self._allowed.append(note.name)
@@ -58,12 +55,18 @@ class EditGuard:
                 path = os.path.join(self._folder, name)
                 os.setxattr(path, _WRITTEN_BY, mark, follow_symlinks=False)
 
+    def _is_callers_edit(self, path: str, shipped: str | None, here: str | None) -> bool:
+        # A file that was not shipped, such as an ignored one, counts if it is newer than the job.
+        if shipped is None and os.lstat(path).st_ctime <= self._since:
+            return False
+        return not self._is_from_this_job(path, here)
+
     def _version_of(self, note: Note, name: str) -> str | None:
         if note.link:
             # If the job wrote through a link whose file is not collected, the content is its work.
             is_new = note.digest not in (None, self._shipped_behind(name, note.link))
             return note.digest if is_new else _link(note.link)
-        # A link arrives as its file if it leaves the job's directory, or from an earlier release.
+        # A link arrives as its file if it leaves the job's directory.
         digest, link = self._digests.get(note.name), self._shipped.get(name, note).link
         return _link(link) if link and digest == self._shipped_behind(name, link) else digest
 

@@ -18,6 +18,7 @@ from farhand.aio.workspaces.changes.receiving import (
 from farhand.aio.workspaces.changes.target import SIDE, drop_ignored, find_target
 from farhand.aio.workspaces.changes.writing import write_all
 from farhand.aio.workspaces.channel import operation
+from farhand.submission.half_applied import repair
 from farhand_protocol.changes.git import scratch_git
 from farhand_protocol.model.errors import InvalidInput, RequestRefused
 from farhand_protocol.model.spec import Word
@@ -52,6 +53,7 @@ async def _apply(backend: Backend, workspace: str, folder: str, branch: str | No
                 await receive_file(channel, commits, limit)
             blobs = await asyncio.to_thread(read_blobs, scratch, pack, export, limit)
             target = await asyncio.to_thread(find_target, start, export)
+            await asyncio.to_thread(repair, target.folder)
             if ignored := await asyncio.to_thread(drop_ignored, target, export):
                 _log.warning(
                     "left out, as your repository ignores them: %s", show_paths(ignored, 5)

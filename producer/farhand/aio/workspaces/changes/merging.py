@@ -7,9 +7,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from farhand.aio.workspaces.changes.receiving import parents, refusal
-from farhand.aio.workspaces.changes.writing import Write, look_at
+from farhand.aio.workspaces.changes.writing import Write
 from farhand_protocol.changes.export import EXECUTABLE, FILE, LINK, Change, Receipt, Version
 from farhand_protocol.changes.git import Git
+from farhand_protocol.changes.sides import Changed, who_changed
+from farhand_protocol.changes.transaction import look_at
 
 
 class Plan(NamedTuple):
@@ -33,9 +35,13 @@ def plan_merge(
         try:
             ours, data = _read(root + change.path, found)
             base = next((r.merged for r in change.receipts if r.result == ours), change.old)
-            if change.new in (base, ours):
-                continue
-            result, data = _merge(scratch, base, ours, data, change.new, blobs)
+            match who_changed(base, ours, change.new):
+                case Changed.REMOTE:
+                    result, data = change.new, blobs[change.new.blob] if change.new else b""
+                case Changed.BOTH:
+                    result, data = _merge(scratch, base, ours, data, change.new, blobs)
+                case _:
+                    continue
         except _Conflict:
             conflicts.append(change.path)
             continue
@@ -63,8 +69,6 @@ def _merge(
     theirs: Version | None,
     blobs: Mapping[str, bytes],
 ) -> tuple[Version | None, bytes]:
-    if ours == base:
-        return theirs, blobs[theirs.blob] if theirs else b""
     if not (base and ours and theirs) or LINK in (base.mode, ours.mode, theirs.mode):
         raise _Conflict
     if theirs.blob in (base.blob, ours.blob):

@@ -9,14 +9,11 @@ from typing import IO
 import msgspec
 
 from farhand.aio.workspaces.channel import Channel
-from farhand_protocol.changes.export import EXECUTABLE, FILE, LINK, Export
+from farhand_protocol.changes.export import EXECUTABLE, FILE, LINK, Export, is_safe
 from farhand_protocol.changes.git import Git, as_lines
 from farhand_protocol.model.errors import RequestRefused
 from farhand_protocol.model.units import format_size
 
-# macOS ignores these in a name. Windows ignores final dots and spaces, and has short names.
-_INVISIBLE = re.compile("[\u200c-\u200f\u202a-\u202e\u206a-\u206f\ufeff]")
-_DOT_GIT = re.compile(r"(\.git|git~1)[. ]*(:.*)?", re.IGNORECASE | re.DOTALL)
 _NAMES_SHOWN = 50
 
 
@@ -51,10 +48,10 @@ async def receive_export(channel: Channel) -> Export:
 def check_export(export: Export) -> None:
     paths = [each.path for each in export.changes]
     # A prefix is empty or ends with a slash, so a name can follow it.
-    unsafe = [each for each in paths if not _is_safe(each)] + [
+    unsafe = [each for each in paths if not is_safe(each)] + [
         each
         for each in (export.prefix, export.tip_prefix)
-        if each and not (each.endswith(b"/") and _is_safe(each[:-1]))
+        if each and not (each.endswith(b"/") and is_safe(each[:-1]))
     ]
     if unsafe:
         raise refusal("these paths lead out of the folder or into .git", unsafe)
@@ -90,13 +87,6 @@ def read_blobs(scratch: Git, pack: IO[bytes], export: Export, limit: int) -> dic
         blobs[blob.decode()] = stream.read(int(size))
         stream.readline()
     return blobs
-
-
-def _is_safe(path: bytes) -> bool:
-    if b"\0" in path or {b"", b".", b".."} & set(path.split(b"/")):
-        return False
-    text = _INVISIBLE.sub("", path.decode(errors="replace"))
-    return not any(map(_DOT_GIT.fullmatch, re.split(r"[/\\]", text)))
 
 
 def _check_size(size: int, limit: int) -> None:

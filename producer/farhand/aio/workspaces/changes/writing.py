@@ -1,16 +1,16 @@
 """Changes a set of the caller's files: all of them, or none."""
 
 import os
-import shutil
 import stat
-from contextlib import ExitStack, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
-from tempfile import mkdtemp
 from typing import NamedTuple
 
 from farhand.aio.workspaces.changes.receiving import parents, refusal
+from farhand.submission.half_applied import journal_of, report_saved
 from farhand_protocol.changes.export import EXECUTABLE, LINK
-from farhand_protocol.model.errors import FarhandError
+from farhand_protocol.changes.transaction import Transaction, look_at
 
 
 class Write(NamedTuple):
@@ -20,39 +20,34 @@ class Write(NamedTuple):
     data: bytes
 
 
-def look_at(path: bytes) -> os.stat_result | None:
-    try:
-        return os.lstat(path)
-    except (FileNotFoundError, NotADirectoryError):
-        return None
-
-
-def write_all(folder: Path, writes: list[Write]) -> None:
+def write_all(
+    folder: Path, writes: list[Write], is_cancelled: Callable[[], bool] = lambda: False
+) -> None:
     """Every new file is written aside first, so that a full disk is met before any change."""
     if not writes:
         return
-    root = os.path.join(bytes(folder), b"")
-    staging = mkdtemp(prefix=b".farhand-apply-", dir=root)
-    undo = ExitStack()
+    root, journal = os.path.join(bytes(folder), b""), journal_of(folder)
+
+    def go_on() -> None:
+        if is_cancelled():
+            raise refusal("it was interrupted")
+
     try:
-        for number, write in enumerate(writes):
-            _stage(write, b"%s/new-%d" % (staging, number))
-        # All old files go first, since a folder may take the place of one, or the other way round.
-        for number, write in enumerate(writes):
-            _set_aside(root, write, b"%s/old-%d" % (staging, number), undo)
-        for number, write in enumerate(writes):
-            _put_in_place(root, write, b"%s/new-%d" % (staging, number), undo)
-    except BaseException:
-        try:
-            undo.close()
-        except OSError as error:
-            raise FarhandError(
-                f"the apply failed, and could not be undone: {error.strerror}."
-                f" Your earlier files are in {os.fsdecode(staging)}"
-            ) from error
-        shutil.rmtree(staging, ignore_errors=True)
-        raise
-    shutil.rmtree(staging, ignore_errors=True)
+        with journal.transaction() as changes:
+            drafts = {each.path: changes.draft() for each in writes if each.mode is not None}
+            for write in writes:
+                go_on()
+                if write.mode is not None:
+                    _stage(write, drafts[write.path])
+            # Deletions go first, since a folder may take the place of a file, or the reverse.
+            for write in sorted(writes, key=lambda each: each.mode is not None):
+                go_on()
+                if write.mode is None:
+                    _check_unchanged(write, changes.remove(root + write.path))
+                else:
+                    _put_in_place(root, write, drafts[write.path], changes)
+    finally:
+        report_saved(journal)
     _remove_emptied_folders(root, [each.path for each in writes if each.mode is None])
 
 
@@ -74,34 +69,27 @@ def _stage(write: Write, path: bytes) -> None:
             os.chmod(path, rights)
 
 
-def _set_aside(root: bytes, write: Write, aside: bytes, undo: ExitStack) -> None:
-    if write.found:
-        os.rename(root + write.path, aside)
-        undo.callback(os.rename, aside, root + write.path)
-        if _identity(os.lstat(aside)) != _identity(write.found):
-            raise refusal("this file changed meanwhile", [write.path], "try again")
-
-
-def _put_in_place(root: bytes, write: Write, staged: bytes, undo: ExitStack) -> None:
-    if write.mode is None:
-        return
+def _put_in_place(root: bytes, write: Write, draft: bytes, changes: Transaction) -> None:
     # Checked anew: where names ignore case, a link `a` that was just made is also the folder `A`.
     for parent in parents(write.path):
         if not (found := look_at(root + parent)):
-            os.mkdir(root + parent)
-            undo.callback(os.rmdir, root + parent)
+            changes.make_folder(root + parent)
         elif not stat.S_ISDIR(found.st_mode):
             raise refusal("this is in the way of a folder", [parent])
-    path = root + write.path
-    if found := look_at(path):
-        if not stat.S_ISDIR(found.st_mode):
-            raise refusal("another file has taken this name", [write.path])
-        for folder, _, _ in os.walk(path, topdown=False):
-            rights = stat.S_IMODE(os.lstat(folder).st_mode)
-            os.rmdir(folder)
-            undo.callback(os.mkdir, folder, rights)
-    os.rename(staged, path)
-    undo.callback(os.unlink, path)
+    _check_unchanged(write, changes.put(draft, root + write.path))
+
+
+def _check_unchanged(write: Write, replaced: bytes | None) -> None:
+    found = os.lstat(replaced) if replaced else None
+    if replaced and found and stat.S_ISDIR(found.st_mode) and not _holds_files(replaced):
+        found = None
+    if _identity(found) != _identity(write.found):
+        raise refusal("this file changed meanwhile", [write.path], "try again")
+
+
+def _holds_files(folder: bytes) -> bool:
+    with os.scandir(folder) as entries:
+        return any(not e.is_dir(follow_symlinks=False) or _holds_files(e.path) for e in entries)
 
 
 def _remove_emptied_folders(root: bytes, deleted: list[bytes]) -> None:
@@ -115,5 +103,5 @@ def _remove_emptied_folders(root: bytes, deleted: list[bytes]) -> None:
                     os.rmdir(path)
 
 
-def _identity(found: os.stat_result) -> tuple[int, ...]:
-    return found.st_ino, found.st_mode, found.st_size, found.st_mtime_ns
+def _identity(found: os.stat_result | None) -> tuple[int, ...] | None:
+    return (found.st_ino, found.st_mode, found.st_size, found.st_mtime_ns) if found else None
