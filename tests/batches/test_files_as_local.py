@@ -151,7 +151,7 @@ class TestChoosingTheTree:
         git(tree, "init")
         (write(tmp_path, {"bin/git": "#!/bin/sh\nexit 1"}) / "bin/git").chmod(0o755)
         monkeypatch.setenv("PATH", str(tmp_path / "bin"))
-        with pytest.raises(InvalidInput, match="git cannot list its files: it ended with status 1"):
+        with pytest.raises(InvalidInput, match="git ls-files failed on this machine: status 1"):
             list_members(str(tree))
 
     def test_include_and_exclude(self, cli, tree):

@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from farhand.submission.history import pack_commits, pack_tags
-from farhand.submission.repository import git, left_out, read_repository
+from farhand.submission.repository import left_out, read_repository
 from farhand_protocol.archive.packing import Member
 from farhand_protocol.archive.patterns import Finder
+from farhand_protocol.changes.git import callers_git
 from farhand_protocol.model.errors import InvalidInput
 from farhand_protocol.model.syncing import History, Repository
 
@@ -21,17 +22,19 @@ def build_git_folder(
     repository = read_repository(folder)
     if repository is None or repository.prefix:
         raise InvalidInput("--git-depth needs the top folder of a repository")
-    git(scratch, "init", "--quiet", "--template=", f"--object-format={repository.object_format}")
+    callers_git(scratch)(
+        "init", "--quiet", "--template=", f"--object-format={repository.object_format}"
+    )
     for name, value in repository.settings.items():
-        git(scratch, "config", "--", name, os.fsdecode(value))
+        callers_git(scratch)("config", "--", name, os.fsdecode(value))
     if repository.branch:
-        git(scratch, "symbolic-ref", "HEAD", os.fsdecode(repository.branch))
+        callers_git(scratch)("symbolic-ref", "HEAD", os.fsdecode(repository.branch))
     if repository.head:
         _add_history(folder, repository, depth, scratch)
-        git(scratch, "read-tree", "HEAD")
-        tracked = set(git(scratch, "ls-files", "-z").split(b"\0"))
+        callers_git(scratch)("read-tree", "HEAD")
+        tracked = set(callers_git(scratch)("ls-files", "-z").split(b"\0"))
         absent = b"".join(name + b"\0" for name in left_out(folder, shipped) if name in tracked)
-        git(scratch, "update-index", "--skip-worktree", "-z", "--stdin", given=absent)
+        callers_git(scratch)("update-index", "--skip-worktree", "-z", "--stdin", stdin=absent)
     _refuse_collecting(scratch, collect, cwd)
     names = (str(path.relative_to(scratch)) for path in Path(scratch).rglob("*"))
     # Reflogs hold the time, which would make each tree a new one.
@@ -53,11 +56,10 @@ def _add_history(folder: str, repository: Repository, depth: int, scratch: str) 
     with tempfile.TemporaryFile() as pack:
         shallow = pack_commits(folder, repository, History(depth, [], []), pack)
         pack.seek(0)
-        git(scratch, "index-pack", "--stdin", given=pack.read())
+        callers_git(scratch)("index-pack", "--stdin", stdin=pack.read())
     if shallow:
         Path(scratch, ".git/shallow").write_text("".join(f"{each}\n" for each in sorted(shallow)))
-    git(
-        scratch,
+    callers_git(scratch)(
         "update-ref",
         *([] if repository.branch else ["--no-deref"]),
         "HEAD",
@@ -65,12 +67,12 @@ def _add_history(folder: str, repository: Repository, depth: int, scratch: str) 
     )
     targets = "".join(f"{target}\n" for _, target in repository.tags.values()).encode()
     present = set(
-        git(scratch, "cat-file", "--batch-check=%(objectname)", given=targets).splitlines()
+        callers_git(scratch)("cat-file", "--batch-check=%(objectname)", stdin=targets).splitlines()
     )
     tags = {name: ids for name, ids in repository.tags.items() if ids[1].encode() in present}
     with tempfile.TemporaryFile() as pack:
         pack_tags(folder, tags.values(), pack)
         pack.seek(0)
-        git(scratch, "index-pack", "--stdin", given=pack.read())
+        callers_git(scratch)("index-pack", "--stdin", stdin=pack.read())
     lines = (b"create %s\0%s\0" % (name, ids[0].encode()) for name, ids in tags.items())
-    git(scratch, "update-ref", "-z", "--stdin", given=b"".join(lines))
+    callers_git(scratch)("update-ref", "-z", "--stdin", stdin=b"".join(lines))

@@ -8,7 +8,7 @@ import tempfile
 from collections.abc import Iterable, Iterator
 from typing import IO
 
-from farhand.submission.repository import git
+from farhand_protocol.changes.git import callers_git
 from farhand_protocol.model.errors import InvalidInput
 from farhand_protocol.model.syncing import History, Repository
 
@@ -30,7 +30,9 @@ def pack_commits(
     request = _packets(command) + _DELIMITER + _packets([*arguments, "done"]) + _END
     shallow = []
     with tempfile.TemporaryFile() as answer:
-        git(folder, "upload-pack", "--stateless-rpc", ".", given=request, output=answer)
+        callers_git(folder).using(GIT_PROTOCOL="version=2")(
+            "upload-pack", "--stateless-rpc", ".", stdin=request, stdout=answer
+        )
         answer.seek(0)
         for packet in _read_packets(answer):
             if packet.startswith(_PACK_BAND):
@@ -43,7 +45,9 @@ def pack_commits(
 def pack_tags(folder: str, tags: Iterable[tuple[str, str]], pack: IO[bytes]) -> None:
     """Only the tags' own objects: the workspace has what they lead to."""
     revisions = "".join(f"{tag}\n^{target}\n" for tag, target in tags).encode()
-    git(folder, "pack-objects", "--quiet", "--revs", "--stdout", given=revisions, output=pack)
+    callers_git(folder)(
+        "pack-objects", "--quiet", "--revs", "--stdout", stdin=revisions, stdout=pack
+    )
 
 
 def _packets(lines: list[str]) -> bytes:

@@ -1,55 +1,33 @@
 """Reads the repository that a synced folder is in. It writes nothing there."""
 
 import os
-import subprocess
-from collections.abc import Iterator, Sequence, Set
+from collections.abc import Iterator, Set
 from pathlib import Path
-from typing import IO
 
-from farhand_protocol.model.errors import InvalidInput
+from farhand_protocol.changes.git import callers_git, is_repository
 from farhand_protocol.model.syncing import Repository
 
-# In a git hook these name the hook's repository, whichever folder is asked about.
-_REPOSITORY_VARIABLES = {"GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_COMMON_DIR"}
 # All that travels of the configuration: the identity, and what decides whether a file has changed.
 _SETTINGS = r"^(user\.(name|email)|core\.(autocrlf|eol|filemode|symlinks))$"
 _MOST_NAMED = 3
 
 
-def git(
-    folder: str,
-    *arguments: str,
-    given: bytes = b"",
-    output: IO[bytes] | None = None,
-    fine: Sequence[int] = (0,),
-) -> bytes:
-    env = {name: value for name, value in os.environ.items() if name not in _REPOSITORY_VARIABLES}
-    done = subprocess.run(
-        ["git", "-C", folder, *arguments],
-        env=env | {"GIT_OPTIONAL_LOCKS": "0", "GIT_PROTOCOL": "version=2"},
-        input=given,
-        stdout=output or subprocess.PIPE,
-        stderr=subprocess.PIPE,
-    )
-    if done.returncode not in fine:
-        complaint = "; ".join(done.stderr.decode(errors="replace").strip().splitlines()[:3])
-        raise InvalidInput(f"git {arguments[0]} failed: {complaint or done.returncode}")
-    return done.stdout or b""
-
-
 def read_repository(folder: str) -> Repository | None:
     root = Path(folder).resolve()
-    dot_gits = (each / ".git" for each in (root, *root.parents))
-    if not any(os.path.isfile(each) or os.path.isfile(each / "HEAD") for each in dot_gits):
+    if not any(map(is_repository, (root, *root.parents))):
         return None
-    place = git(folder, "rev-parse", "--show-object-format", "--show-prefix")
+    place = callers_git(folder)("rev-parse", "--show-object-format", "--show-prefix")
     object_format, _, prefix = place.removesuffix(b"\n").partition(b"\n")
-    if prefix and git(str(root.parent), "check-ignore", f"./{root.name}", fine=(0, 1)):
+    if prefix and callers_git(root.parent)("check-ignore", f"./{root.name}", fine=(0, 1)):
         return None
-    head = git(folder, "rev-parse", "--quiet", "--verify", "HEAD", fine=(0, 1)).decode().strip()
+    head = (
+        callers_git(folder)("rev-parse", "--quiet", "--verify", "HEAD", fine=(0, 1))
+        .decode()
+        .strip()
+    )
     if prefix:
         return Repository(head or None, prefix=prefix)
-    branch = git(folder, "symbolic-ref", "--quiet", "HEAD", fine=(0, 1)).rstrip(b"\n")
+    branch = callers_git(folder)("symbolic-ref", "--quiet", "HEAD", fine=(0, 1)).rstrip(b"\n")
     tags, settings = _tags(folder), _settings(folder)
     return Repository(head or None, branch or None, b"", object_format.decode(), tags, settings)
 
@@ -59,7 +37,7 @@ def left_out(folder: str, offered: Set[bytes]) -> list[bytes]:
     root = os.fsencode(folder)
     return [
         name
-        for line in git(folder, "ls-files", "-z", "-t").split(b"\0")[:-1]
+        for line in callers_git(folder)("ls-files", "-z", "-t").split(b"\0")[:-1]
         if (name := line[2:]) not in offered
         and (line[:1] == b"S" or _is_file(os.path.join(root, name)))
     ]
@@ -67,16 +45,16 @@ def left_out(folder: str, offered: Set[bytes]) -> list[bytes]:
 
 def caveats(folder: str, repository: Repository, depth: int) -> Iterator[str]:
     """Where a new checkout differs from the caller's."""
-    entries = git(folder, "ls-files", "-z", "--stage").split(b"\0")
+    entries = callers_git(folder)("ls-files", "-z", "--stage").split(b"\0")
     if modules := [each.partition(b"\t")[2] for each in entries if each.startswith(b"160000")]:
         yield f"submodules arrive as plain files, without their history: {_some(modules)}"
-    if large := git(folder, "ls-files", "-z", ":(attr:filter=lfs)").split(b"\0")[:-1]:
+    if large := callers_git(folder)("ls-files", "-z", ":(attr:filter=lfs)").split(b"\0")[:-1]:
         yield (
             "Git LFS files arrive as they are on this disk, without LFS's objects; unless the "
             f"worker has git-lfs, git there takes their content for a change: {_some(large)}"
         )
     if repository.head and repository.tags:
-        described = git(folder, "describe", "--tags", "--long", fine=(0, 128))
+        described = callers_git(folder)("describe", "--tags", "--long", fine=(0, 128))
         tag, *numbers = os.fsdecode(described).rsplit("-", 2)
         if numbers and (distance := int(numbers[0])) >= depth:
             yield (
@@ -86,14 +64,14 @@ def caveats(folder: str, repository: Repository, depth: int) -> Iterator[str]:
 
 
 def _tags(folder: str) -> dict[bytes, tuple[str, str]]:
-    lines = git(folder, "show-ref", "--tags", "--dereference", fine=(0, 1)).splitlines()
+    lines = callers_git(folder)("show-ref", "--tags", "--dereference", fine=(0, 1)).splitlines()
     ids = {name: oid.decode() for oid, name in (line.split(b" ", 1) for line in lines)}
     names = (name for name in ids if not name.endswith(b"^{}"))
     return {name: (ids[name], ids.get(name + b"^{}", ids[name])) for name in names}
 
 
 def _settings(folder: str) -> dict[str, bytes]:
-    listing = git(folder, "config", "-z", "--get-regexp", _SETTINGS, fine=(0, 1))
+    listing = callers_git(folder)("config", "-z", "--get-regexp", _SETTINGS, fine=(0, 1))
     entries = (each.partition(b"\n") for each in listing.split(b"\0")[:-1])
     return {name.decode(): value if has_value else b"true" for name, has_value, value in entries}
 

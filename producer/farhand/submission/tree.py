@@ -3,7 +3,6 @@
 import logging
 import os
 import stat
-import subprocess
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,10 +12,8 @@ from farhand_protocol.archive.chunks import Spool
 from farhand_protocol.archive.links import target_inside
 from farhand_protocol.archive.notes import ORIGIN, Note, digest_at
 from farhand_protocol.archive.packing import Limit, Member, pack
+from farhand_protocol.changes.git import GitFailed, GitMissing, callers_git, is_repository
 from farhand_protocol.model.errors import InvalidInput
-
-# In a git hook these name the hook's repository, whichever folder is asked about.
-_REPOSITORY_VARIABLES = {"GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_COMMON_DIR"}
 
 log = logging.getLogger("farhand")
 
@@ -104,7 +101,7 @@ def explained(folder: str) -> Iterator[None]:
     except OSError as error:
         cause = f"{error.filename!r}: {error.strerror}" if error.filename else error.strerror
         raise InvalidInput(f"cannot sync {folder!r}: {cause}") from None
-    except InvalidInput as error:
+    except (InvalidInput, GitFailed, GitMissing) as error:
         raise InvalidInput(f"cannot sync {folder!r}: {error}") from None
 
 
@@ -113,19 +110,19 @@ def _members(root: str, is_excluded: Callable[[str], bool]) -> Iterator[Member]:
         raise InvalidInput("nothing of .git is ever shipped")
     # A folder that its repository ignores was asked for by name, so it goes whole.
     parent, name = os.path.split(root)
-    is_listed = any(_is_repository(str(each)) for each in Path(root).parents) and (
-        _listed_by_git(root) or not _git(parent, "check-ignore", f"./{name}", fine=(0, 1))
+    is_listed = any(is_repository(each) for each in Path(root).parents) and (
+        _listed_by_git(root) or not callers_git(parent)("check-ignore", f"./{name}", fine=(0, 1))
     )
     folders = [("", bool(is_listed))]
     while folders:
         prefix, ask_git = folders.pop()
         folder = os.path.join(root, prefix)
-        ask_git = ask_git or _is_repository(folder)
+        ask_git = ask_git or is_repository(folder)
         for name in _listed_by_git(folder) if ask_git else os.listdir(folder):
             if not is_excluded(prefix + name) and (found := _look_at(folder, name)):
                 yield Member(prefix + name, os.path.join(folder, name), found)
                 if stat.S_ISDIR(found.st_mode) and (
-                    not ask_git or _is_repository(os.path.join(folder, name))
+                    not ask_git or is_repository(os.path.join(folder, name))
                 ):
                     folders.append((f"{prefix}{name}/", False))
 
@@ -139,12 +136,8 @@ def _look_at(folder: str, name: str) -> os.stat_result | None:
     return found if is_shipped and ".git" not in name.split("/") else None
 
 
-def _is_repository(folder: str) -> bool:
-    return os.path.isfile(f"{folder}/.git") or os.path.isfile(f"{folder}/.git/HEAD")
-
-
 def _listed_by_git(folder: str) -> list[str]:
-    listing = _git(folder, "ls-files", "-z", "--cached", "--others", "--exclude-standard")
+    listing = callers_git(folder)("ls-files", "-z", "--cached", "--others", "--exclude-standard")
     names = {name.rstrip("/") for name in os.fsdecode(listing).split("\0")} - {"", "."}
     # Git still lists what it tracked in a folder that has since become a link.
     real = os.path.realpath(folder)
@@ -153,22 +146,3 @@ def _listed_by_git(folder: str) -> list[str]:
     names = {name for name in names if os.path.dirname(name) not in linked}
     folders = {str(each) for parent in parents - linked for each in Path(parent, "-").parents}
     return list(names | folders - {"."})
-
-
-def _git(folder: str, *arguments: str, fine: Sequence[int] = (0,)) -> bytes:
-    """Without its answer nothing is shipped, since ignored files may hold secrets."""
-    env = {name: value for name, value in os.environ.items() if name not in _REPOSITORY_VARIABLES}
-    try:
-        done = subprocess.run(
-            ["git", "-C", folder, *arguments],
-            env=env,
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-        )
-    except FileNotFoundError:
-        raise InvalidInput("it is in a repository, and git is not on PATH") from None
-    if done.returncode not in fine:
-        complaint = done.stderr.decode(errors="replace").strip().partition("\n")[0]
-        cause = complaint or f"it ended with status {done.returncode}"
-        raise InvalidInput(f"git cannot list its files: {cause}")
-    return done.stdout

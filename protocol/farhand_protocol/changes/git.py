@@ -1,8 +1,12 @@
-"""Runs git's plumbing, in a given repository or in a temporary one."""
+"""Runs git. Every call of git, on a client or a worker, goes through this module.
+
+`callers_git` has the user's own settings. `plain_git`, `repository_git` and `scratch_git` have
+none. All imports are at the top, since a helper inside a sandbox can import nothing later.
+"""
 
 import os
 import subprocess
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -13,8 +17,16 @@ from farhand_protocol.model.errors import FarhandError
 
 Argument = str | bytes | Path
 
+ON_CLIENT, ON_WORKER = "on this machine", "on the worker"
+
 # Even plumbing starts these programs if a repository's configuration names them.
 _NO_PROGRAMS = ("-c", "core.fsmonitor=false", "-c", f"core.hooksPath={os.devnull}")
+_ALWAYS = {"LC_ALL": "C", "GIT_NO_REPLACE_OBJECTS": "1", "GIT_OPTIONAL_LOCKS": "0"}
+# In a git hook these name the hook's repository, whichever folder is asked about.
+_REPOSITORY_VARIABLES = {
+    *("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_COMMON_DIR", "GIT_PREFIX"),
+    *("GIT_OBJECT_DIRECTORY", "GIT_ALTERNATE_OBJECT_DIRECTORIES", "GIT_QUARANTINE_PATH"),
+}
 _RAW_BYTES = "* -text -filter -ident !eol !working-tree-encoding !diff\n"
 _SCRATCH_CONFIG = """\
 [core]
@@ -29,6 +41,10 @@ looseCompression = 1
 
 class GitFailed(FarhandError):
     """Git ended with an error. Not public."""
+
+
+class GitMissing(FarhandError):
+    """Git is not installed. Not public."""
 
 
 class Git:
@@ -50,25 +66,49 @@ class Git:
         try:
             return subprocess.run(
                 ["git", "-C", self.folder, *self.options, *arguments],
-                env=self.env | {"LC_ALL": "C", "GIT_NO_REPLACE_OBJECTS": "1"},
+                env=self.env | _ALWAYS,
                 input=data,
                 stdin=file,
                 stdout=stdout or subprocess.PIPE,
                 stderr=subprocess.PIPE,
             )
         except FileNotFoundError:
-            raise FarhandError(f"git is needed {self.side}, and is not on its PATH") from None
+            raise GitMissing(f"git is needed {self.side}, and is not on its PATH") from None
 
     def __call__(
-        self, *arguments: Argument, stdin: bytes | IO[bytes] = b"", stdout: IO[bytes] | None = None
+        self,
+        *arguments: Argument,
+        stdin: bytes | IO[bytes] = b"",
+        stdout: IO[bytes] | None = None,
+        fine: Container[int] = (0,),
     ) -> bytes:
+        """Return its output. An exit status that is not `fine` raises `GitFailed`."""
         done = self.run(*arguments, stdin=stdin, stdout=stdout)
-        if done.returncode:
+        if done.returncode not in fine:
             raise GitFailed(f"git {arguments[0]!s} failed {self.side}: {complaint(done)}")
         return done.stdout or b""
 
-    def line(self, *arguments: Argument, stdin: bytes = b"") -> str:
-        return os.fsdecode(self(*arguments, stdin=stdin).removesuffix(b"\n"))
+    def line(self, *arguments: Argument, stdin: bytes = b"", fine: Container[int] = (0,)) -> str:
+        return os.fsdecode(self(*arguments, stdin=stdin, fine=fine).removesuffix(b"\n"))
+
+    def records(
+        self, *arguments: Argument, stdin: bytes = b"", fine: Container[int] = (0,)
+    ) -> list[bytes]:
+        """Split the output of a command that was given `-z`."""
+        return self(*arguments, stdin=stdin, fine=fine).split(b"\0")[:-1]
+
+    def refs(self, *patterns: Argument) -> dict[bytes, str]:
+        lines = self("for-each-ref", "--format=%(objectname) %(refname)", *patterns).splitlines()
+        return {name: oid.decode() for oid, name in (line.split(b" ", 1) for line in lines)}
+
+    def current_branch(self) -> bytes | None:
+        """Its full name, or None while HEAD is detached."""
+        return self("symbolic-ref", "--quiet", "HEAD", fine=(0, 1)).removesuffix(b"\n") or None
+
+    def existing(self, ids: Iterable[str]) -> set[str]:
+        """Those of these objects that the repository has."""
+        answers = self.line("cat-file", "--batch-check=%(objectname)", stdin=as_lines(ids))
+        return {line for line in answers.splitlines() if " " not in line}
 
     def find_commit(self, name: str) -> str | None:
         found = self.run("rev-parse", "--quiet", "--verify", f"{name}^{{commit}}")
@@ -104,11 +144,32 @@ def as_lines(items: Iterable[str]) -> bytes:
     return "".join(f"{each}\n" for each in items).encode()
 
 
+def as_records(items: Iterable[bytes]) -> bytes:
+    """The input of a command that was given `-z --stdin`."""
+    return b"".join(each + b"\0" for each in items)
+
+
+def is_repository(folder: str | Path) -> bool:
+    """Whether it is the top of a working tree. It needs no git."""
+    return os.path.isfile(f"{folder}/.git") or os.path.isfile(f"{folder}/.git/HEAD")
+
+
+def callers_git(folder: str | Path) -> Git:
+    """With the user's own settings, in whichever repository holds the folder."""
+    env = {name: value for name, value in os.environ.items() if name not in _REPOSITORY_VARIABLES}
+    return Git(Path(folder), env, ON_CLIENT)
+
+
 def plain_git(folder: Path, side: str) -> Git:
     """With no settings from the user, the system or the environment, and with no network."""
     env = {name: os.environ[name] for name in ("PATH", "LD_LIBRARY_PATH") if name in os.environ}
     env |= {"GIT_CONFIG_NOSYSTEM": "1", "GIT_ATTR_NOSYSTEM": "1", "GIT_ALLOW_PROTOCOL": ""}
     return Git(folder, env, side)
+
+
+def repository_git(folder: Path, side: str) -> Git:
+    """A `plain_git` for `folder/.git`. It never looks higher, where another repository may lie."""
+    return plain_git(folder, side).using(GIT_DIR=folder / ".git", GIT_WORK_TREE=folder)
 
 
 @contextmanager

@@ -3,11 +3,12 @@
 import hashlib
 import os
 import stat
-import subprocess
 from collections.abc import Iterator
 from contextlib import suppress
+from pathlib import Path
 
 from farhand_protocol.archive.packing import Member
+from farhand_protocol.changes.git import ON_WORKER, GitFailed, GitMissing, repository_git
 from farhand_protocol.model.errors import FarhandError
 from farhand_worker.workspaces.baseline import read_manifest
 from farhand_worker.workspaces.changes.listing import is_real_folder
@@ -64,12 +65,11 @@ def _walk(root: str, name: str) -> Iterator[str]:
 
 def _listed_by_git(folder: str) -> list[str] | None:
     """None if git cannot tell, and so everything must be kept."""
-    command = ["git", "-c", "core.fsmonitor=", "--git-dir=.git", "ls-files", "-z", "-co"]
     try:
-        listing = subprocess.run(
-            [*command, "--exclude-standard"], cwd=folder, capture_output=True, check=True
-        ).stdout
-    except (FileNotFoundError, subprocess.CalledProcessError):
+        listing = repository_git(Path(folder), ON_WORKER)(
+            "ls-files", "-z", "-co", "--exclude-standard"
+        )
+    except (GitMissing, GitFailed):
         return None
     names = {name.rstrip("/") for name in os.fsdecode(listing).split("\0")} - {""}
     if any(name.startswith("/") or ".." in name.split("/") for name in names):

@@ -4,15 +4,16 @@ import os
 import shutil
 from collections.abc import Mapping, Set
 from contextlib import suppress
+from pathlib import Path
 
 import msgspec
 
+from farhand_protocol.changes.git import ON_WORKER, Git, GitMissing, repository_git
 from farhand_protocol.model.errors import FarhandError
 from farhand_protocol.model.syncing import Commits, History, Repository
 from farhand_worker.workspaces.baseline import Manifest
 from farhand_worker.workspaces.channel import Channel
 from farhand_worker.workspaces.syncing import history
-from farhand_worker.workspaces.syncing.git import Git
 from farhand_worker.workspaces.syncing.transaction import Transaction
 
 _UNFINISHED = {
@@ -28,11 +29,11 @@ _KEPT = _HEADS + b"farhand/kept-"
 
 class Checkout:
     def __init__(self, root: bytes, base: Manifest, repository: Repository, depth: int) -> None:
-        self._git = Git(root)
+        self._git = _git_at(root)
         self._base = base
         self._new = repository
         self._depth = depth
-        self._is_new = not os.path.lexists(self._git.folder)
+        self._is_new = not os.path.lexists(history.dot_git(self._git))
         self._old = None if self._is_new else base.repository
         # Until the caller's HEAD moves, the workspace's is its own affair.
         self._moves = _position(self._old) != _position(repository)
@@ -42,7 +43,7 @@ class Checkout:
         self.skipped = base.skipped
 
     def check(self) -> None:
-        folder = self._git.folder
+        folder = history.dot_git(self._git)
         if not self._is_new and (os.path.islink(folder) or not os.path.isdir(folder)):
             raise FarhandError("its .git is not a folder; --git-depth 0 syncs the files alone")
         if self._moves and os.path.lexists(folder + b"/index.lock"):
@@ -90,17 +91,23 @@ class Checkout:
 
     def _create(self, changes: Transaction) -> None:
         os.mkdir(draft := changes.draft())
-        fresh = Git(draft)
-        fresh("init", "--quiet", "--template=", f"--object-format={self._new.object_format}")
+        fresh = _git_at(draft)
+        try:
+            fresh("init", "--quiet", "--template=", f"--object-format={self._new.object_format}")
+        except GitMissing:
+            raise FarhandError(
+                "its worker has no git on PATH, which a repository needs; "
+                "--git-depth 0 syncs the files alone"
+            ) from None
         for folder in (b"/hooks", b"/info"):  # Tools expect them.
-            os.makedirs(fresh.folder + folder, exist_ok=True)
-        changes.put(fresh.folder, self._git.folder)
+            os.makedirs(history.dot_git(fresh) + folder, exist_ok=True)
+        changes.put(history.dot_git(fresh), history.dot_git(self._git))
 
     def _configure(self, changes: Transaction) -> None:
         old, new = self._old.settings if self._old else {}, self._new.settings
         if old == new:
             return
-        shutil.copyfile(config := self._git.folder + b"/config", draft := changes.draft())
+        shutil.copyfile(config := history.dot_git(self._git) + b"/config", draft := changes.draft())
         for name in old.keys() - new.keys():
             self._git("config", "--file", draft, "--unset-all", name, fine=(0, 5))
         for name, value in new.items() - old.items():
@@ -121,21 +128,21 @@ class Checkout:
         return updates
 
     def _fill_index(self, left_out: list[bytes], changes: Transaction) -> None:
-        git, draft = self._git, changes.draft()
-        git("read-tree", self._new.head or "--empty", index=draft)
-        tracked = set(git("ls-files", "-z", index=draft).split(b"\0")) if left_out else set()
+        git = self._git.using(GIT_INDEX_FILE=os.fsdecode(draft := changes.draft()))
+        git("read-tree", self._new.head or "--empty")
+        tracked = set(git("ls-files", "-z").split(b"\0")) if left_out else set()
         # Or they would count as deleted, and `git commit -a` would delete them.
         self.skipped = sorted((tracked - self._base.files.keys()).intersection(left_out))
         if names := b"".join(name + b"\0" for name in self.skipped):
-            git("update-index", "--skip-worktree", "-z", "--stdin", given=names, index=draft)
-        changes.put(draft, git.folder + b"/index")
+            git("update-index", "--skip-worktree", "-z", "--stdin", stdin=names)
+        changes.put(draft, history.dot_git(git) + b"/index")
 
     def _move_head(
         self, refs: Mapping[bytes, str], changes: Transaction
     ) -> dict[bytes, str | None]:
         """Return the changes to branches that go with it."""
         git, branch, head = self._git, self._new.branch, self._new.head
-        was_on, was_at = git("symbolic-ref", "--quiet", "HEAD", fine=(0, 1)), git.resolve("HEAD")
+        was_on, was_at = git.current_branch(), git.find_commit("HEAD")
         updates: dict[bytes, str | None] = {branch: head} if branch else {}
         if was_on and was_on != branch and self._is_own(was_at):
             self.notices.append(f"its own commits stay on the branch {_short(was_on)}")
@@ -166,7 +173,7 @@ class Checkout:
         synced = filter(None, [self._new.head, self._base.head, *self._base.tips.values()])
         given = "".join([f"{commit}\n", *(f"^{each}\n" for each in synced)]).encode()
         arguments = ("rev-list", "--max-count=1", "--ignore-missing", "--stdin")
-        return commit is not None and bool(self._git(*arguments, given=given))
+        return commit is not None and bool(self._git(*arguments, stdin=given))
 
     def _update_refs(
         self, updates: Mapping[bytes, str | None], refs: Mapping[bytes, str], changes: Transaction
@@ -183,16 +190,20 @@ class Checkout:
             b"update %s\0" % name + f"{new or none}\0{old or none}\0".encode()
             for name, old, new in moves
         )
-        self._git("update-ref", "-m", "farhand sync", "-z", "--stdin", given=b"".join(lines))
+        self._git("update-ref", "-m", "farhand sync", "-z", "--stdin", stdin=b"".join(lines))
 
 
 def stop_skipping(root: bytes, names: Set[bytes]) -> None:
     """Git must notice changes to a file that was left out at first and has now arrived."""
     with suppress(FarhandError):
-        git = Git(root)
+        git = _git_at(root)
         tracked = names & set(git("ls-files", "-z").split(b"\0"))
         given = b"".join(name + b"\0" for name in tracked)
-        git("update-index", "--no-skip-worktree", "-z", "--stdin", given=given)
+        git("update-index", "--no-skip-worktree", "-z", "--stdin", stdin=given)
+
+
+def _git_at(root: bytes) -> Git:
+    return repository_git(Path(os.fsdecode(root)), ON_WORKER)
 
 
 def _position(repository: Repository | None) -> tuple[bytes | None, str | None] | None:

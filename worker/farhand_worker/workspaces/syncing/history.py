@@ -5,17 +5,21 @@ import os
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
+from farhand_protocol.changes.git import Git
 from farhand_protocol.model.syncing import History, Repository
 from farhand_worker.workspaces.channel import Channel
-from farhand_worker.workspaces.syncing.git import Git
 from farhand_worker.workspaces.syncing.transaction import Transaction
 
 
+def dot_git(git: Git) -> bytes:
+    return bytes(git.folder / ".git")
+
+
 def ask_for_commits(git: Git, depth: int, last_synced: str | None) -> History:
-    if not os.path.isdir(git.folder):
+    if not os.path.isdir(dot_git(git)):
         return History(depth, [], [])
     tips = {oid for name, oid in git.refs().items() if name.startswith(b"refs/heads/")}
-    tips |= git.existing(filter(None, [last_synced, git.resolve("HEAD")]))
+    tips |= git.existing(filter(None, [last_synced, git.find_commit("HEAD")]))
     return History(depth, sorted(tips), _read_shallow(git))
 
 
@@ -24,8 +28,8 @@ def receive_pack(git: Git, channel: Channel, changes: Transaction) -> None:
         channel.receive_file(file)
     if _is_empty(pack):
         return
-    name = git("index-pack", "-o", index := changes.draft() + b".idx", pack)
-    changes.make_folder(folder := git.folder + b"/objects/pack")
+    name = git("index-pack", "-o", index := changes.draft() + b".idx", pack).strip()
+    changes.make_folder(folder := dot_git(git) + b"/objects/pack")
     changes.put(pack, b"%s/pack-%s.pack" % (folder, name))
     changes.put(index, b"%s/pack-%s.idx" % (folder, name))
 
@@ -37,9 +41,9 @@ def mark_shallow(git: Git, cut_at: Iterable[str], changes: Transaction) -> None:
     present = git.existing({parent for each in parents.values() for parent in each})
     shallow = sorted(commit for commit, each in parents.items() if not present.issuperset(each))
     if shallow and shallow != before:
-        changes.write(git.folder + b"/shallow", "".join(f"{each}\n" for each in shallow).encode())
+        changes.write(dot_git(git) + b"/shallow", "".join(f"{each}\n" for each in shallow).encode())
     elif before and not shallow:
-        changes.remove(git.folder + b"/shallow")
+        changes.remove(dot_git(git) + b"/shallow")
 
 
 def receive_tags(
@@ -60,7 +64,7 @@ def _is_empty(pack: bytes) -> bool:
 
 
 def _read_shallow(git: Git) -> list[str]:
-    with suppress(FileNotFoundError), open(git.folder + b"/shallow", errors="replace") as file:
+    with suppress(FileNotFoundError), open(dot_git(git) + b"/shallow", errors="replace") as file:
         return sorted(file.read().split())
     return []
 
@@ -68,7 +72,7 @@ def _read_shallow(git: Git) -> list[str]:
 def _parents(git: Git, commits: Iterable[str]) -> Iterator[tuple[str, list[str]]]:
     """From the commits' own text, since git hides the parents of a shallow one."""
     asked = "".join(f"{commit}\n" for commit in commits).encode()
-    answers = io.BytesIO(git("cat-file", "--batch", given=asked))
+    answers = io.BytesIO(git("cat-file", "--batch", stdin=asked))
     while title := answers.readline().split():
         header = answers.read(int(title[2]) + 1).partition(b"\n\n")[0].split(b"\n")
         yield title[0].decode(), [each[7:].decode() for each in header if each[:7] == b"parent "]
