@@ -67,3 +67,12 @@ class Export(Struct):
     is_checkout: bool  # It was synced, and has a repository.
     tip: ObjectId | None = None  # Its own HEAD, if commits were asked for and it has made some.
     tip_prefix: bytes = b""  # Where the top of its own repository lies in the caller's.
+
+
+class Work(Struct):
+    """What a workspace holds that no apply has brought back."""
+
+    files: list[bytes] = []
+    commits: int = 0  # Those that lead to its HEAD.
+    others: list[bytes] = []  # Branches, tags and stashes with further commits, as git names them.
+    staged: list[bytes] = []  # Files whose edit is in the index alone.

@@ -10,8 +10,9 @@ from farhand.aio.backend import Backend
 from farhand.aio.workspaces.changes.branch import check_branch_name, make_branch
 from farhand.aio.workspaces.changes.merging import plan_merge
 from farhand.aio.workspaces.changes.receiving import (
+    check_export,
     read_blobs,
-    receive_export,
+    receive_as,
     receive_file,
     show_paths,
 )
@@ -19,6 +20,7 @@ from farhand.aio.workspaces.changes.target import SIDE, drop_ignored, find_targe
 from farhand.aio.workspaces.changes.writing import write_all
 from farhand.aio.workspaces.channel import operation
 from farhand.submission.half_applied import repair
+from farhand_protocol.changes.export import Export, Work
 from farhand_protocol.changes.git import scratch_git
 from farhand_protocol.model.errors import InvalidInput, RequestRefused
 from farhand_protocol.model.spec import Word
@@ -47,7 +49,7 @@ async def _apply(backend: Backend, workspace: str, folder: str, branch: str | No
     limit, for_branch = backend.limits.collect, branch is not None
     with scratch_git(SIDE) as scratch, TemporaryFile() as pack, TemporaryFile() as commits:
         async with operation(backend, workspace, "export", commits=for_branch) as channel:
-            export = await receive_export(channel)
+            check_export(export := await receive_as(channel, Export))
             await receive_file(channel, pack, limit)
             if export.tip:
                 await receive_file(channel, commits, limit)
@@ -63,12 +65,16 @@ async def _apply(backend: Backend, workspace: str, folder: str, branch: str | No
             # Sent first, so that nothing can fail once the files are written. A receipt counts
             # only for a file that has its result, so it does no harm if they never are.
             await channel.send(plan.receipts)
-        if branch is not None:
-            return await asyncio.to_thread(
-                make_branch, target, workspace, branch, export, blobs, commits
-            )
-    await asyncio.to_thread(write_all, target.folder, plan.writes)
-    return [each.path for each in plan.writes]
+            if branch is None:
+                await asyncio.to_thread(write_all, target.folder, plan.writes)
+                changed = [each.path for each in plan.writes]
+            else:
+                changed = await asyncio.to_thread(
+                    make_branch, target, workspace, branch, export, blobs, commits
+                )
+            await channel.send([])
+            await receive_as(channel, Work)
+    return changed
 
 
 def _check_arguments(folder: str, branch: str | None) -> Path:

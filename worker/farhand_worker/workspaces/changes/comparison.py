@@ -3,7 +3,7 @@
 import hashlib
 import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import cache, partial
 
@@ -30,18 +30,28 @@ def old_version(manifest: Manifest, path: bytes) -> Version | None:
 
 def find_changes(git: Git, home: Home, manifest: Manifest) -> dict[bytes, Change]:
     """Afterwards `git` has the blobs of both sides."""
+    suspects = dict(_differing(home, manifest, list_paths(git, home.files)))
+    new = _record(git, home, [path for path, is_present in suspects.items() if is_present])
+    changes = (Change(path, old_version(manifest, path), new.get(path)) for path in suspects)
+    return {each.path: each for each in changes if each.old != each.new}
+
+
+def changed_without_git(home: Home, manifest: Manifest) -> list[bytes]:
+    """Ignored files count too, since only git can tell which they are."""
+    paths = (bytes(each.relative_to(home.files)) for each in home.files.rglob("*"))
+    return [path for path, _ in _differing(home, manifest, paths)]
+
+
+def _differing(
+    home: Home, manifest: Manifest, paths: Iterable[bytes]
+) -> Iterator[tuple[bytes, bool]]:
+    """Of these paths and the baseline's. Each comes with whether it is present."""
     is_reachable = cache(partial(is_real_folder, home.files))
-    suspects, present = [], []
-    for path in sorted({*manifest.files, *list_paths(git, home.files)}):
+    for path in sorted({*manifest.files, *paths}):
         parent, full = os.path.dirname(path), bytes(home.files) + b"/" + path
         found = _look_at(full) if not parent or is_reachable(parent) else None
         if not _matches(full, found, old_version(manifest, path)):
-            suspects.append(path)
-            if found:
-                present.append(path)
-    new = _record(git, home, present)
-    changes = (Change(path, old_version(manifest, path), new.get(path)) for path in suspects)
-    return {each.path: each for each in changes if each.old != each.new}
+            yield path, found is not None
 
 
 def _look_at(path: bytes) -> os.stat_result | None:

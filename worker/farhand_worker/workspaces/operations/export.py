@@ -1,4 +1,9 @@
-"""Sends what `apply` needs: an `Export`, a pack of its blobs and, for a branch, one of commits."""
+"""The worker's side of `apply`.
+
+It sends an `Export`, a pack of its blobs and, for a branch, one of commits. The client sends its
+receipts before it writes, and the paths that it left out once it has succeeded. The answer to that
+is the `Work` that remains.
+"""
 
 from tempfile import TemporaryFile
 
@@ -9,7 +14,13 @@ from farhand_protocol.changes.git import Git, as_lines
 from farhand_worker.workspaces.baseline import read_manifest
 from farhand_worker.workspaces.changes.comparison import baseline_git, find_changes, old_version
 from farhand_worker.workspaces.changes.listing import open_repository
-from farhand_worker.workspaces.changes.receipts import add_receipts, store_receipts
+from farhand_worker.workspaces.changes.receipts import (
+    add_receipts,
+    note_receipts,
+    read_applied,
+    write_applied,
+)
+from farhand_worker.workspaces.changes.work import find_work
 from farhand_worker.workspaces.channel import Channel
 from farhand_worker.workspaces.home import Home
 
@@ -22,7 +33,8 @@ def run(home: Home, channel: Channel, commits: bool) -> None:
     is_checkout = bool(repository and manifest.files)
     export = Export(home.lasting_id, [], manifest.prefix, manifest.head, is_checkout)
     with baseline_git(home) as git:
-        changes = find_changes(git, home, manifest)
+        applied, head = read_applied(home, manifest), repository and repository.find_commit("HEAD")
+        changes = dict(found := find_changes(git, home, manifest))
         own = _own_commits(repository, manifest.head) if commits and repository else []
         if own and repository:
             export.tip, export.tip_prefix = own[0], manifest.prefix
@@ -30,7 +42,7 @@ def run(home: Home, channel: Channel, commits: bool) -> None:
                 old = old_version(manifest, path)
                 changes[path] = Change(path, old, old)
         if not commits:
-            add_receipts(git, home, manifest, changes)
+            add_receipts(git, applied, changes)
         export.changes = list(changes.values())
         channel.send(export)
         blobs = {blob for each in export.changes for blob in each.blobs()}
@@ -38,7 +50,13 @@ def run(home: Home, channel: Channel, commits: bool) -> None:
         if own and repository:
             _send_pack(channel, repository, own, "--revs")
         if latest := msgspec.convert(channel.receive(), dict[bytes, Receipt]):
-            store_receipts(git, home, changes, latest)
+            note_receipts(git, applied, changes.values(), latest)
+            write_applied(home, applied)
+    left_out = set(channel.receive())
+    applied.delivered = [each for each in found.values() if each.path not in left_out]
+    applied.tips = sorted({*applied.tips, *([head] if head else [])})
+    write_applied(home, applied)
+    channel.send(find_work(home, manifest, found, applied))
 
 
 def _own_commits(repository: Git, synced: str | None) -> list[str]:

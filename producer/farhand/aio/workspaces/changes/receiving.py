@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Iterable
 from io import BytesIO
-from typing import IO
+from typing import IO, TypeVar
 
 import msgspec
 
@@ -13,6 +13,8 @@ from farhand_protocol.changes.export import EXECUTABLE, FILE, LINK, Export, is_s
 from farhand_protocol.changes.git import Git, as_lines
 from farhand_protocol.model.errors import RequestRefused
 from farhand_protocol.model.units import format_size
+
+T = TypeVar("T")
 
 _NAMES_SHOWN = 50
 
@@ -36,13 +38,11 @@ async def receive_file(channel: Channel, file: IO[bytes], limit: int) -> None:
     file.seek(0)
 
 
-async def receive_export(channel: Channel) -> Export:
+async def receive_as(channel: Channel, kind: type[T]) -> T:
     try:
-        export = msgspec.convert(await channel.receive(), Export)
+        return msgspec.convert(await channel.receive(), kind)
     except msgspec.ValidationError as error:
-        raise refusal(f"the workspace's answer is damaged: {error}") from None
-    check_export(export)
-    return export
+        raise RequestRefused(f"the workspace's answer is damaged: {error}") from None
 
 
 def check_export(export: Export) -> None:

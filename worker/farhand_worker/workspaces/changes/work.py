@@ -1,0 +1,82 @@
+"""Finds the work in a workspace that has not been applied, in its files and in its repository."""
+
+import os
+from collections.abc import Iterable, Mapping
+
+from farhand_protocol.changes.export import SUBMODULE, Change, Work
+from farhand_protocol.changes.git import Git, as_lines
+from farhand_worker.workspaces.baseline import Manifest
+from farhand_worker.workspaces.changes.listing import open_repository
+from farhand_worker.workspaces.changes.receipts import Applied
+from farhand_worker.workspaces.home import Home
+
+
+def find_work(
+    home: Home, manifest: Manifest, changes: Mapping[bytes, Change], applied: Applied
+) -> Work:
+    delivered = {each.path: each.new for each in applied.delivered}
+    # To take back a change that was applied is work too.
+    now = {each.path: each.old for each in applied.delivered}
+    now |= {path: each.new for path, each in changes.items()}
+    work = Work(sorted(path for path, _ in now.items() - delivered.items()))
+    if repository := open_repository(home.files):
+        known = [*synced_commits(manifest), *applied.tips]
+        head = [found] if (found := repository.find_commit("HEAD")) else []
+        work.commits = len(_own_commits(repository, head, known))
+        work.others = list(other_tips(repository, [*known, *head]))
+        work.staged = _only_staged(repository, bool(head), manifest, changes)
+    elif os.path.lexists(home.files / ".git"):  # Git cannot read it, so it may hold anything.
+        work.files.append(b".git")
+    return work
+
+
+def synced_commits(manifest: Manifest) -> list[str]:
+    tags = manifest.repository.tags.values() if manifest.repository else ()
+    found = {manifest.head, *manifest.tips.values(), *(target for _, target in tags)}
+    return sorted(filter(None, found))
+
+
+def other_tips(repository: Git, known: list[str]) -> dict[bytes, str]:
+    """The branches, tags, stashes and detached worktrees that lead to further commits."""
+    form = "--format=%(refname:short) %(objectname) %(*objectname)"
+    lines = repository("for-each-ref", form, "refs/heads", "refs/tags").splitlines()
+    tips = {words[0]: words[-1].decode() for words in map(bytes.split, lines)}
+    if repository.find_commit("refs/stash"):
+        stashes = repository.line("rev-list", "--walk-reflogs", "refs/stash", "--").split()
+        tips |= {b"stash@{%d}" % number: commit for number, commit in enumerate(stashes)}
+    for line in repository("worktree", "list", "--porcelain").split(b"\n"):
+        if line.startswith(b"HEAD ") and (commit := line[5:].decode()) not in tips.values():
+            tips[line[5:17]] = commit
+    own = _own_commits(repository, tips.values(), known)
+    return {name: commit for name, commit in tips.items() if commit in own}
+
+
+def _own_commits(repository: Git, tips: Iterable[str], known: Iterable[str]) -> set[str]:
+    """Those that a remote has were fetched or pushed, so they are not at risk."""
+    wanted = as_lines([*tips, *(f"^{commit}" for commit in known)])
+    options = "--ignore-missing", "--stdin", "--not", "--remotes"
+    return set(repository.line("rev-list", *options, stdin=wanted).split())
+
+
+def _only_staged(
+    repository: Git, has_head: bool, manifest: Manifest, changes: Mapping[bytes, Change]
+) -> list[bytes]:
+    """It compares the bytes itself, since git would run the workspace's filters to do so."""
+    tree = "HEAD" if has_head else repository.line("hash-object", "-t", "tree", "--stdin")
+    fields = repository("diff-index", "--cached", "-z", "--diff-filter=AMT", tree, "--").split(
+        b"\0"
+    )
+    staged = {}
+    for details, path in zip(fields[::2], fields[1::2], strict=False):
+        _, mode, _, blob, _ = details.decode().split()
+        entry = manifest.files.get(path)
+        if path not in changes and int(mode, 8) != SUBMODULE and not (entry and entry.blob == blob):
+            staged[path] = blob
+    return [path for path, blob in staged.items() if not _is_on_disk(repository, path, blob)]
+
+
+def _is_on_disk(repository: Git, path: bytes, blob: str) -> bool:
+    file, data = repository.folder / os.fsdecode(path), repository("cat-file", "blob", blob)
+    if file.is_symlink():
+        return os.readlink(bytes(file)) == data
+    return file.is_file() and file.read_bytes().splitlines() == data.splitlines()
