@@ -40,7 +40,7 @@ def idle_workspaces() -> None:
         figures = {}
         for names in (range(20), range(20, 1020)):
             for name in names:
-                fleet.run("echo x > file", workspace=f"idle-{name}", check=True)
+                fleet.workspace(f"idle-{name}").run("echo x > file", check=True)
             until(lambda: not rig.redis.keys("farhand:unsaved:*"), 900)
             processes = family(worker)
             figures[f"{names.stop}, with {len(processes)} processes"] = memory_of(processes)

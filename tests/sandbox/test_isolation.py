@@ -206,13 +206,11 @@ class TestWorkspaces:
         fleet.workspace(name, allow_hosts="a.test")
         shell = fleet.shell(name, workspace=name)
         shell.run("true")
-        for first_use in (
-            lambda: fleet.shell(name).run("pwd"),
-            lambda: fleet.run("pwd", workspace=name, sync=repository),
-        ):
-            fleet.workspace(name).remove()
-            assert first_use().stdout == b"/workspace\n"
-            assert fleet.workspace(name).status().sandbox == {"allow_hosts": ["a.test"]}
+        fleet.workspace(name).remove()
+        with pytest.raises(InvalidInput, match="no such workspace"):
+            fleet.shell(name).run("pwd")
+        assert fleet.run("pwd", workspace=name, sync=repository).stdout == b"/workspace\n"
+        assert fleet.workspace(name).status().sandbox == {"allow_hosts": ["a.test"]}
         fleet.workspace(name).remove()
         assert fleet.workspace(name).status().sandbox is None
         shell.close()

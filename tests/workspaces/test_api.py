@@ -11,6 +11,7 @@ import pytest
 
 from farhand import AsyncClient, FarhandError, InvalidInput, RequestRefused
 from tests.support.cluster import also_sandboxed, child, gate
+from tests.support.filling import fill
 from tests.support.waiting import until
 
 
@@ -212,6 +213,7 @@ def test_why_and_doctor_name_the_workspaces_worker(cluster, tmp_path, monkeypatc
     fleet = cluster.fleet
     (tmp_path / "file").touch()
     cluster.worker("--data", str(tmp_path / "file"), "--cpus", "8")
+    cluster.fleet.job(*fill(cluster.redis, [{"workspace": "w"}])).kill()
     assert "none that could take it keeps workspaces" in why()
     worker = cluster.worker("--data", str(tmp_path / "data"), "--slots", "1", "--cpus", "1")
     fleet.run("true", workspace="w", check=True)

@@ -38,7 +38,7 @@ async def remove(backend, name):
 
 def leave(fleet, name, text="setsid sleep 600 &", **options):
     """Return the processes that the job has left."""
-    result = fleet.run(text, workspace=name, check=True, **options)
+    result = fleet.workspace(name).run(text, check=True, **options)
     left = processes_of(result.status.id)
     assert left
     return left
@@ -49,7 +49,7 @@ def test_leftover_may_write_after_its_job_and_its_keeper_goes_with_it(fleet, nam
     flood = "head -c 3000000 /dev/zero"
     floods = f"{flood} && {flood} >&2" + (f" && {flood} >/dev/tty" if tty else "")
     text = f"echo $PPID; ({gate(tmp_path / 'go')}; {floods} && touch {tmp_path}/done) &"
-    keeper = psutil.Process(int(fleet.run(text, workspace=name, tty=tty, check=True).stdout))
+    keeper = psutil.Process(int(fleet.workspace(name).run(text, tty=tty, check=True).stdout))
     (tmp_path / "go").touch()
     until((tmp_path / "done").exists)
     until(lambda: not is_alive(keeper))
@@ -83,14 +83,14 @@ def test_stop_ends_everything_and_keeps_the_files(shared, fleet, name, key):
 
 
 def test_stop_ends_a_shell_in_the_middle_of_a_command(shared, fleet, name, key):
-    turn = fleet.shell(key, workspace=name).submit("echo armed; sleep 600")
+    turn = fleet.workspace(name).shell(key).submit("echo armed; sleep 600")
     wait_for_output(turn, b"armed")
     with_backend(shared, stop, name)
     assert turn.status().state == "killed"
 
 
 def test_removal_ends_them_before_the_folder_goes(shared, fleet, name, tmp_path):
-    fleet.run("touch note", workspace=name)
+    fleet.workspace(name).run("touch note")
     folder = Path(fleet.workspace(name).status().path)
     watch = f"trap 'ls > {tmp_path}/saw; exit' TERM; touch armed; sleep 600 & wait"
     left = leave(fleet, name, f"({watch}) & {gate('armed')}")

@@ -35,7 +35,7 @@ def full(tmp_path_factory):
     folder = tmp_path_factory.mktemp("beside")
     with Cluster(folder, password="s3cret-pw", restricted=True) as cluster:
         cluster.worker("--slots", "1", "--data", str(folder / "data"))
-        cluster.fleet.run("echo kept > note", workspace="w", check=True)
+        cluster.fleet.workspace("w").run("echo kept > note", check=True)
         (folder / "tree/sub").mkdir(parents=True)
         (folder / "tree/sub/note").write_text("synced\n")
         cluster.job = cluster.fleet.submit(

@@ -16,25 +16,25 @@ def start(cluster, tmp_path):
 def test_files_outlive_their_job_and_all_jobs_go_to_them(cluster, start):
     start("a"), start("b")
     fleet = cluster.fleet
-    first = fleet.run("echo one > note", workspace="w", check=True).status
+    first = fleet.workspace("w").run("echo one > note", check=True).status
     results = list(fleet.as_completed(fleet.map(["cat note"] * 20, workspace="w")))
     assert {(each.stdout, each.status.worker) for each in results} == {(b"one\n", first.worker)}
     assert fleet.shell("sh", workspace="w").run("cat note").stdout == b"one\n"
     assert fleet.shell("sh").run("cat note").status.workspace == "w"
-    assert fleet.run("cat note", workspace="other").returncode == 1
+    assert fleet.workspace("other").run("cat note").returncode == 1
 
 
 @pytest.mark.slow
 def test_new_workspaces_spread_over_the_workers(cluster, start):
     start("a"), start("b")
-    workers = [cluster.fleet.run("true", workspace=name).status.worker for name in "wxyz"]
+    workers = [cluster.fleet.workspace(name).run("true").status.worker for name in "wxyz"]
     assert sorted(workers) == ["w1", "w1", "w2", "w2"]
 
 
 @pytest.mark.slow
 def test_job_waits_for_its_disk_and_a_worker_of_another_name_finds_it(cluster, start):
     first = start("a")
-    cluster.fleet.run("echo kept > note", workspace="w", check=True)
+    cluster.fleet.workspace("w").run("echo kept > note", check=True)
     first.kill()
     start("b")
     job = cluster.fleet.submit("cat note", workspace="w")
@@ -45,7 +45,7 @@ def test_job_waits_for_its_disk_and_a_worker_of_another_name_finds_it(cluster, s
 
 
 def test_job_that_comes_before_any_worker(cluster, start):
-    job = cluster.fleet.submit("true", workspace="w")
+    job = cluster.fleet.submit("true", workspace="w", sandbox=True)
     start("a")
     assert job.wait().state == "succeeded"
 
@@ -58,7 +58,7 @@ def test_workers_that_share_a_data_folder_keep_apart(cluster, start, tmp_path):
 
 def test_folder_that_has_gone_is_reported_and_not_made_again(cluster, start):
     start("a")
-    shutil.rmtree(cluster.fleet.run("pwd", workspace="w", text=True).stdout.strip())
+    shutil.rmtree(cluster.fleet.workspace("w").run("pwd", text=True).stdout.strip())
     status = cluster.fleet.run("true", workspace="w", retries=2).status
     assert (status.reason, status.attempt) == ("bad_workspace", 1)
     assert "has no folder" in status.message

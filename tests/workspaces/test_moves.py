@@ -161,7 +161,7 @@ def test_claudes_conversation_moves_too(cluster, tmp_path, disks, next_disk):
     text = 'mkdir -p "${to:=$HOME/.claude/projects/${PWD//[^A-Za-z0-9]/-}}"; cd "$to"; exec "$@"'
     command = ["bash", "-c", text, "bash", *child("fake_claude")]
     first = start("a", "old-home")
-    agent = cluster.fleet.session("s", command, workspace="w")
+    agent = cluster.fleet.workspace("w").session("s", command)
     agent.ask("hello")
     drain(first)
     start(next_disk, "new-home")

@@ -13,6 +13,7 @@ from farhand.aio.operations.questions import for_passwords
 from farhand.aio.operations.resume import Earlier
 from farhand.aio.scope import Scope
 from farhand.aio.submit import launch
+from farhand.aio.workspaces.create import check_workspaces
 from farhand.submission.keywords import JobOptions
 from farhand.submission.options import NO_INPUTS, Command, Inputs
 from farhand.submission.plan import Plan, Task
@@ -56,10 +57,12 @@ class BatchPages:
 
     async def prepare(self) -> None:
         options, largest = self._plan.options, self._plan.largest
-        if "workspace" in largest.filled and options.get("sync") is not None:
+        if "workspace" in largest.filled:
             workspaces = [
                 *dict.fromkeys(each.filled["workspace"] for each in self.tasks_to_queue())
             ]
+            await check_workspaces(self._backend, workspaces, options)
+            workspaces = workspaces if options.get("sync") is not None else workspaces[:1]
         elif self.earlier.kept and not self.earlier.last_to_queue:
             return
         else:

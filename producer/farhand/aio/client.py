@@ -58,7 +58,7 @@ from farhand.submission.plan import Plan
 from farhand.submission.rows import Item
 from farhand.submission.sessions import define_agent, define_shell
 from farhand_protocol.model.errors import InvalidInput
-from farhand_protocol.model.names import check_reference, new_id
+from farhand_protocol.model.names import check_reference, check_text, new_id
 from farhand_protocol.model.spec import Word
 from farhand_protocol.model.states import State
 from farhand_protocol.model.status import (
@@ -330,7 +330,7 @@ class AsyncClient(AsyncBeside):
         move_after: Duration | None = None,
         **options: Unpack[SandboxOptions],
     ) -> AsyncWorkspace:
-        """Get a workspace that is ready, or create it. One that exists is only synced again."""
+        """Get a workspace that is ready, or create it. One that exists must fit the options."""
         refuse_unknown(options, SandboxOptions.__optional_keys__, "workspace")
         recipe = Recipe(
             anchor(sync),
@@ -349,8 +349,10 @@ class AsyncClient(AsyncBeside):
         await get_or_create(self._backend, name, recipe)
         return space
 
-    async def workspaces(self) -> list[WorkspaceStatus]:
-        return [each.status for each in await self._backend.store.workspaces.read()]
+    async def workspaces(self, *, user: str | None = None) -> list[WorkspaceStatus]:
+        user = None if user is None else check_text(user, "the user")
+        found = await self._backend.store.workspaces.read()
+        return [each.status for each in found if user in (None, each.status.user)]
 
     async def workers(self) -> list[WorkerStatus]:
         return await self._backend.store.workers()

@@ -17,7 +17,7 @@ from farhand.aio.workspaces import files
 from farhand.aio.workspaces.checkpoint import checkpoint
 from farhand.aio.workspaces.create import Recipe, get_or_create, sync_again
 from farhand.aio.workspaces.long_text import shorten
-from farhand.aio.workspaces.remove import find, remove
+from farhand.aio.workspaces.remove import remove
 from farhand.aio.workspaces.stop import stop
 from farhand.aio.workspaces.tail import read_tail
 from farhand.results.result import Result
@@ -197,7 +197,7 @@ class AsyncWorkspace:
         return fork
 
     async def status(self) -> WorkspaceStatus:
-        return (await find(self._backend, self.name)).status
+        return (await self._backend.store.workspaces.find(self.name)).status
 
     async def checkpoint(self) -> WorkspaceStatus:
         """Return once Redis has its files as they are now."""
@@ -212,7 +212,10 @@ class AsyncWorkspace:
         await remove(self._backend, self.name, force=parse_switch(force, "force"))
 
     async def _for_job(self, options: Options) -> Options:
-        """A job makes a missing workspace anew, which must not take it out of its sandbox."""
+        """A handle that asked for a sandbox never runs a job without it, nor in a lesser one.
+
+        Its workspace may have been removed, and another made with the same name.
+        """
         options = in_workspace(self.name, options)
         if parse_sandbox(self._recipe.isolation)[0] is None:
             return options

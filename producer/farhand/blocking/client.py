@@ -303,7 +303,7 @@ class Client(Beside):
         move_after: Duration | None = None,
         **options: Unpack[SandboxOptions],
     ) -> Workspace:
-        """Get a workspace that is ready, or create it. One that exists is only synced again."""
+        """Get a workspace that is ready, or create it. One that exists must fit the options."""
         refuse_unknown(options, SandboxOptions.__optional_keys__, "workspace")
         recipe = Recipe(
             anchor(sync),
@@ -321,8 +321,8 @@ class Client(Beside):
         self._call(lambda aio: get_or_create(aio._backend, name, recipe))
         return Workspace(self._portal, self._scope, name, recipe)
 
-    def workspaces(self) -> list[WorkspaceStatus]:
-        return self._call(AsyncClient.workspaces)
+    def workspaces(self, *, user: str | None = None) -> list[WorkspaceStatus]:
+        return self._call(lambda aio: aio.workspaces(user=user))
 
     def workers(self) -> list[WorkerStatus]:
         return self._call(AsyncClient.workers)

@@ -132,11 +132,9 @@ class Record(Struct, frozen=True, omit_defaults=True):
     ] = None
     workspace: Annotated[
         str | None,
-        Option(
-            "-w --workspace NAME", "Run in this workspace, made on first use.", check_identifier
-        ),
+        Option("-w --workspace NAME", "Run in this workspace.", check_identifier),
     ] = None
-    sandbox: str | None = None  # As JSON, for the workspace if this job is the first to name it.
+    sandbox: str | None = None  # As JSON, to make the job's workspace with if there is none.
     slotless: int = 0  # It goes straight to its workspace's worker.
     beside: str | None = None  # With `slotless`: it goes to this running job's worker instead.
     reserved: int = 0  # It waits until it is submitted again without this.

@@ -94,7 +94,10 @@ class ClientStore:
             replies = [self._submit(job, hold) for job in page]
             try:
                 for job, reply in zip(page, replies, strict=True):
-                    ids.append(accepted_id(job, *await reply))
+                    verdict, subject = await reply
+                    if verdict == b"no_workspace":
+                        raise await self.workspaces.missing(subject.decode())
+                    ids.append(accepted_id(job, verdict, subject))
             except (RedisUnavailable, RedisFull) as error:
                 raise self._explain_submit(error, submissions, len(ids)) from None
             finally:

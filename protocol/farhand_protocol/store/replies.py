@@ -11,7 +11,7 @@ from farhand_protocol.model.errors import (
 from farhand_protocol.model.spec import from_bytes
 from farhand_protocol.model.submission import Submission
 from farhand_protocol.model.units import format_size
-from farhand_protocol.store.workspaces import no_such_workspace
+from farhand_protocol.store.workspaces import other_queue
 
 BATCH_PREFIX = "batch="  # Such a parent is a whole batch.
 _NOT_BESIDE = {
@@ -40,8 +40,8 @@ def accepted_id(job: Submission, verdict: bytes, subject: bytes) -> str:
         raise InvalidInput(
             f"limits (--limit): {name} was never set; give it a number, as in --limit {name}=10"
         )
-    if verdict == b"no_workspace":
-        raise no_such_workspace(from_bytes(subject))
+    if verdict == b"other_queue":
+        raise other_queue(job.record.workspace or "", from_bytes(subject), job.record.queue)
     if verdict == b"workspace_away":
         where = f"its worker {from_bytes(subject)} is not online" if subject else "it has no worker"
         raise RequestRefused(f"workspace {job.record.workspace} cannot be reached: {where}")

@@ -10,7 +10,7 @@ import msgspec
 from farhand_protocol.connection.pipeline import Pipeline
 from farhand_protocol.keys import KEY
 from farhand_protocol.model.errors import InvalidInput, RequestRefused
-from farhand_protocol.model.spec import to_bytes
+from farhand_protocol.model.spec import from_bytes, to_bytes
 from farhand_protocol.model.status import WorkspaceStatus, from_milliseconds
 from farhand_protocol.store.salvage import load, reader
 
@@ -63,7 +63,7 @@ class NewWorkspace(msgspec.Struct, frozen=True, omit_defaults=True):
     move_after: int | None = None
     sandbox: str = ""  # As JSON.
     secrets: str = ""  # With spaces between them.
-    is_for_job: bool = False  # It is made on first use. This is not stored.
+    is_for_job: bool = False  # A job's --sync makes it. This is not stored.
 
 
 class NoWorker(Exception):
@@ -106,7 +106,7 @@ class WorkspaceStore:
             case [b"no_worker"]:
                 raise NoWorker
             case [b"no_source"]:
-                raise no_such_workspace(source or "")
+                raise await self.missing(source or "")
             case [b"source_unready"]:
                 raise RequestRefused(f"workspace {source} is not ready, so it cannot be forked")
             case [b"source_away"]:
@@ -129,12 +129,33 @@ class WorkspaceStore:
             found += map(_stored, page)
         return sorted(found, key=lambda each: each.status.name)
 
+    async def find(self, name: str) -> StoredWorkspace:
+        if not (found := await self.read(name)):
+            raise await self.missing(name)
+        return found[0]
+
+    async def missing(self, name: str) -> InvalidInput:
+        """The error for a name that no workspace has. It suggests the nearest."""
+        from difflib import get_close_matches  # Slow to import.
+
+        stored = await self._pipeline.call("SMEMBERS", KEY["workspaces"])
+        names = {each.lower(): each for each in map(from_bytes, stored) if each != name}
+        nearest = get_close_matches(name.lower(), names, 1)
+        return InvalidInput(
+            f"no such workspace: {name} (`farhand workspace ls` lists them, and "
+            f"`farhand workspace create {name}` makes it)"
+            + (f". Did you mean {names[nearest[0]]!r}?" if nearest else "")
+        )
+
     async def remove(self, space: StoredWorkspace) -> None:
         await self._pipeline.run("remove_workspace", space.status.name, space.id)
 
 
-def no_such_workspace(name: str) -> InvalidInput:
-    return InvalidInput(f"no such workspace: {name} (see `farhand workspace ls`)")
+def other_queue(name: str, queue: str, asked: str) -> RequestRefused:
+    return RequestRefused(
+        f"workspace {name} runs all its jobs in the queue {queue}; leave out -q {asked}, "
+        f"or make another with `farhand workspace create NAME -q {asked}`"
+    )
 
 
 def _stored(record: bytes) -> StoredWorkspace:

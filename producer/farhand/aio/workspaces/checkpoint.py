@@ -7,7 +7,6 @@ from farhand.aio.workspaces.channel import run_unlisted, without_slot
 from farhand_protocol.model.errors import RequestRefused
 from farhand_protocol.model.states import State
 from farhand_protocol.model.status import WorkspaceStatus
-from farhand_protocol.store.workspaces import no_such_workspace
 
 _LOOK_EVERY = 0.1
 
@@ -20,8 +19,8 @@ async def checkpoint(backend: Backend, workspace: str) -> WorkspaceStatus:
         cause = status.message or status.reason or status.state
         raise RequestRefused(f"workspace {workspace} could not be saved: {cause}")
     uses = None
-    while found := await backend.store.workspaces.read(workspace):
-        [space] = found
+    while True:
+        space = await backend.store.workspaces.find(workspace)
         uses = space.uses if uses is None else uses
         if space.saved_uses >= uses and not space.checkpoint_problem:
             return space.status
@@ -29,4 +28,3 @@ async def checkpoint(backend: Backend, workspace: str) -> WorkspaceStatus:
             cause = space.checkpoint_problem or "its worker has gone"
             raise RequestRefused(f"workspace {workspace} could not be saved: {cause}")
         await asyncio.sleep(_LOOK_EVERY)
-    raise no_such_workspace(workspace)

@@ -2,7 +2,7 @@
 
 import asyncio
 import json
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Mapping, Sequence
 from contextlib import aclosing, asynccontextmanager, suppress
 from io import BytesIO
 from typing import Any, NamedTuple
@@ -36,6 +36,7 @@ from farhand_protocol.store.workspaces import (
     NewWorkspace,
     NoWorker,
     encode_variables,
+    other_queue,
 )
 
 OnOutput = Callable[[Output], Awaitable[None]]
@@ -60,7 +61,7 @@ class Recipe(NamedTuple):
     source: str | None = None
     needs: Mapping[str, float] = {}  # Of the job that it is made for, which its worker must offer.
     isolation: Mapping[str, object] = {}  # The keywords of `SandboxOptions`.
-    is_for_job: bool = False  # It is made on first use, and does not keep that job's secrets.
+    is_for_job: bool = False  # A job's --sync makes it, and it does not keep that job's secrets.
 
     @classmethod
     def for_job(cls, options: Mapping[str, Any]) -> "Recipe":
@@ -89,6 +90,20 @@ async def get_or_create(
     if not await store.settle(name, token, "ready"):
         raise RequestRefused(f"workspace {name} was removed while it was being created")
     return True
+
+
+async def check_workspaces(
+    backend: Backend, names: Collection[Any], options: Mapping[str, Any]
+) -> None:
+    """Refuse a batch before it queues a job, if one of its workspaces would refuse a later one."""
+    store, queue = backend.store.workspaces, options.get("queue")
+    found = {each.status.name: each.status for each in await store.read(*names)}
+    makes_them = options.get("sync") is not None or parse_sandbox(options)[0] is not None
+    for name in names:
+        if name not in found and not makes_them:
+            raise await store.missing(name)
+        if name in found and queue is not None and queue != found[name].queue:
+            raise other_queue(name, found[name].queue, queue)
 
 
 async def _create(backend: Backend, name: str, token: str, recipe: Recipe) -> Created | None:

@@ -1,4 +1,4 @@
-"""Finds a workspace, and removes it."""
+"""Removes a workspace."""
 
 from contextlib import suppress
 
@@ -9,17 +9,10 @@ from farhand.aio.workspaces.ownership import other_owner
 from farhand.aio.workspaces.stop import stop
 from farhand_protocol.model.errors import RequestRefused
 from farhand_protocol.model.states import State
-from farhand_protocol.store.workspaces import StoredWorkspace, no_such_workspace
-
-
-async def find(backend: Backend, name: str) -> StoredWorkspace:
-    if not (found := await backend.store.workspaces.read(name)):
-        raise no_such_workspace(name)
-    return found[0]
 
 
 async def remove(backend: Backend, name: str, *, force: bool) -> None:
-    space = await find(backend, name)
+    space = await backend.store.workspaces.find(name)
     if not force and (owner := other_owner(space.status)):
         raise RequestRefused(
             f"workspace {name} belongs to {owner}; "

@@ -14,7 +14,7 @@ Completer = Callable[[click.Context, click.Parameter, str], list[CompletionItem]
 
 _NEWEST_JOBS = 200
 _UNKNOWN = re.compile(
-    r"(?:no such |there is no )(?P<kind>job|workspace|session|limit|worker):? "
+    r"(?:no such |there is no )(?P<kind>job|session|limit|worker):? "
     r"(?P<name>'[^']*'|[^\s;]+)|\(--limit\): (?P<limit>\S+) was never set"
 )
 

@@ -79,10 +79,11 @@ def create(name: str, as_json: bool, **recipe: Any) -> None:
 
 
 @verb("farhand workspace ls --json")
+@single_option("--user", metavar="USER", help="Only this user's workspaces.")
 @json_option
-def ls(as_json: bool) -> None:
+def ls(user: str | None, as_json: bool) -> None:
     """List the workspaces."""
-    found = connect().workspaces()
+    found = connect().workspaces(user=user)
     if as_json:
         return emit_json([each.to_dict() for each in found])
     rows = (

@@ -6,7 +6,7 @@
 --      {'full', the limit in bytes}; {'orphan', a parent that does not exist}; {'no_tree', ''};
 --      {'no_limit', a limit that was never set}; or for a turn {'busy', the turn ahead},
 --      {'undefined', ''}, {'dialect', the session's}, {'other_setup', ''},
---      {'sandboxed', ''} or {'old_worker', ''}; or for a job without a slot
+--      {'sandboxed', ''} or {'old_worker', ''}; or in a workspace {'other_queue', its queue},
 --      {'no_workspace', its name} or {'workspace_away', its worker}; or for one beside
 --      another {'not_running', its state}, {'old_neighbour', worker} or
 --      {'silent_neighbour', worker}.
@@ -73,12 +73,11 @@ for name, units in pairs(given.limits) do
 end
 refusal = record.beside and Slotless.join(record)
 if refusal then return refusal end
-if record.slotless and record.workspace then
-  local space = Workspace.read(record.workspace)
-  if not space then return {'no_workspace', record.workspace} end
-  Workspace.place(space)
-  if not Workspace.worker_id(space) then return {'workspace_away', space.worker or ''} end
+if record.session and not record.workspace and (given.process == '' or given.setup.if_new) then
+  record.workspace = call('HGET', KEY.session .. record.session, 'workspace') or nil
 end
+refusal = record.workspace and Workspace.refuse(record)
+if refusal then return refusal end
 if record.tree and not Archives.use(record.tree) then return {'no_tree', ''} end
 if record.upload then Archives.end_upload(record.upload) end
 local is_reserved = record.reserved
@@ -87,9 +86,6 @@ record.upload, record.reserved = nil, nil
 -- A long batch's later jobs must not undo a `limit set` that came meanwhile.
 for name, units in pairs((is_reserved or (record.shard or 1) == 1) and given.limits or {}) do
   if units ~= cjson.null then Limits.set(name, units) end
-end
-if record.session and not record.workspace and (given.process == '' or given.setup.if_new) then
-  record.workspace = call('HGET', KEY.session .. record.session, 'workspace') or nil
 end
 if record.workspace then Workspace.join(record, id) end
 if record.session then Turns.note_setup(id, record, given.setup, given.process) end

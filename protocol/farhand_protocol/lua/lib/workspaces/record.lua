@@ -40,7 +40,7 @@ function Workspace.read(name)
   return space
 end
 
--- A job that names a removed workspace makes it anew, and must not thereby leave its sandbox.
+-- A job with --sync makes a removed workspace anew, and must not thereby leave its sandbox.
 function Workspace.create(name, token, fields)
   local space, former = {name = name}, call('GET', KEY.former_sandbox .. name)
   if former and fields.is_for_job and not fields.sandbox then
@@ -115,7 +115,21 @@ function Workspace.place(space, route, needs)
   end
 end
 
--- Completes the record of a job that names a workspace, which is made if there is none.
+-- Returns why this record cannot run in the workspace that it names, or nil if it can.
+function Workspace.refuse(record)
+  local space = Workspace.read(record.workspace)
+  if not space then
+    return (record.slotless or not record.sandbox) and {'no_workspace', record.workspace} or nil
+  end
+  if record.queue ~= 'default' and record.queue ~= space.queue then
+    return {'other_queue', space.queue}
+  end
+  if not record.slotless then return nil end
+  Workspace.place(space)
+  if not Workspace.worker_id(space) then return {'workspace_away', space.worker or ''} end
+end
+
+-- Completes the record of a job that names a workspace. One that asks for a sandbox makes it.
 function Workspace.join(record, job_id)
   local route = record.route or ''
   local space = Workspace.read(record.workspace) or Workspace.create(record.workspace,
