@@ -7,6 +7,8 @@ from pathlib import Path
 import acp
 from acp import schema
 
+WAY_BACK = os.environ.get("WAY_BACK", "load")  # To a conversation: load, resume or none.
+
 
 def say_as_it_stands(path):
     """The file's lines, which the library would refuse to send. They are said once."""
@@ -25,7 +27,10 @@ class Agent:
         if Path("hang").exists():
             Path("hang").unlink()
             await asyncio.sleep(300)
-        abilities = schema.AgentCapabilities(load_session=True)
+        abilities = schema.AgentCapabilities(load_session=WAY_BACK == "load")
+        if WAY_BACK == "resume":
+            resume = schema.SessionResumeCapabilities()
+            abilities.session_capabilities = schema.SessionCapabilities(resume=resume)
         logins = [schema.AuthMethodAgent(id=each, name=each) for each in ("key-1", "key-2")]
         logins = logins if Path("locked").exists() else []
         return acp.InitializeResponse(
@@ -46,7 +51,13 @@ class Agent:
         Path(cwd, f"{(session_id := uuid.uuid4())}.transcript").touch()
         return acp.NewSessionResponse(session_id=str(session_id))
 
+    async def resume_session(self, cwd, session_id, **others):
+        assert WAY_BACK == "resume"
+        Path(f"{session_id}.transcript").stat()
+        return schema.ResumeSessionResponse()
+
     async def load_session(self, cwd, session_id, **others):
+        assert WAY_BACK == "load"
         if Path("hiccup").exists():
             Path("hiccup").unlink()
             raise acp.RequestError(-32603, "API overloaded")
@@ -70,22 +81,28 @@ class Agent:
             cost = schema.Cost(amount=2, currency="USD")
             await self.update(session_id, schema.UsageUpdate(used=1, size=2, cost=cost))
             raise acp.RequestError(-32603, "API overloaded")
-        if text == "spend":
-            cost = schema.Cost(amount=3, currency="USD")
+        if text.startswith("stop "):
+            await self.say(session_id, "half")
+            return acp.PromptResponse(stop_reason=text.split()[1])
+        if text == "yen":
+            cost = schema.Cost(amount=150, currency="JPY")
+            await self.update(session_id, schema.UsageUpdate(used=1, size=2, cost=cost))
+        if text.startswith("spend"):
+            cost = schema.Cost(amount=3, currency=text[6:] or "USD")
             await self.update(session_id, schema.UsageUpdate(used=1, size=2, cost=cost))
             await self.cancelled.wait()
             return acp.PromptResponse(stop_reason="cancelled")
         if text == "pair":
             for name in "aab":
                 await self.say(session_id, name, message_id=name)
-        elif text == "tool":
-            kinds = ("allow_always", "allow_once", "reject_once")
+        elif text.startswith("tool"):
+            kinds = text.split()[1:] or ("allow_always", "allow_once", "reject_once")
             options = [schema.PermissionOption(option_id=k, name=k, kind=k) for k in kinds]
             call = schema.ToolCallUpdate(tool_call_id="1", title="Edit", raw_input={"path": "a"})
             answer = await self.client.request_permission(
                 session_id=session_id, tool_call=call, options=options
             )
-            await self.say(session_id, answer.outcome.option_id)
+            await self.say(session_id, getattr(answer.outcome, "option_id", "cancelled"))
         else:
             await self.say(session_id, "so far:")
             await self.say(session_id, transcript.read_text())
@@ -126,4 +143,4 @@ class Agent:
         await self.client.session_update(session_id=session_id, update=update)
 
 
-asyncio.run(acp.run_agent(Agent()))
+asyncio.run(acp.run_agent(Agent(), use_unstable_protocol=True))

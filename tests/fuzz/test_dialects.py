@@ -112,7 +112,7 @@ class Conversation(RuleBasedStateMachine):
                 case ToolEnded(id=name, text=text):
                     assert type(name) is type(text) is str
                 case Spent(cost=cost):
-                    assert 0 <= cost <= 1e12
+                    assert self.dialect.other_currency if cost is None else 0 <= cost <= 1e12
                 case Withdrawn(request=request):
                     self.asked = [each for each in self.asked if each is not request]
                 case WakeAfter():

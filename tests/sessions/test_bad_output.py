@@ -110,7 +110,8 @@ def test_odd_figures_from_claude_are_dropped(claude, script):
 
 def test_odd_costs_from_acp_are_dropped(acp, script):
     def cost_with(amount):
-        update = f'{{"sessionUpdate": "usage_update", "cost": {{"amount": {amount}}}}}'
+        cost = f'{{"amount": {amount}, "currency": "USD"}}'
+        update = f'{{"sessionUpdate": "usage_update", "cost": {cost}}}'
         script(f'{{"method": "session/update", "params": {{"update": {update}}}}}')
         return acp.ask("odd").cost
 

@@ -23,6 +23,14 @@ def test_passing_failure_at_resume_keeps_it(fleet, key, tmp_path, command, diale
     assert "pineapple" in later.text
 
 
+def test_acp_agent_that_can_resume_but_not_load(fleet, key, tmp_path):
+    agent = fleet.session(key, ACP, dialect="acp", cwd=tmp_path, env={"WAY_BACK": "resume"})
+    agent.ask("one")
+    fleet.job(agent.status().job).kill()
+    turn = agent.ask("two")
+    assert (turn.text, turn.context_lost) == ("so far: one two", False)
+
+
 def test_fresh_ignores_the_conversation_that_the_command_names(fleet, key, tmp_path):
     (tmp_path / "old.transcript").write_text("pineapple\n")
     agent = fleet.session(key, [*FAKE, "--resume", "old"], cwd=tmp_path, fresh=True)

@@ -10,26 +10,54 @@ from farhand import (
     RequestRefused,
 )
 from farhand.cli.top import sessions as top
-from tests.support.agents import FAKE, question_of, story
+from tests.support.agents import FAKE, failure, question_of, story
 from tests.support.shell import Shell
 from tests.support.waiting import until
 
 
 class TestPermissions:
-    @pytest.mark.parametrize(
-        ("policy", "answer", "by"),
-        [(None, "deny", "nobody"), ("allow", "allow", "policy"), ("deny", "deny", "policy")],
-    )
-    def test_without_an_asker(self, agent, policy, answer, by):
+    @pytest.mark.parametrize("policy", ["allow", "deny"])
+    def test_a_policy_answers_without_an_asker(self, agent, policy):
         job = agent.submit("tool", permissions=policy)
-        assert (job.turn().text, story(job)[1]) == (answer, f"Bash {answer == 'allow'} {by}")
+        assert (job.turn().text, story(job)[1]) == (policy, f"Bash {policy == 'allow'} policy")
+        assert agent.ask("tool", permissions=policy).text == policy
+
+    @pytest.mark.parametrize("on_permission", [None, lambda _: 1 / 0])
+    def test_a_caller_who_cannot_answer_gets_a_failure(self, agent, fleet, on_permission):
+        error = failure(agent, "tool", on_permission=on_permission)
+        assert (error.reason, error.status, error.turn.text) == ("no_permission", 403, "deny")
+        assert story(fleet.job(error.turn.id))[1] == "Bash False nobody"
+        assert agent.ask("history").text == "tool"
+
+    def test_a_script_without_a_terminal_is_told_what_to_give(self, cli, key, tmp_path):
+        done = cli("session", "ask", key, "tool", "--cwd", tmp_path, "--", *FAKE)
+        assert (done.returncode, b"--permissions allow, deny or wait" in done.stderr) == (1, True)
+
+    def test_detach_waits_for_an_answer(self, fleet, cli, key, tmp_path):
+        done = cli("session", "ask", key, "tool", "--detach", "--cwd", tmp_path, "--", *FAKE)
+        job = fleet.job(done.stdout.decode().strip())
+        until(lambda: any("waits for permission" in str(each) for each in job.events()))
+        fleet.session(key).approve()
+        assert job.turn().text == "allow"
+
+    def test_an_approval_is_never_widened(self, acp):
+        error = failure(acp, "tool allow_always reject_once", permissions="allow")
+        assert (error.reason, error.turn.text) == ("no_permission", "reject_once")
+        job = acp.submit("tool allow_always reject_always")
+        question_of(acp)
+        with pytest.raises(RequestRefused, match="just once"):
+            acp.approve()
+        assert story(job)[-2:] == ["Edit False agent", "cancelled"]
+
+    def test_a_denial_is_never_widened(self, acp):
+        assert acp.ask("tool allow_once reject_always", permissions="deny").text == "cancelled"
 
     def test_an_asker_goes_first(self, agent):
         assert agent.ask("tool", permissions="allow", on_permission=lambda _: False).text == "deny"
 
     @pytest.mark.parametrize(("verb", "answer"), [("approve", "allow"), ("deny", "deny")])
     def test_a_detached_turn_waits_for_anyone(self, agent, cli, verb, answer):
-        job = agent.submit("tool", permissions="wait", idle_timeout=60)
+        job = agent.submit("tool", idle_timeout=60)
         asked = question_of(agent)
         assert (asked.tool, asked.input) == ("Bash", {"command": "ls"})
         assert "permission to use Bash" in job.why().summary

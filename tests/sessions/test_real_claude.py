@@ -14,6 +14,7 @@ import psutil
 import pytest
 
 from farhand import TurnError
+from tests.support.agents import failure
 from tests.support.cluster import Cluster
 from tests.support.mock_api import MockApi
 from tests.support.servers import FARHAND
@@ -28,7 +29,14 @@ SIOCSIFFLAGS, IFF_UP = 0x8914, 1
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "scenario",
-    ["converse", "drive_with_the_sdk", "move_with_a_workspace", "work_in_a_sandbox", "steer"],
+    [
+        "converse",
+        "drive_with_the_sdk",
+        "move_with_a_workspace",
+        "work_in_a_sandbox",
+        "steer",
+        "stop_early",
+    ],
 )
 def test_in_isolation(scenario, tmp_path):
     if subprocess.run([*ISOLATE, "true"]).returncode:
@@ -50,7 +58,7 @@ def converse(cluster, api, home):
     assert (second.cost, second.usage["output_tokens"]) == (pytest.approx(first.cost), 10)
     assert "Be a walrus." in str(api.requests[-1]["system"])
 
-    assert agent.ask(f"touch {home}/made").text == "tool failed"
+    assert agent.ask(f"touch {home}/made", permissions="deny").text == "tool failed"
     assert not (home / "made").exists()
     assert (
         agent.ask(f"touch {home}/made", on_permission=lambda asked: asked.tool == "Bash").text
@@ -117,6 +125,19 @@ def steer(cluster, api, home):
     assert one_call * 8 <= agent.status().cost <= one_call * len(api.requests) * 1.001
     assert agent.status().cost >= one_call * (len(api.requests) - 1) * 0.999
     assert cluster.fleet.session("real").ask("recall made", max_cost=1).text == "yes"
+
+
+def stop_early(cluster, api, home):
+    for text, flags, reason in [
+        ("always stop with refusal", [], "refusal"),
+        ("always stop with max_tokens", [], "max_tokens"),
+        ("always stop with model_context_window_exceeded", [], "context_overflow"),
+        ("loop", ["--max-turns", "1"], "max_turn_requests"),
+        ("loop", ["--max-budget-usd", "0.0001"], "max_cost"),
+    ]:
+        agent = cluster.fleet.session(reason, [CLAUDE, *flags], permissions="allow")
+        assert failure(agent, text).reason == reason
+        agent.close()
 
 
 def drive_with_the_sdk(cluster, api, home):

@@ -52,6 +52,18 @@ class TestSteering:
         error = failure(acp, "spend", max_cost=2)
         assert (error.reason, error.turn.cost, acp.status().cost) == ("max_cost", 3, 3)
 
+    def test_yen_are_not_dollars(self, acp):
+        turn = acp.ask("yen")
+        assert (turn.cost, acp.status().cost) == (None, None)
+        assert turn.usage["cost"] == {"amount": 150, "currency": "JPY"}
+
+    def test_a_budget_that_cannot_be_checked_stops_the_session(self, acp):
+        error = failure(acp, "spend GBP", max_cost=4)
+        assert (error.reason, "counts its cost in GBP" in str(error)) == ("max_cost", True)
+        assert failure(acp, "never").reason == "max_cost"
+        assert acp.ask("on", max_cost=float("inf")).text == "so far: spend GBP on"
+        assert acp.status().max_cost is None
+
     def test_a_failed_turn_is_paid_for_once(self, acp):
         assert failure(acp, "waste").turn.cost == 2
         assert (acp.ask("hi").cost, acp.status().cost) == (0, 2)
@@ -65,12 +77,16 @@ class TestSteering:
         job = agent.submit("tool", permissions="wait")
         screen, terminal = os.openpty()
         with open(screen, "rb") as lines, open(terminal, "wb") as stderr:
-            scripted = cli.start("session", "result", job.id)
             watched = cli.start("session", "result", job.id, stderr=stderr)
             assert any(b"it waits for permission to use Bash" in line for line in lines)
             agent.approve()
             assert (watched.communicate()[0], watched.returncode) == (b"allow\n", 0)
-        assert scripted.communicate() == (b"allow\n", b"")
+
+    def test_result_tells_a_script_too(self, agent, cli):
+        scripted = cli.start("session", "result", agent.submit("tool").id)
+        assert b"it waits for permission to use Bash" in scripted.stderr.readline()
+        agent.deny()
+        assert scripted.communicate() == (b"deny\n", b"")
 
     def test_close_by_tag(self, fleet, cli, key, tmp_path):
         tags, keys = {"run": uuid.uuid4().hex}, [f"{key}-{n}" for n in range(3)]

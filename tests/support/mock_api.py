@@ -1,6 +1,7 @@
 """A stand-in for the Messages API on loopback, scripted by the last user message."""
 
 import json
+import re
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -26,7 +27,11 @@ class _Handler(BaseHTTPRequestHandler):
         users = [each["content"] for each in request["messages"] if each["role"] == "user"]
         last = users[-1][-1] if isinstance(users[-1], list) else {"text": users[-1]}
         words = last.get("text", "").split()
+        # Claude goes on by itself after an answer that was cut short.
+        stop = re.search(r"always stop with (\w+)", json.dumps(users))
         match words:
+            case _ if stop:
+                self._stream(["half"], stop_reason=stop[1])
             case _ if words == ["loop"] or "looping" in str(last.get("content")):
                 self._stream([], tool_input={"command": "echo looping"})
             case _ if last.get("type") == "tool_result":
@@ -52,7 +57,7 @@ class _Handler(BaseHTTPRequestHandler):
         error = {"type": "error", "error": {"type": "rate_limit_error", "message": "slow down"}}
         self.wfile.write(json.dumps(error).encode())
 
-    def _stream(self, texts, tool_input=None, hang=False):
+    def _stream(self, texts, tool_input=None, hang=False, stop_reason="end_turn"):
         self.send_response(200)
         self.send_header("Content-Type", "text/event-stream")
         self.end_headers()
@@ -70,7 +75,7 @@ class _Handler(BaseHTTPRequestHandler):
         if hang:
             self.rfile.read(1)
         self._event("content_block_stop", index=0)
-        stop = {"stop_reason": "tool_use" if tool_input else "end_turn"}
+        stop = {"stop_reason": "tool_use" if tool_input else stop_reason}
         self._event("message_delta", delta=stop, usage=usage)
         self._event("message_stop")
 

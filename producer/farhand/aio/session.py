@@ -15,7 +15,7 @@ from typing import Any, Literal, Self, Unpack, overload
 from farhand.aio.backend import Backend
 from farhand.aio.job import AsyncJob
 from farhand.aio.operations import steering
-from farhand.aio.operations.questions import Responder, for_permissions
+from farhand.aio.operations.questions import NOBODY_TO_ASK, Responder, for_permissions
 from farhand.aio.operations.wait import wait_until_ended
 from farhand.aio.scope import Scope
 from farhand.aio.submit import launch, launch_held
@@ -182,7 +182,11 @@ class AsyncSession(AsyncHandle):
         if steered := await self._steer(text, options):
             yield steered
             return
-        async with self._launch_held(text, options, for_permissions(on_permission), None) as job:
+        responder = for_permissions(on_permission)
+        policy = options.get("permissions") or self._definition.options.get("permissions")
+        if policy in (None, "ask"):
+            responder = responder or NOBODY_TO_ASK
+        async with self._launch_held(text, options, responder, None) as job:
             yield job
 
     async def _steer(self, text: str, options: AskOptions) -> AsyncJob | None:

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, cast, get_args
 
@@ -146,7 +147,9 @@ def _read_agent_options(of_session: Mapping[str, Any], of_turn: Mapping[str, Any
         shown = show_value(agent.permissions)
         raise InvalidInput(f"permissions: {shown} is none of ask, allow, deny and wait")
     cost = agent.max_cost
-    if cost is not None and not (type(cost) in (int, float) and 0 < cost <= _HIGHEST_BUDGET):
+    if cost == math.inf:
+        agent = agent._replace(max_cost=0)  # Redis then removes the session's budget.
+    elif cost is not None and not (type(cost) in (int, float) and 0 < cost <= _HIGHEST_BUDGET):
         raise InvalidInput(f"max cost: {show_value(cost)} is no number of dollars above 0")
     parse_switch(agent.keep_context, "keep_context")
     parse_switch(agent.require_context, "require_context")

@@ -17,6 +17,10 @@ FailureReason = Literal[
     "format",
     "aborted",
     "max_cost",
+    "no_permission",
+    "refusal",
+    "max_tokens",
+    "max_turn_requests",
     "unknown",
 ]
 
@@ -34,7 +38,11 @@ USUAL_STATUS: dict[str, int] = {
     "format": 400,
     "aborted": 499,
     "max_cost": 402,
+    "no_permission": 403,
 }
+
+# A listener's reply to a request for permission when it has nobody to ask. Any other value allows.
+CANNOT_ASK = b"cannot ask"
 
 
 class Answer(Struct, omit_defaults=True):

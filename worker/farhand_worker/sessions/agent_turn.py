@@ -85,7 +85,8 @@ class AgentTurn(Turn):
             case ToolEnded():
                 self._activity.tool_ended(action)
             case Spent(cost=cost):
-                self._activity.note_cost(cost)
+                if cost is not None:
+                    self._activity.note_cost(cost)
                 if over := self._over_budget():
                     self._attempt.stop(over)
             case _:
@@ -99,7 +100,7 @@ class AgentTurn(Turn):
     def apply(self, order: Order, answer: Reply) -> None:
         match order:
             case Permit():
-                answer("applied" if self._questions.answer(order) else "no_question")
+                answer(self._questions.answer(order))
             case Steer() if self._is_stopping or self._done.done():
                 answer("ended")
             case Steer(text=text):
@@ -122,9 +123,17 @@ class AgentTurn(Turn):
                 self._session.act(self._session.dialect.begin(self._asked.text))
 
     def _over_budget(self) -> Outcome | None:
-        if self._max_cost is None or (spent := self._activity.total_cost) < self._max_cost:
+        if (most := self._max_cost) is None:
             return None
-        message = f"its session has spent ${spent:g}, and its --max-cost is ${self._max_cost:g}"
+        if currency := self._session.dialect.other_currency:
+            message = (
+                f"the agent counts its cost in {_one_line(currency)}, so its --max-cost of "
+                f"${most:g} cannot be checked; --max-cost inf goes on without a budget"
+            )
+        elif (spent := self._activity.total_cost) >= most:
+            message = f"its session has spent ${spent:g}, and its --max-cost is ${most:g}"
+        else:
+            return None
         return Outcome(State.FAILED, "max_cost", message, 1)
 
     def _interrupt(self, grace: float) -> None:
@@ -165,14 +174,20 @@ class AgentTurn(Turn):
                 _one_line(self._activity.hide(done.error), SEARCHED)
                 or "the agent reported an error"
             )
-            outcome = Outcome(
-                State.FAILED, classify(message, answer.status), message[:_LONGEST_MESSAGE], 1
-            )
+            reason = done.reason or classify(message, answer.status)
+            outcome = Outcome(State.FAILED, reason, message[:_LONGEST_MESSAGE], 1)
+        elif self._questions.failure:
+            outcome = Outcome(State.FAILED, "no_permission", self._questions.failure, 1)
         else:
             outcome = Outcome(State.SUCCEEDED, exit_code=0)
         if answer.cost is not None:
             self._activity.note_cost(answer.cost)
-        elif self._max_cost is not None and self._activity.cost is None and done:
+        elif (
+            self._max_cost is not None
+            and self._activity.cost is None
+            and done
+            and not self._is_stopping
+        ):
             self.warn("the agent has reported no cost, so --max-cost cannot stop it")
         self._activity.end()
         answer = replace(answer, cost=self._activity.cost)
@@ -180,7 +195,7 @@ class AgentTurn(Turn):
         answer = replace(
             answer, session_id=session.dialect.session_id, pid=session.process.pid, stderr=stderr
         )
-        answer = self._output.without_secrets(answer, "text", "stderr")
+        answer = self._output.without_secrets(answer, "text", "stderr", "usage", "stop_reason")
         resumes_with = session.dialect.conversation, session.dialect.total_cost
         self._attempt.store.store_answer(self._attempt.id, answer, *resumes_with)
         session.forget_stderr()  # So that it cannot be taken for the cause of a later failure.

@@ -4,10 +4,19 @@ import re
 
 from farhand_protocol.model.answers import FailureReason
 
+# An agent that stops for one of these has not finished, even if it reports no error.
+_STOPS: dict[str | None, tuple[FailureReason, str]] = {
+    "refusal": ("refusal", "the agent refused to go on"),
+    "max_tokens": ("max_tokens", "the agent reached its limit of tokens"),
+    "max_turn_requests": ("max_turn_requests", "the agent reached its limit of calls to its model"),
+    "model_context_window_exceeded": ("context_overflow", "the agent's context window is full"),
+    "cancelled": ("aborted", "the agent aborted the turn"),
+}
 # These failures come with any HTTP status, so the message's words decide.
 _BY_WORDS_FIRST: dict[FailureReason, str] = {
     "context_overflow": r"(prompt|input) is too long|context[ _](window|length|limit)",
     "billing": r"credit balance|billing.error|payment required|insufficient.(funds|credit|quota)",
+    "max_tokens": r"output token maximum",
     "session_expired": r"no conversation found|session.{0,60}not found",
 }
 _BY_STATUS: dict[int, FailureReason] = {
@@ -31,10 +40,14 @@ _BY_WORDS: dict[FailureReason, str] = {
     "server_error": r"internal server error|bad gateway|api error: 5\d\d",
     "timeout": r"timed out",
     "format": r"invalid.request|error parsing|answer is malformed",
-    "aborted": r"\baborted the turn",
 }
 # A message can be as long as a line, and the worker's loop waits for the search.
 SEARCHED = 64 * 1024
+
+
+def explain_stop(stop_reason: str | None) -> tuple[FailureReason | None, str | None]:
+    """The failure and its message, if the agent stopped before it had finished."""
+    return _STOPS.get(stop_reason, (None, None))
 
 
 def classify(text: str, status: int | None) -> FailureReason:

@@ -6,6 +6,7 @@ from contextlib import suppress
 from math import inf
 from typing import NamedTuple
 
+from farhand_protocol.model.answers import CANNOT_ASK
 from farhand_protocol.model.errors import FarhandError
 from farhand_protocol.model.names import new_id
 from farhand_protocol.model.requests import Permit
@@ -40,6 +41,7 @@ class Questions:
         self._session = session
         self._open: list[_Question] = []  # The first is being asked.
         self._asking: asyncio.Task[None] | None = None
+        self.failure: str | None = None  # Why a tool was denied although nobody chose that.
 
     @property
     def tool(self) -> str | None:
@@ -60,11 +62,12 @@ class Questions:
         for question in [each for each in self._open if each.asked.request is request]:
             self._close(question, False, "withdrawn")
 
-    def answer(self, order: Permit) -> bool:
-        """False if that question is no longer open."""
-        if is_open := bool(self._open) and self._open[0].id == order.question:
-            self._decide(self._open[0], order.allowed, f"user:{order.user}")
-        return is_open
+    def answer(self, order: Permit) -> str:
+        """Returns the reply to the order."""
+        if not self._open or (question := self._open[0]).id != order.question:
+            return "no_question"
+        self._decide(question, order.allowed, f"user:{order.user}")
+        return "applied" if question.asked.can_allow_once or not order.allowed else "not_once"
 
     def refuse_all(self) -> None:
         """For a turn that is being interrupted."""
@@ -90,10 +93,16 @@ class Questions:
         while True:
             with suppress(NobodyThere, FarhandError):
                 value = await ask(attempt.store, "permission", attempt.id.job, question.text)
-                return self._decide(question, value is not None, "asker")
-            if self._policy != "wait":
-                by = "nobody" if self._policy == "ask" else "policy"
-                return self._decide(question, self._policy == "allow", by)
+                if value != CANNOT_ASK:
+                    return self._decide(question, value is not None, "asker")
+                if self._policy == "ask":
+                    self.failure = (
+                        f"nobody could be asked for permission to use {self.tool}; "
+                        "give --permissions allow, deny or wait, or in Python on_permission"
+                    )
+                    return self._decide(question, False, "nobody")
+            if self._policy in ("allow", "deny"):
+                return self._decide(question, self._policy == "allow", "policy")
             if not has_said:
                 has_said = True
                 verbs = "`farhand session approve` or `deny`"
@@ -101,6 +110,12 @@ class Questions:
             await asyncio.sleep(_LISTEN_AGAIN_AFTER)
 
     def _decide(self, question: _Question, allowed: bool, by: str) -> None:
+        if allowed and not question.asked.can_allow_once:
+            allowed, by = False, "agent"
+            self.failure = (
+                f"{self.tool} was denied, since the agent offers no way to allow it just once; "
+                "allow it in the agent's own settings"
+            )
         with self._session.containing_faults():
             self._close(question, allowed, by)
             self._session.act(self._session.dialect.permit(question.asked.request, allowed))

@@ -14,6 +14,7 @@ from farhand.aio.backend import Backend
 from farhand.results.turn import OnPermission
 from farhand.submission.keywords import OnAskpass
 from farhand_protocol.keys import KEY
+from farhand_protocol.model.answers import CANNOT_ASK
 from farhand_protocol.model.errors import FarhandError
 from farhand_protocol.model.requests import Prompt, Secret, Topic
 from farhand_protocol.model.spec import to_bytes
@@ -25,6 +26,7 @@ log = logging.getLogger("farhand")
 class Responder(NamedTuple):
     topic: Topic
     respond: Callable[[str], Awaitable[bytes | None]]
+    on_error: bytes | None = None  # The answer if `respond` raises.
 
 
 def for_passwords(on_askpass: OnAskpass | None) -> Responder | None:
@@ -44,7 +46,15 @@ def for_permissions(on_permission: OnPermission | None) -> Responder | None:
             else None
         )
 
-    return Responder("permission", respond) if on_permission else None
+    return Responder("permission", respond, CANNOT_ASK) if on_permission else None
+
+
+async def _cannot_ask(request: str) -> bytes:
+    return CANNOT_ASK
+
+
+# For a caller who waits for a turn and cannot answer its questions. Without it both would wait.
+NOBODY_TO_ASK = Responder("permission", _cannot_ask)
 
 
 @asynccontextmanager
@@ -79,7 +89,7 @@ class _Answerer:
         self._store = backend.store
         self._job_id = job_id
         self._channel = KEY[responder.topic] + job_id
-        self._respond = responder.respond
+        self._responder = responder
         self._prompt_id = ""
         self._secret: Secret | None = None
         self._asking: asyncio.Task[None] | None = None
@@ -111,9 +121,9 @@ class _Answerer:
     async def _ask(self, text: str, earlier: asyncio.Task[None] | None) -> None:
         if earlier:
             await asyncio.wait([earlier])
-        value = None
+        value = self._responder.on_error
         try:
-            value = await self._respond(text)
+            value = await self._responder.respond(text)
         except Exception as error:  # Its message may hold the secret.
             log.warning(
                 "job %s: the callback for its question failed with %s",

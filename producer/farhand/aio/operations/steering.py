@@ -27,7 +27,13 @@ async def answer(
     if not (status.turn and (asked := status.permission) and asked.id):
         raise RequestRefused(f"session {key!r} is not waiting for a permission")
     order = Permit(asked.id, allowed, current_user())
-    if (seen and seen.id != asked.id) or await ask(backend, status.turn, order) != "applied":
+    verdict = None if seen and seen.id != asked.id else await ask(backend, status.turn, order)
+    if verdict == "not_once":
+        raise RequestRefused(
+            f"the agent of session {key!r} offers no way to allow that just once, so it was "
+            "denied; allow it in the agent's own settings"
+        )
+    if verdict != "applied":
         raise RequestRefused(f"session {key!r} no longer waits for that permission")
     return asked
 

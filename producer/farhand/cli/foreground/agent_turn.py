@@ -5,17 +5,17 @@ import json
 import os
 import signal
 import termios
-from contextlib import suppress
+from contextlib import aclosing, suppress
 from typing import Any
 
 import click
 
-from farhand import AsyncClient, Job, Permission, Turn, TurnError
+from farhand import AsyncClient, AsyncJob, Job, Notice, Permission, Turn, TurnError
 from farhand.cli.foreground.password import read_line
 from farhand.cli.foreground.terminal import has_controlling_terminal
 from farhand.cli.render.conversation import Conversation
 from farhand.cli.render.exit_status import TIMED_OUT
-from farhand.cli.render.screen import STDERR, emit_json, say, write_all
+from farhand.cli.render.screen import STDERR, STDOUT, emit_json, say, write_all
 from farhand.results.text import printable
 
 _STDERR_LINES = 10
@@ -27,7 +27,7 @@ def ask_and_print(
     command: list[str] | None,
     setup: dict[str, Any],
     text: str,
-    options: dict[str, Any],
+    options: Any,
     *,
     as_json: bool,
 ) -> int:
@@ -40,21 +40,26 @@ def ask_and_print(
         signals.append(number)
         task.cancel()
 
-    async def take_turn() -> Turn:
-        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
-                task: Any = asyncio.current_task()
-                asyncio.get_running_loop().add_signal_handler(number, on_signal, number, task)
+    async def take_turn() -> Turn | None:
+        loop, hung_up = asyncio.get_running_loop(), asyncio.Event()
+        task: Any = asyncio.current_task()
+        for number in (signal.SIGINT, signal.SIGTERM):
+            loop.add_signal_handler(number, on_signal, number, task)
+        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # As it is under nohup.
+            loop.add_signal_handler(signal.SIGHUP, hung_up.set)
         async with AsyncClient(url) as fleet:
-            return await fleet.session(key, command, **setup).ask(
-                text,
-                on_event=conversation.show,
-                on_permission=_ask_permission if asks else None,
-                **options,
-            )
+            agent = fleet.session(key, command, **setup)
+            async with agent._stream(text, _ask_permission if asks else None, options) as job:
+                if await _show_until_hangup(job, conversation, hung_up):
+                    return await job.turn()
+                await job.detach()
+                say(f"turn {job.id} goes on; `farhand session result {job.id}` gives its answer")
+                return None
 
     try:
-        return _print_turn(asyncio.run(take_turn()), conversation, as_json=as_json)
+        if turn := asyncio.run(take_turn()):
+            return _print_turn(turn, conversation, as_json=as_json)
+        return 128 + signal.SIGHUP
     except TurnError as error:
         conversation.end_line()
         return _print_failure(error, as_json=as_json)
@@ -64,12 +69,43 @@ def ask_and_print(
         return 128 + signals[0]
 
 
+async def _show_until_hangup(
+    job: AsyncJob, conversation: Conversation, hung_up: asyncio.Event
+) -> bool:
+    """Whether the turn has ended. False if the terminal was closed first."""
+    terminals = [each for each in (STDOUT, STDERR) if os.isatty(each)]
+
+    async def show() -> None:
+        async with aclosing(job.events(follow=True)) as events:
+            async for event in events:
+                conversation.show(event)
+
+    showing = asyncio.create_task(show())
+    waiting = asyncio.create_task(hung_up.wait())
+    waiting.add_done_callback(lambda _: showing.cancel())
+    try:
+        await showing
+    except asyncio.CancelledError:
+        if not waiting.done():
+            raise
+        return False
+    except click.ClickException:
+        # A write to a closed terminal can fail before the signal comes, or without any.
+        if all(map(os.isatty, terminals)):
+            raise
+        return False
+    finally:
+        waiting.cancel()
+    return True
+
+
 def print_result(job: Job, *, as_json: bool) -> int:
-    """The turn may be waiting for this very user, so a terminal is shown what it does."""
-    if is_followed := os.isatty(STDERR) and not job.status().state.final:
+    """The turn may be waiting for this very user. Only a terminal is also shown its tools."""
+    if is_followed := not job.status().state.final:
         activity = Conversation(with_text=False)
         for event in job.events(follow=True):
-            activity.show(event)
+            if isinstance(event, Notice) or os.isatty(STDERR):
+                activity.show(event)
     try:
         turn, failure = job.turn(), None
     except TurnError as error:
@@ -108,10 +144,12 @@ def _mention_losses(turn: Turn) -> None:
 
 
 async def _ask_permission(request: Permission) -> bool:
+    """A terminal that has been closed gives no answer, so that the question stays open."""
     with suppress(OSError, termios.error), open("/dev/tty", "r+b", buffering=0) as terminal:
         os.set_blocking(descriptor := terminal.fileno(), False)
         termios.tcflush(descriptor, termios.TCIFLUSH)  # What was typed ahead is no consent.
         wish = printable(f"{request.tool} {json.dumps(request.input, ensure_ascii=False)}")
         write_all(descriptor, f"\nfarhand: allow {wish}? [y/N] ".encode())
-        return (await read_line(descriptor)).strip().lower() in (b"y", b"yes")
-    return False
+        if (line := await read_line(descriptor)) or os.isatty(descriptor):
+            return line.strip().lower() in (b"y", b"yes")
+    return await asyncio.Future[bool]()

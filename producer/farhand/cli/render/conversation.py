@@ -25,6 +25,7 @@ _BY = {
     "asker": "by the asker",
     "policy": "by --permissions",
     "nobody": "since nobody was there to ask (see --permissions)",
+    "agent": "since the agent offers no way to allow it just once",
 }
 
 

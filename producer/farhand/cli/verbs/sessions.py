@@ -47,14 +47,11 @@ def _turn_options(function: F) -> F:
 def _read_text(text: str) -> str:
     if text != "-":
         return text
-    from io import BytesIO
-
-    from farhand.submission.saved_files import open_text
+    from farhand.submission.turn_text import read_turn_text
 
     try:
         with open(STDIN, "rb", closefd=False) as stdin:
-            # One read, so that one Ctrl-D ends it at a terminal.
-            return open_text(BytesIO(stdin.read()), newline="").read()
+            return read_turn_text(stdin)
     except UnicodeError as error:
         raise click.ClickException(f"cannot read the input: {error}") from None
     except OSError as error:
@@ -107,7 +104,7 @@ class _AskCommand(click.Command):
 @click.option(
     "--permissions",
     type=click.Choice(["ask", "allow", "deny", "wait"]),
-    help="Default: ask, which denies if you are not there. With wait, see `approve`.",
+    help="Default: ask, at this terminal. A detached turn waits for `approve` or `deny`.",
 )
 @click.option("--steer", is_flag=True, help="Add TEXT to the running turn, if there is one.")
 @click.option("--max-cost", type=float, metavar="USD", help="Stop the session at this budget.")

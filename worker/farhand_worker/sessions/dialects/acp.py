@@ -27,7 +27,7 @@ from farhand_worker.sessions.dialects.values import (
     read_stop_reason,
     read_usage,
 )
-from farhand_worker.sessions.failures import classify
+from farhand_worker.sessions.failures import classify, explain_stop
 
 _VERSION = 1
 _MAY_PASS = {"auth", "billing", "rate_limit", "overloaded", "server_error", "timeout"}
@@ -36,6 +36,7 @@ _NO_SUCH_METHOD, _AUTH_REQUIRED = -32601, -32000
 # this many seconds for such a replay to begin, and then until it has paused for so long.
 _REPLAY_BEGINS, _REPLAY_PAUSES = 1.0, 0.25
 _MOST_LOGINS = 8
+_LONGEST_CURRENCY = 200
 
 
 class Acp(Dialect):
@@ -49,6 +50,7 @@ class Acp(Dialect):
         self._text: str | None = None
         self._deltas: list[str] = []
         self._cost_before = cost
+        self._other_cost: Message = {}  # For `usage`, if the cost is not in US dollars.
         self._has_replayed = self._awaits_replay = False
         self._logins: list[str] = []  # The ways to authenticate that have yet to be tried.
         self._tools = ToolCalls()
@@ -98,12 +100,12 @@ class Acp(Dialect):
 
     def permit(self, request: Message, allowed: bool) -> list[Action]:
         self._requests = [each for each in self._requests if each is not request]
-        options = field(request["params"], "options", list) or []
-        ids = {field(option, "kind", str): field(option, "optionId", str) for option in options}
-        verb = "allow" if allowed else "reject"
-        chosen = ids.get(f"{verb}_once") or ids.get(f"{verb}_always")
+        # Never an `_always` option, which would also answer questions that nobody has seen.
+        chosen = _option(request, "allow_once" if allowed else "reject_once")
         outcome = (
-            {"outcome": "selected", "optionId": chosen} if chosen else {"outcome": "cancelled"}
+            {"outcome": "cancelled"}
+            if chosen is None
+            else {"outcome": "selected", "optionId": chosen}
         )
         return [_send(id=request["id"], result={"outcome": outcome})]
 
@@ -124,10 +126,15 @@ class Acp(Dialect):
             return [self._failure(response, is_fatal=True)]
         self._logins = _ways_to_log_in(response.get("result"))
         abilities = field(response.get("result"), "agentCapabilities", dict)
-        if self.session_id and field(abilities, "loadSession", bool):
-            wanted = self._place | {"sessionId": self.session_id}
-            return [self._call("session/load", wanted, self._on_loaded)]
-        return self._start_afresh()
+        if field(abilities, "loadSession", bool):
+            method = "session/load"
+        elif field(field(abilities, "sessionCapabilities", dict), "resume", dict) is not None:
+            method, self._has_replayed = "session/resume", True  # It replays nothing.
+        else:
+            return self._start_afresh()
+        if not self.session_id:
+            return self._start_afresh()
+        return [self._call(method, self._place | {"sessionId": self.session_id}, self._on_loaded)]
 
     def _on_loaded(self, response: Message) -> list[Action]:
         if "error" not in response:
@@ -161,10 +168,8 @@ class Acp(Dialect):
 
     def _on_update(self, update: Message) -> list[Action]:
         match update:
-            case {"sessionUpdate": "usage_update", "cost": {"amount": amount}}:
-                if (cost := read_cost(amount)) is not None:
-                    self.total_cost = cost
-                    return [Spent(self._own_cost() or 0)] if self._is_prompted else []
+            case {"sessionUpdate": "usage_update", "cost": dict() as cost}:
+                return self._on_cost(cost)
             case {"sessionUpdate": str() as kind} if not self._is_prompted:
                 # Loading a session replays its messages.
                 if kind.endswith("_chunk") or kind.startswith("tool_call"):
@@ -180,6 +185,19 @@ class Acp(Dialect):
                 return [*self._tools.update(update)[1], *self._make_way()]
         return []
 
+    def _on_cost(self, cost: Message) -> list[Action]:
+        if (amount := read_cost(cost.get("amount"))) is None:
+            return []
+        currency = (field(cost, "currency", str) or "an unnamed currency")[:_LONGEST_CURRENCY]
+        if currency.upper() == "USD":
+            self.total_cost = amount
+            return [Spent(self._own_cost() or 0)] if self._is_prompted else []
+        if not amount:
+            return []
+        self.other_currency = currency
+        self._other_cost = {"cost": {"amount": amount, "currency": currency}}
+        return [Spent(None)] if self._is_prompted else []
+
     def _on_request(self, request: Message) -> list[Action]:
         number = check_passable(request["id"], "a request's id")
         if request["method"] != "session/request_permission":
@@ -193,7 +211,8 @@ class Acp(Dialect):
         if self._is_cancelled:
             return [_send(id=number, result={"outcome": {"outcome": "cancelled"}})]
         self._requests.append(request)
-        return [*actions, AskPermission(request, tool, given)]
+        can_allow_once = _option(request, "allow_once") is not None
+        return [*actions, AskPermission(request, tool, given, can_allow_once)]
 
     def _own_cost(self) -> float | None:
         total, before = self.total_cost, self._cost_before
@@ -209,11 +228,12 @@ class Acp(Dialect):
             return [self._failure(response, is_fatal=False)]
         answer = Answer(
             text="".join(self._deltas),
-            usage=read_usage(result),
+            usage=read_usage(result) | self._other_cost,
             cost=cost,
             stop_reason=read_stop_reason(result, "stopReason"),
         )
-        return [Done(answer, "it aborted the turn" if answer.stop_reason == "cancelled" else None)]
+        reason, error = explain_stop(answer.stop_reason)
+        return [Done(answer, error, reason=reason)]
 
     def _failure(self, response: Message, *, is_fatal: bool) -> Done:
         error = field(response, "error", dict) or {"message": "its answer is malformed"}
@@ -245,6 +265,13 @@ class Acp(Dialect):
     ) -> Action:
         self._calls, self._on_response = self._calls + 1, on_response
         return _send(id=self._calls, method=method, params=params)
+
+
+def _option(request: Message, kind: str) -> str | None:
+    """The id of the option of this kind in a request for permission."""
+    options = field(request["params"], "options", list) or []
+    ids = (field(each, "optionId", str) for each in options if field(each, "kind", str) == kind)
+    return next(ids, None)
 
 
 def _needs_login(response: Message) -> bool:

@@ -4,7 +4,7 @@ import json
 from abc import ABC, abstractmethod
 from typing import Any, NamedTuple
 
-from farhand_protocol.model.answers import Answer
+from farhand_protocol.model.answers import Answer, FailureReason
 
 Message = dict[str, Any]
 
@@ -21,6 +21,7 @@ class AskPermission(NamedTuple):
     request: Message  # To be handed back to `permit`.
     tool: str
     input: Any
+    can_allow_once: bool = True  # False if the agent would take an approval for all later uses.
 
 
 class Withdrawn(NamedTuple):
@@ -42,9 +43,9 @@ class ToolEnded(NamedTuple):
 
 
 class Spent(NamedTuple):
-    """What the turn has cost so far."""
+    """What the turn has cost so far, in US dollars. None if the agent counts in something else."""
 
-    cost: float
+    cost: float | None
 
 
 class WakeAfter(NamedTuple):
@@ -64,6 +65,7 @@ class Done(NamedTuple):
     error: str | None = None
     exit_code: int = 0
     is_fatal: bool = False
+    reason: FailureReason | None = None  # If the agent names one. Otherwise `error` is classified.
 
 
 Action = (
@@ -83,6 +85,7 @@ Action = (
 class Dialect(ABC):
     session_id: str | None = None
     total_cost: float | None = None
+    other_currency: str | None = None  # Set once it has reported a cost that is not in US dollars.
 
     @property
     def conversation(self) -> str | None:

@@ -4,7 +4,7 @@ import uuid
 from enum import Enum, auto
 
 from farhand_protocol.model.agent_flags import has_flag, with_long_flags, without_flags
-from farhand_protocol.model.answers import Answer
+from farhand_protocol.model.answers import Answer, FailureReason
 from farhand_protocol.store.worker import Seat
 from farhand_worker.sessions.dialects.base import (
     Action,
@@ -33,7 +33,7 @@ from farhand_worker.sessions.dialects.values import (
     read_text,
     read_usage,
 )
-from farhand_worker.sessions.failures import classify
+from farhand_worker.sessions.failures import classify, explain_stop
 
 _NEEDED = [
     ["--input-format", "stream-json"],
@@ -45,6 +45,10 @@ _NEEDED = [
 ]
 # The ids of our requests for the cost: that with which a process starts, and that so far.
 _FIRST_COST, _COST = "farhand-first-cost", "farhand-cost"
+_BY_SUBTYPE: dict[str, FailureReason] = {
+    "error_max_turns": "max_turn_requests",
+    "error_max_budget_usd": "max_cost",
+}
 
 
 class _Start(Enum):
@@ -222,8 +226,12 @@ class Claude(Dialect):
             stop_reason=read_stop_reason(result, "stop_reason"),
             status=read_status(result, "api_error_status"),
         )
-        error = text or errors or as_text(result.get("subtype")) or "the agent reported an error"
-        return [Done(answer, error if failed else None, is_fatal=is_fatal)]
+        reason, error = explain_stop(answer.stop_reason)
+        subtype = as_text(result.get("subtype"))
+        if failed or subtype.startswith("error"):  # Some versions set no `is_error` at a limit.
+            reason = _BY_SUBTYPE.get(subtype, reason)
+            error = text or errors or error or subtype or "the agent reported an error"
+        return [Done(answer, error, is_fatal=is_fatal, reason=reason)]
 
     def _take_answered(self, result: Message) -> bool:
         """False for the result of a turn that a background task has started by itself."""

@@ -3,6 +3,7 @@
 An odd value that is only informative is dropped. One that is needed raises `BadOutput`.
 """
 
+import json
 import math
 from typing import Any
 
@@ -58,8 +59,10 @@ def read_usage(message: object) -> dict[str, Any]:
 
 
 def as_text(value: object) -> str:
-    """For part of an error's message."""
-    return str(value) if value and not _flaw(value) else ""
+    """For part of an error's message. As JSON, since the masking of secrets knows its escapes."""
+    if not value or _flaw(value):
+        return ""
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
 def read_text(content: object) -> str:

@@ -49,6 +49,7 @@ function Turns.note_setup(id, record, setup, data)
   record.limits = record.limits or call('HGET', session, 'limits') or nil
   if record.limits then call('HSET', session, 'limits', record.limits) end
   if setup.max_cost then call('HSET', session, 'max_cost', setup.max_cost) end
+  if setup.max_cost == 0 then call('HDEL', session, 'max_cost') end
   local is_demanding = record.limits or setup.is_steered
     or setup.dialect ~= 'shell' and call('HEXISTS', session, 'max_cost') == 1
   if is_demanding then record.route = Flow.require_capability(record.route) end
