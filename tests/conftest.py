@@ -20,7 +20,13 @@ for name in [name for name in os.environ if name.startswith("FARHAND_")]:
     del os.environ[name]
 
 
+def pytest_addoption(parser):
+    parser.addoption("--no-skips", action="store_true", help="Fail a test that is skipped.")
+
+
 def pytest_configure(config):
+    if config.getoption("--no-skips"):
+        config.pluginmanager.import_plugin("tests.support.no_skips")
     # `make test &` and nohup ignore these, and so would every program that a test sends them to.
     for number in (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP):
         if signal.getsignal(number) == signal.SIG_IGN:

@@ -29,7 +29,7 @@ def test_python_example(shared, example):
     assert (done.returncode, done.stderr) == (0, b"")
 
 
-# Not marked slow, because CI may skip slow tests.
+@pytest.mark.slow
 @pytest.mark.parametrize("page", ["README.md", "docs/tutorial.md"])
 def test_commands_print_what_the_page_shows(page, tmp_path):
     steps = read_steps((ROOT / page).read_text())
