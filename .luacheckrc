@@ -7,6 +7,7 @@ read_globals = {
   'clock', 'now', 'ignore_memory_limit', 'read_hash', 'write_hash',
 }
 files['**/lib/job/rq.lua'] = {read_globals = {'RQ', 'QUEUE_PREFIX'}}
+files['**/migration/*.lua'] = {read_globals = {'RQ', 'QUEUE_PREFIX'}}
 files['**/lib/bundle.lua'] = {read_globals = {'SCRIPTS', 'send_all_held'}}
 files['**/lib/shared_calls.lua'] = {globals = {'call', 'call_later', 'recall'}, unused = false}
 files['**/lib/base.lua'] = {unused = false, ignore = {'241'}}

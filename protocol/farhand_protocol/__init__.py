@@ -1,3 +1,3 @@
 """What producers and workers agree on, and the only code that talks to Redis. Not public."""
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"

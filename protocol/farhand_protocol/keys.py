@@ -12,7 +12,7 @@ from rq.results import Result
 from rq.suspension import WORKERS_SUSPENDED
 from rq.worker_registration import REDIS_WORKER_KEYS, WORKERS_BY_QUEUE_KEY
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 QUEUE_PREFIX = "farhand."
 
 RQ = {
@@ -56,7 +56,6 @@ _SINGLE = (
         "disks",
         "disks_seen",
     ),
-    "held_limits",
     "awaited",
 )
 _PER_JOB = ("job", "events", "tail", "beats", "holds", "requests", "recent", "input", "turn")

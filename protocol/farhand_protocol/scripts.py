@@ -24,7 +24,7 @@ class Script(NamedTuple):
 
 @cache
 def script(name: str) -> Script:
-    return _assemble(_read_script(name))
+    return assemble(_read_script(name))
 
 
 @cache
@@ -32,7 +32,7 @@ def bundle(names: tuple[str, ...]) -> Script:
     """It takes what lua/lib/bundle.lua says."""
     bodies = "".join(f"{name} = function(ARGV)\n{_read_script(name)}end,\n" for name in names)
     ending = _read("lib/shared_calls") + _read("lib/bundle")
-    return _assemble(f"local SCRIPTS = {{\n{bodies}}}\n{ending}")
+    return assemble(f"local SCRIPTS = {{\n{bodies}}}\n{ending}")
 
 
 def read_all() -> None:
@@ -54,7 +54,8 @@ def _read(name: str) -> str:
     return (_FOLDER / f"{name}.lua").read_text(encoding="utf-8")
 
 
-def _assemble(text: str) -> Script:
+def assemble(text: str) -> Script:
+    """Put the constants and the modules that `text` requires ahead of it."""
     modules: dict[str, str] = {}
     wanted = _REQUIRE.findall(text)
     while wanted:

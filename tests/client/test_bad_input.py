@@ -164,13 +164,6 @@ def test_something_else_on_the_port(cli, reply, cause):
         assert_refused(cli("--url", url, "submit", "true"), cause)
 
 
-def test_newer_storage_format(cluster):
-    cluster.redis.set("farhand:format", 2)
-    for verb in (["submit", "true"], ["worker"]):
-        assert_refused(cluster.cli(*verb), "upgrade Farhand")
-    assert cluster.stored_keys() == ["farhand:format"]
-
-
 def test_redis_cluster_is_refused(tmp_path):
     # Its bus is on the port plus 10,000, which older servers cannot be told to change.
     with Cluster(tmp_path, "--cluster-enabled", "yes") as cluster:

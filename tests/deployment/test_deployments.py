@@ -66,8 +66,7 @@ def test_documented_acl_is_exactly_what_the_code_calls():
     }
     granted = {word[1:].split("|")[0] for word in documented_acl() if word.startswith("+")}
     optional = {"sscan"}  # Without it a large set is read at once.
-    in_the_release = {"hincrbyfloat"}
-    assert granted | optional == in_scripts | direct | in_the_release
+    assert granted | optional == in_scripts | direct
 
 
 @pytest.mark.slow

@@ -83,7 +83,7 @@ def test_unreadable_entry_becomes_a_notice(header):
     assert (type(event), event.message) == (Notice, "entry 1-4 of the job's events cannot be read")
 
 
-def test_entry_of_a_later_release_is_skipped():
+def test_entry_of_an_unknown_type_is_skipped():
     assert list(Cursor().advance(Stored(1, 0, 0, b'{"type": "later"}', b""))) == []
 
 

@@ -47,7 +47,7 @@ texts = st.one_of(
             *("[[]]", '["x"]', '{"a":"b"}', '{"a":null}', '["\\udc80"]', "[" * 2000, "a=b", "a@b"),
             *("queued", "running", "failed", "parents", "batch", "reserved", "default"),
             *('{"a":1}', '{"a":-1}', '{"a":1e14}', '{"cpus":1}', "[1]", "cpus=1", "a,b", "a\nb"),
-            *("+", "~lane=1", "a=b+", "~resources=1", "! w", "held"),
+            *("+", "~lane=1", "a=b+", "~workspaces=1", "! w", "held"),
         ]
     ),
     st.text(max_size=8),

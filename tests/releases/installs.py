@@ -23,15 +23,24 @@ class Install(NamedTuple):
     def farhand(self):
         return [str(self.folder / "bin/farhand")]
 
+    @property
+    def has_workspaces(self):
+        return not self.folder.name.startswith("1f11b70")
+
     def cli(self, stack, **env):
         return Cli(stack, self.farhand, **env)
 
     def worker(self, cluster, *options, **keywords):
         return cluster.worker(*options, program=self.farhand, **keywords)
 
-    def run(self, program, *arguments, cwd=None, **env):
+    def run(self, *arguments, **keywords):
         """Run one of programs/ with this Farhand, and return the JSON that it prints."""
-        done = subprocess.run(
+        done = self.attempt(*arguments, **keywords)
+        assert done.returncode == 0, done.stderr
+        return json.loads(done.stdout)
+
+    def attempt(self, program, *arguments, cwd=None, **env):
+        return subprocess.run(
             [self.folder / "bin/python", "-I", _HERE / "programs" / f"{program}.py", *arguments],
             env=clean_environment(AGENT=json.dumps(AGENT), **env),
             cwd=cwd,
@@ -40,8 +49,6 @@ class Install(NamedTuple):
             text=True,
             timeout=90,
         )
-        assert done.returncode == 0, done.stderr
-        return json.loads(done.stdout)
 
 
 TODAY = Install(Path(sys.prefix))

@@ -1,4 +1,4 @@
-"""Whatever a release offered to programs is still there. test_cli.py compares the JSON."""
+"""Whatever a release offered to programs is still there. test_programs.py compares the JSON."""
 
 import asyncio
 import re
@@ -53,12 +53,13 @@ def test_mcp_tools_and_their_arguments_remain(release, cluster):
 
 def test_imports_that_the_docs_name_remain(release):
     source = release.folder / "source"
-    pages = [source / "README.md", *source.glob("docs/*.md"), *source.glob("examples/**/*.py")]
+    pages = [source / "README.md", *source.glob("docs/**/*.md"), *source.glob("examples/**/*.py")]
     text = "\n".join(page.read_text() for page in pages)
     imports = {
         (module, name)
         for module, names in re.findall(r"from (farhand[\w.]*) import (\w+(?:, \w+)*)", text)
         for name in names.split(", ")
+        if not module.startswith("farhand.integrations")  # Those need their frameworks.
     }
     assert ("farhand", "Client") in imports
     assert [each for each in imports if not hasattr(import_module(each[0]), each[1])] == []
@@ -67,7 +68,7 @@ def test_imports_that_the_docs_name_remain(release):
 def test_scripts_that_the_docs_name_can_be_fetched_as_they_say(release, cluster):
     from farhand_protocol.scripts import script
 
-    page = (release.folder / "source/docs/wire-format.md").read_text()
+    page = next(release.folder.glob("source/docs/**/wire-format.md")).read_text()
     table = page.partition("| Script | Arguments | Reply |")[2].partition("\n\n")[0]
     names = re.findall(r"^\| `(\w+)`", table, re.MULTILINE)
     assert "submit" in names

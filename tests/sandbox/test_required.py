@@ -8,7 +8,6 @@ from rq import Queue
 from farhand import RequestRefused
 from farhand_protocol.model.spec import Spec
 from farhand_protocol.store.payload import encode_spec
-from tests.releases.installs import COMMITS, released
 from tests.support.cluster import Cluster
 from tests.support.namespaces import needs
 from tests.support.waiting import until
@@ -31,12 +30,6 @@ def test_every_kind_of_job_is_in_a_sandbox(strict):
     until(lambda: job.status().state == "running")
     assert strict.cli("exec", job.id, "sh", "-c", text).stdout == inside
     job.kill()
-
-
-@pytest.mark.parametrize("commit", COMMITS)
-def test_jobs_of_a_released_client_are_too(strict, commit):
-    done = released(commit).cli(strict, FARHAND_URL=strict.url)("run", "-c", "echo $HOME$DECOY")
-    assert done.stdout == b"/home/sandbox\n"
 
 
 def test_jobs_from_rq_are_too(strict):

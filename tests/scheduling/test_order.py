@@ -51,7 +51,7 @@ def test_batches_of_one_user_share_its_slots(queue, puppet):
     assert started == [first[0], second[0], first[1], second[1]]
 
 
-def test_more_flows_than_an_earlier_release_has_lanes_for(queue, puppet):
+def test_a_hundred_users_each_get_a_slot(queue, puppet):
     worker = puppet(slots=100)
     firsts = {queue(2, f"user{number}")[0] for number in range(100)}
     assert set(worker.claim()) == firsts
@@ -100,8 +100,7 @@ def test_scheduler_keeps_nothing_of_jobs_that_are_gone(cluster, fleet, queue, pu
     worker.claim()
     kinds = {key.split(":")[1] for key in cluster.stored_keys() if key.startswith("farhand:")}
     assert not kinds & {"order", "levels", "fits", "flows", "places", "parked", "shapes", "holders"}
-    lanes = {b"rq:queue:farhand.default", b"rq:queue:farhand.default@~resources=1"}
-    assert cluster.redis.smembers("rq:queues") == lanes
+    assert cluster.redis.smembers("rq:queues") == {b"rq:queue:farhand.default"}
 
 
 class TestRetries:

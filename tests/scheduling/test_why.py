@@ -94,17 +94,6 @@ def test_no_worker_could_ever_fit_it(fleet, queue, puppet, why, options, cause):
     assert finding(fleet, "queues") == ("error", message)
 
 
-@pytest.mark.parametrize(
-    ("options", "what"), [({"cpus": 1}, "resources"), ({"limits": {"api": 1}}, "limits")]
-)
-def test_worker_of_an_earlier_release(cluster, fleet, queue, puppet, why, options, what):
-    cluster.redis.hdel(f"farhand:worker:{puppet('old').id}", "offers")
-    [job] = queue(**options)
-    cause = f"an earlier release, which cannot count {what}: upgrade old"
-    assert cause in why(job)
-    assert finding(fleet, "queues")[1].endswith(cause)
-
-
 def test_held_job(fleet, queue, why):
     [job] = queue()
     fleet.job(job).update(hold=True)

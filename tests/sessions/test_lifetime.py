@@ -173,7 +173,7 @@ def test_a_closed_session_leaves_nothing_and_hides_no_other(cluster):
     for number in range(300):
         cluster.redis.copy("farhand:session:s", f"farhand:session:s{number}")
         cluster.redis.zadd("farhand:sessions", {f"s{number}": 10**13 + number})
-    cluster.redis.hdel("farhand:session:s299", "dialect")  # As an earlier release closed it.
+    cluster.redis.hdel("farhand:session:s299", "dialect")  # As if it were closing.
     assert cluster.fleet.session("s298").close()
     assert len(cluster.fleet.sessions()) == 299
     assert not cluster.redis.exists("farhand:session:s298")

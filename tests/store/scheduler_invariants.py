@@ -38,7 +38,7 @@ def lane_of(job):
 
 
 def entry_of(lane):
-    return re.sub(r"@?\+*(~lane=\d+)?$", "", lane)
+    return re.sub(r"[@+]~lane=\d+$", "", lane)
 
 
 def flow_of(job):
@@ -78,7 +78,7 @@ def free_units(store, name):
 
 
 def could_run(worker, flow):
-    labels = {*map("=".join, json.loads(worker["labels"]).items()), "~resources=1", ""}
+    labels = {*map("=".join, json.loads(worker["labels"]).items()), ""}
     return (
         flow.queue in json.loads(worker["queues"])
         and set(flow.entry.partition("@")[2].split("+")) <= labels
@@ -108,12 +108,6 @@ def sub_lanes_exist_only_for_queued_jobs(store):
     assert {lane for lane in listed if lane != entry_of(lane)} <= set(expected)
     for job in store.jobs.values():
         assert job["state"] == "queued" or lane_of(job) == entry_of(lane_of(job))
-
-
-@invariant
-def an_earlier_release_serves_no_lane_of_a_job_with_demands(store):
-    for job in store.jobs.values():
-        assert ("~resources=1" in lane_of(job)) == ("needs" in job or "limits" in job)
 
 
 @invariant
@@ -176,7 +170,6 @@ def room_is_held_only_for_lanes_with_jobs(store):
 def limits_are_held_by_the_running_jobs_that_name_them(store):
     holders = grouped(store, lambda job: limits_of(job) if "owner" in job else [])
     assert members(store.under(KEY["holders"])) == members(holders)
-    assert set(holders) <= store.get(KEY["held_limits"], set())
 
 
 @invariant

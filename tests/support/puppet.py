@@ -3,6 +3,7 @@
 import json
 from collections import Counter
 
+from farhand_protocol import __version__
 from farhand_protocol.model.resources import CORE, format_amounts, read_amounts
 from tests.support.scripts import call
 
@@ -23,7 +24,7 @@ class Puppet:
             "name": name,
             "host": name,
             "pid": 1,
-            "version": "0",
+            "version": __version__,
             "lease": 600_000,
             "slots": slots,
             "sessions": 0,

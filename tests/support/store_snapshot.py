@@ -39,5 +39,5 @@ class Snapshot(dict):
 def scheduler_keys(keys):
     """Those of `keys` that may exist only while jobs are queued or running."""
     kinds = "flows", "places", "parked", "shapes", "room", "order", "levels", "fits", "holders"
-    prefixes = tuple(KEY[kind] for kind in (*kinds, "waiters", "held_limits", "aside"))
+    prefixes = tuple(KEY[kind] for kind in (*kinds, "waiters", "aside"))
     return sorted(key for key in keys if key.startswith(prefixes))

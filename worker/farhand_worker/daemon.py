@@ -3,13 +3,12 @@
 import asyncio
 import gc
 from collections.abc import Coroutine
-from contextlib import suppress
 from functools import partial
 
 import uvloop
 
 from farhand_protocol.connection.address import Address
-from farhand_protocol.model.errors import FarhandError, InvalidInput
+from farhand_protocol.model.errors import FarhandError, InvalidInput, WrongFormat
 from farhand_protocol.model.names import new_id
 from farhand_protocol.store.worker import WorkerStore
 from farhand_worker.active_jobs import ActiveJobs
@@ -79,13 +78,21 @@ async def _serve(address: Address, settings: Settings) -> None:
                 task.cancel()
         await services.background.end_leftovers()
         await unless_aborted(active, services.saver.let_go())
-        with suppress(FarhandError):  # The lease then runs out by itself.
-            await store.leave()
+        await _leave(store)
         log.info("worker %s has stopped", store.worker_id)
     finally:
         await active.abandon()
         services.pool.close()
         await store.close()
+
+
+async def _leave(store: WorkerStore) -> None:
+    try:
+        await store.leave()
+    except WrongFormat:
+        raise  # It is why the worker has stopped.
+    except FarhandError:
+        pass  # The lease then runs out by itself.
 
 
 async def _try_sandbox(services: Services, address: Address, settings: Settings) -> None:

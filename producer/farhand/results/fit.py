@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from farhand.results.text import show_amount, show_count, show_list, show_needs, show_pairs
-from farhand_protocol.model.sandbox import CAN_BRING_FILES, CAN_PULL, HAS_SECRET
+from farhand_protocol.model.sandbox import CAN_PULL, HAS_SECRET
 from farhand_protocol.model.status import WorkerStatus
 
 _MOST_NAMED = 3
@@ -19,14 +19,12 @@ class Demand(NamedTuple):
     limits: Sequence[str]
     worker_id: str | None = None
     abilities: Sequence[str] = ()  # See model/sandbox.py.
-    is_recent: bool = False  # It asks for something else that the first release cannot do.
 
 
 def could_take(demand: Demand, worker: WorkerStatus) -> bool:
     return (
         is_addressed(demand, worker)
         and not _lacks(demand, worker)
-        and bool(worker.offered or not (demand.resources or demand.limits or demand.is_recent))
         and all(amount <= worker.offered.get(name, 0) for name, amount in demand.resources.items())
     )
 
@@ -66,8 +64,6 @@ def _what_is_missing(demand: Demand, online: list[WorkerStatus]) -> str:
 def why_unfit(demand: Demand, workers: list[WorkerStatus]) -> str:
     """For workers that have a job's queue and labels, and still could not take it."""
     if able := [each for each in workers if not _lacks(demand, each)]:
-        if demand.is_recent and not (demand.resources or demand.limits):
-            return f"its options need a newer worker: upgrade {show_list([it.name for it in able])}"
         return why_too_small(demand.resources, able)
     alike: dict[str | None, list[str]] = {}
     for each in workers[:_MOST_NAMED]:
@@ -87,25 +83,17 @@ def _lacks(demand: Demand, worker: WorkerStatus) -> str | None:
         if ability.startswith(HAS_SECRET):
             if (name := ability.removeprefix(HAS_SECRET)) not in worker.secrets:
                 return f"has no secret {name} (see `farhand worker --secrets`)"
-        elif ability == CAN_BRING_FILES:
-            if not worker.offered:
-                return "is of an earlier release, which has no --needs; upgrade it"
         elif not (worker.images if ability == CAN_PULL else worker.sandbox):
-            cause = worker.sandbox_problem or "it is of an earlier release; upgrade it"
-            return f"offers no {'images' if worker.sandbox else 'sandbox'}: {cause}"
+            lacking = "images" if worker.sandbox else "sandbox"
+            return f"offers no {lacking}: {worker.sandbox_problem}"
     return None
 
 
 def why_too_small(needs: Mapping[str, float], workers: list[WorkerStatus]) -> str:
-    earlier = [each.name for each in workers if not each.offered]
-    too_old = f"an earlier release, which cannot count {'resources' if needs else 'limits'}"
-    if len(earlier) == len(workers):
-        return f"every worker that could take it is of {too_old}: upgrade {show_list(earlier)}"
     lacks = []
     for name, amount in needs.items():
         if amount > (most := max(each.offered.get(name, 0) for each in workers)):
             offer = f"the most that any offers is {show_amount(name, most)}"
             lacks.append(f"it needs {show_needs({name: amount})}, and {offer}")
     cause = "; ".join(lacks) or f"none offers {show_needs(needs)} together"
-    aside = f"; not counting {show_list(earlier)}, of {too_old}" if earlier else ""
-    return f"no worker could ever fit it: {cause}{aside}"
+    return f"no worker could ever fit it: {cause}"

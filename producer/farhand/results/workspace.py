@@ -27,7 +27,7 @@ def why_workspace_holds(
     if any(could_take(demand, each) and each.state in ("idle", "busy") for each in online):
         return (
             f"{subject} has no worker: none that could take it keeps workspaces, which needs "
-            f"this release and a folder for --data {pointer_to_workers(online)}"
+            f"a folder for --data {pointer_to_workers(online)}"
         )
     return None
 

@@ -22,8 +22,6 @@ from farhand_protocol.model.names import (
 )
 from farhand_protocol.model.option import parse_switch
 from farhand_protocol.model.sandbox import (
-    CAN_BRING_FILES,
-    IS_RECENT,
     abilities_for,
     add_abilities,
     encode_sandbox,
@@ -177,10 +175,7 @@ def _build_record(spec: Spec, options: JobOptions, inputs: Inputs) -> Record:
         if sandbox and "workspace" in fields:
             fields["sandbox"] = encode_sandbox(sandbox)
     if inputs.files_of:
-        fields["route"] = add_abilities(fields.get("route"), [CAN_BRING_FILES])
         fields["files_of"] = json.dumps(inputs.files_of)
-    if spec.expand_env:
-        fields["route"] = add_abilities(fields.get("route"), [IS_RECENT])
     record = Record(
         queue=fields.pop("queue", "default"),
         **fields,

@@ -123,12 +123,9 @@ def build_turn(
     job_options |= {k: v for k, v in _job_options(options).items() if v not in (None, {})}
     [turn] = build_submissions([asked], cast(JobOptions, job_options), None, limits)
     record = replace(turn.record, session=definition.key, fresh=+bool(options.get("fresh")))
+    record = replace(record, keep_context=+agent.keep_context)
     setup, data = process
-    if agent != _Agent():
-        record = replace(record, keep_context=+agent.keep_context)
-        setup = replace(
-            setup, max_cost=agent.max_cost, require_context=agent.require_context, is_steered=True
-        )
+    setup = replace(setup, max_cost=agent.max_cost, require_context=agent.require_context)
     if record.fingerprint:  # The same text in another session, or set-up, is another job.
         asked_for = [record.fingerprint, definition.key, setup.setup]
         record = replace(record, fingerprint=_digest(asked_for))
@@ -179,7 +176,6 @@ def build_process(definition: Definition, caller: Caller | None, limit: int) -> 
         None if own is None else check_text(own, "the fingerprint"),
     ]
     asked = parse_fields(Record, _job_options(options, "workspace", *_RESOURCES))
-    # Without any, the fingerprint is the one that earlier releases make.
     if placement := {name: value for name, value in asked.items() if value}:
         fingerprint.append(placement)
     if spec.asked_sandbox or spec.secrets:

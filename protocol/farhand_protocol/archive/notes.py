@@ -1,6 +1,6 @@
 """What an archive says about its files, ahead of them.
 
-Notes are comments in pax global headers, which earlier releases and `tar` skip. They have chunks
+Notes are comments in pax global headers, which `tar` skips. They have chunks
 of their own, so a file that is only touched changes none of the chunks that hold content.
 """
 

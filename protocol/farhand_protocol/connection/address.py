@@ -4,6 +4,7 @@ import asyncio
 import re
 from collections.abc import Awaitable, Callable
 from contextlib import aclosing
+from functools import partial
 from typing import Any
 
 from redis import exceptions
@@ -15,6 +16,7 @@ from farhand_protocol.model.errors import FarhandError, InvalidInput
 from farhand_protocol.model.units import KIB
 
 CONNECT_TIMEOUT = 3.0
+_MIGRATION_STEP_TIMEOUT = 30.0
 OLDEST_SERVER = (6, 2)
 
 _OWN_OPTIONS = {
@@ -40,6 +42,7 @@ class Address:
         self._connection_class = self._options.pop("connection_class")
         self._revive = revive
         self.has_answered = False
+        self._migrating = asyncio.Lock()
         try:
             self._connection_class(**self._options)
         except TypeError as error:
@@ -100,11 +103,20 @@ class Address:
         try:
             async with asyncio.timeout(CONNECT_TIMEOUT):
                 await connection.connect()  # type: ignore[no-untyped-call]
-                await self._check_server(connection)
+                stored_format = await self._check_server(connection)
+            if stored_format not in (None, b"%d" % keys.FORMAT_VERSION):
+                await self._migrate(connection, stored_format or b"")
         except BaseException:
             await connection.disconnect(nowait=True)
             raise
         return connection
+
+    async def _migrate(self, connection: AbstractConnection, stored_format: bytes) -> None:
+        from farhand_protocol.migration import migrate  # Seldom needed.
+
+        async with self._migrating:
+            is_local = self._revive is not None
+            await migrate(partial(_call, connection), stored_format, str(self), is_local=is_local)
 
     async def _greet(self, connection: AbstractConnection) -> tuple[dict[bytes, bytes], Any]:
         """Return what the server says of itself, and the storage format that it holds."""
@@ -137,7 +149,8 @@ class Address:
             b"role": info.get(b"role", b"master"),
         }
 
-    async def _check_server(self, connection: AbstractConnection) -> None:
+    async def _check_server(self, connection: AbstractConnection) -> bytes | None:
+        """Raise if Farhand cannot use this server. Return the storage format that it holds."""
         server, stored = await self._greet(connection)
         self.has_answered = True
         if tuple(map(int, re.findall(rb"\d+", server.get(b"version", b"")))) < OLDEST_SERVER:
@@ -151,8 +164,10 @@ class Address:
             )
         if server[b"role"] != b"master":
             raise exceptions.ConnectionError("it is a read-only replica")
-        if stored is not None and stored != b"%d" % keys.FORMAT_VERSION:
-            raise FarhandError(
-                f"Redis at {self} holds storage format {stored.decode(errors='replace')!r:.20}, "
-                f"and this release reads format {keys.FORMAT_VERSION}: upgrade Farhand"
-            )
+        return None if stored is None else bytes(stored)
+
+
+async def _call(connection: AbstractConnection, *command: str | int) -> Any:
+    async with asyncio.timeout(_MIGRATION_STEP_TIMEOUT):
+        await connection.send_command(*command)
+        return await connection.read_response()

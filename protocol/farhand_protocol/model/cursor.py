@@ -158,7 +158,7 @@ class Cursor:
 
 
 def _read_entry(stored: Stored) -> Entry | None:
-    """None for a type from a later release, and a notice in place of what is damaged."""
+    """None for an unknown type, and a notice in place of what is damaged."""
     with suppress(*_UNREADABLE):
         entry: Entry = _decode_entry(stored.header)
         return entry

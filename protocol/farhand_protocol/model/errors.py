@@ -21,6 +21,10 @@ class CommandRefused(FarhandError):
     """Redis answered with an error, such as a missing permission. Not public."""
 
 
+class WrongFormat(FarhandError):
+    """Redis holds data that this version of Farhand may not use, or not yet. Not public."""
+
+
 class JobNotFound(FarhandError, LookupError):
     """No job has this id, name or prefix, or the job's data has been deleted."""
 

@@ -17,8 +17,7 @@ MOST_ITEMS = 64
 
 # A worker's labels that say what it can do. A job that needs one has it in its route.
 CAN_SANDBOX, CAN_PULL, HAS_SECRET = "~sandbox", "~images", "~secret."
-CAN_BRING_FILES = "~needs"
-IS_RECENT = "~resources"  # Every worker has it but those of the first release.
+
 
 _LABEL = r"[a-z0-9_]([a-z0-9_-]{0,61}[a-z0-9_])?"
 _HOST = re.compile(rf"(?P<host>(\*\.)?({_LABEL}\.)*{_LABEL}|\[[0-9a-f:.]+\])(:(?P<port>[0-9]+))?")
@@ -100,7 +99,7 @@ def add_abilities(route: str | None, abilities: Iterable[str]) -> str:
 
 def abilities_in(route: str) -> list[str]:
     names = (pair.partition("=")[0] for pair in route.split("+"))
-    known = CAN_SANDBOX, CAN_PULL, HAS_SECRET, CAN_BRING_FILES
+    known = CAN_SANDBOX, CAN_PULL, HAS_SECRET
     return [name for name in names if name.startswith(known)]
 
 

@@ -99,7 +99,7 @@ class TurnSpec(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=Tr
             raise InvalidInput("the turn's text is empty")
 
 
-# Unknown fields are refused: an old worker must not ignore a limit that a new producer set.
+# Unknown fields are refused: a worker must not ignore a limit whose name was mistyped.
 class Spec(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
     argv: list[str] | None = None
     shell: str | None = None

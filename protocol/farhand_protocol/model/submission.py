@@ -152,7 +152,6 @@ class SessionSetup(Struct, frozen=True, omit_defaults=True):
     idle_expiry: int | None = None  # In milliseconds.
     max_cost: float | None = None  # The session keeps it.
     require_context: bool = False
-    is_steered: bool = False  # It has an option that a worker of the first release would not obey.
 
 
 class Submission(Struct, frozen=True):

@@ -16,7 +16,6 @@ from farhand_protocol.store.workspaces import other_queue
 BATCH_PREFIX = "batch="  # Such a parent is a whole batch.
 _NOT_BESIDE = {
     b"not_running": "it is not running ({})",
-    b"old_neighbour": "its worker {} is of an earlier release, which has no exec or forward",
     b"silent_neighbour": "its worker {} does not answer",
 }
 
@@ -48,11 +47,6 @@ def accepted_id(job: Submission, verdict: bytes, subject: bytes) -> str:
     if problem := _NOT_BESIDE.get(verdict):
         cause = problem.format(from_bytes(subject))
         raise RequestRefused(f"cannot reach job {job.record.beside}: {cause}")
-    if verdict == b"old_worker":
-        raise InvalidInput(
-            f"session {job.record.session!r} runs on a worker of an earlier release, which has no "
-            "limits (--limit), --permissions, --max-cost or options for context; close it first"
-        )
     if verdict == b"sandboxed":
         raise RequestRefused(
             f"session {job.record.session!r} has a sandbox, and this set-up has none; "

@@ -142,7 +142,7 @@ class Claim(NamedTuple):
 
 
 class Unreadable(msgspec.Struct, frozen=True):
-    """A message in the inbox that this release cannot read, and the request that it may hold."""
+    """A message in the inbox that cannot be read, and the request that it may hold."""
 
     job: str = ""
     id: str = ""

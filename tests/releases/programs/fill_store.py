@@ -20,9 +20,10 @@ with Client() as fleet:
     fleet.shell("shell").run("word=kept")
     fleet.session("agent", json.loads(os.environ["AGENT"]), cwd=here).ask("hello", name="turn")
 
+    limited = {"limits": {"pair": 2}} if hasattr(fleet, "limits") else {}
     gated = f"echo before; until [ -e '{here}/gate' ]; do sleep 0.05; done; echo after"
     for name, retries in [("running", 0), ("retried", 1)]:
-        job = fleet.submit(gated, name=name, retries=retries)
+        job = fleet.submit(gated, name=name, retries=retries, **limited)
         next(event for event in job.events(follow=True) if isinstance(event, Output))
 
     # No worker serves this queue yet.
@@ -31,6 +32,10 @@ with Client() as fleet:
     fleet.submit("echo never", name="delayed", delay="1h")
     fleet.submit("cat data", name="synced", queue="later", sync="tree", collect="data")
     fleet.submit("cat", name="fed", queue="later", stdin=True).write("early\n")
+    if hasattr(fleet, "limits"):  # The first release has no scheduler.
+        fleet.submit("echo core", name="sized", queue="later", cpus=0.5, limits={"api": 1})
+        fleet.submit("cat copy", name="needing", queue="later", needs="collected")
+        fleet.submit("echo held", name="held", queue="later", memory="1M").update(hold=True)
     with fleet.batch(
         "echo {}", list("abc"), concurrency=1, queue="later", tags={"batch": "b"}
     ) as batch:

@@ -9,10 +9,10 @@ import time
 import psutil
 
 from farhand_protocol import __version__
-from farhand_protocol.model.errors import FarhandError
+from farhand_protocol.model.errors import FarhandError, WrongFormat
 from farhand_protocol.model.requests import Kill
 from farhand_protocol.model.resources import format_amounts
-from farhand_protocol.model.sandbox import CAN_BRING_FILES, abilities_for
+from farhand_protocol.model.sandbox import abilities_for
 from farhand_protocol.model.spec import from_bytes
 from farhand_protocol.store.worker import Description, WorkerStore
 from farhand_worker.active_jobs import ActiveJobs
@@ -40,6 +40,8 @@ async def keep_lease(store: WorkerStore, active: ActiveJobs, settings: Settings)
         renewed_before = active.renewed_at
         try:
             await renew(store, active, settings)
+        except WrongFormat:
+            active.abort()  # No outcome can be stored any more.
         except FarhandError as error:
             if not cut_off:
                 log.warning("cannot renew the lease: %s; jobs keep running", error)
@@ -80,11 +82,7 @@ async def renew(store: WorkerStore, active: ActiveJobs, settings: Settings) -> N
         disk=disk.id if disk else None,
         data=_as_json(disk.path) if disk else None,
         abilities=" ".join(
-            [
-                *sandboxes.abilities,
-                CAN_BRING_FILES,
-                *abilities_for(None, list_secrets(settings.secrets)),
-            ]
+            [*sandboxes.abilities, *abilities_for(None, list_secrets(settings.secrets))]
         ),
         sandbox_problem=sandboxes.problem,
         draining=+active.draining.is_set(),

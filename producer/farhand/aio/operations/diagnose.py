@@ -17,7 +17,7 @@ from farhand.results.text import plain
 from farhand.results.workspace import why_workspace_holds
 from farhand_protocol.model.cursor import Cursor
 from farhand_protocol.model.events import Output
-from farhand_protocol.model.sandbox import IS_RECENT, abilities_in
+from farhand_protocol.model.sandbox import abilities_in
 from farhand_protocol.model.states import State
 from farhand_protocol.model.status import JobStatus, WorkerStatus
 from farhand_protocol.model.units import KIB, Size
@@ -66,7 +66,6 @@ async def _why_queued(store: ClientStore, job: JobStatus) -> str:
     demand = Demand(
         job.queue, job.on, job.resources, job.limits, worker_in_route(route), abilities_in(route)
     )
-    demand = demand._replace(is_recent=IS_RECENT in route)
     limits = await store.limits() if demand.limits else []
     workers, place = await store.workers(), await store.place(job.id)
     return await _with_workspace(
@@ -79,7 +78,7 @@ async def _why_turn_waits(store: ClientStore, turn: JobStatus, key: str) -> str:
     asked = await store.sessions.demand(key, turn.id)
     demand = Demand(turn.queue, turn.on, asked.resources, turn.limits or asked.limits)
     route = await store.route(turn.id)
-    demand = demand._replace(abilities=abilities_in(route), is_recent=IS_RECENT in route)
+    demand = demand._replace(abilities=abilities_in(route))
     limits = await store.limits() if demand.limits else []
     workers = await store.workers()
 

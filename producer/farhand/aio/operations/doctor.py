@@ -9,6 +9,7 @@ from typing import Literal
 
 from farhand.results.fit import Demand, is_addressed, why_unfit
 from farhand.results.text import show_list
+from farhand_protocol import __version__
 from farhand_protocol.model.errors import FarhandError
 from farhand_protocol.model.states import State
 from farhand_protocol.model.status import LimitStatus, Report, WorkerStatus, WorkspaceStatus
@@ -59,6 +60,7 @@ async def examine(store: ClientStore) -> list[Check]:
         findings["limits"] = _limits(limits, stopping)
     findings |= {"workers": _workers(workers), "queues": _queues(lanes, workers)}
     if workers:
+        findings["versions"] = _versions(workers)
         findings["sandboxes"] = _sandboxes(workers)
     if spaces:
         findings["workspaces"] = _workspaces([each.status for each in spaces])
@@ -138,14 +140,23 @@ def _workers(workers: list[WorkerStatus]) -> _Finding:
     return "ok", f"{len(workers)} online, with {sum(each.slots for each in workers)} slots"
 
 
+def _versions(workers: list[WorkerStatus]) -> _Finding:
+    others = [f"{it.name} ({it.version})" for it in workers if it.version != __version__]
+    if not others:
+        return "ok", f"this machine and every worker run Farhand {__version__}"
+    return "error", (
+        f"this machine runs Farhand {__version__}, unlike {show_list(others[:_MOST_NAMED])}; "
+        "install one version on all machines of the fleet"
+    )
+
+
 def _sandboxes(workers: list[WorkerStatus]) -> _Finding:
     """Never a warning, since a fleet need not use them. `queues` shows the jobs that wait."""
     causes: dict[str, list[str]] = {}
     for each in workers:
         if not each.images:
-            cause = each.sandbox_problem or "an earlier release"
             lacking = "images" if each.sandbox else "sandbox"
-            causes.setdefault(f"no {lacking} on {{}}: {cause}", []).append(each.name)
+            causes.setdefault(f"no {lacking} on {{}}: {each.sandbox_problem}", []).append(each.name)
     notes = [
         text.replace("{}", show_list(names[:_MOST_NAMED]), 1) for text, names in causes.items()
     ]

@@ -10,7 +10,7 @@ from farhand.submission.options import Command
 from farhand.submission.plan import Plan
 from farhand_protocol.model.errors import InvalidInput
 from farhand_protocol.model.names import format_route, parse_route
-from farhand_protocol.model.sandbox import CAN_BRING_FILES, abilities_for
+from farhand_protocol.model.sandbox import abilities_for
 from farhand_protocol.model.status import WorkerStatus
 from farhand_protocol.model.submission import Record
 from farhand_protocol.store.records import WORKER_ID_LABEL
@@ -44,23 +44,17 @@ async def plan_for_each_worker(
 
 def _demand(options: JobOptions) -> Demand:
     fields = parse_fields(Record, options)
-    files = [CAN_BRING_FILES] if options.get("needs") else []
     return Demand(
         queue=fields.get("queue", "default"),
         on=parse_route(fields.get("route") or ""),
         resources=parse_needs(options),
         limits=list(options.get("limits") or ()),
-        abilities=abilities_for(*parse_sandbox(options)) + files,
+        abilities=abilities_for(*parse_sandbox(options)),
     )
 
 
 def _route(demand: Demand, worker: WorkerStatus, namesakes: Counter[str | None]) -> str:
-    """By name where that will do, since a worker of an earlier release matches nothing else."""
+    """By name where that will do, so that the job survives a restart of its worker."""
     if (name := worker.labels.get("worker")) and namesakes[name] == 1:
         return format_route({**demand.on, "worker": name})
-    if not worker.offered:
-        raise InvalidInput(
-            f"each_worker (--each-worker): worker {worker.name} is of an earlier release, and "
-            "shares its name with another; give it a --name of its own, or upgrade it"
-        )
     return "+".join(filter(None, [format_route(demand.on), f"{WORKER_ID_LABEL}={worker.id}"]))

@@ -44,9 +44,6 @@ async def steer(backend: Backend, key: str, text: str) -> str | None:
         raise InvalidInput(f"--steer takes up to {format_size(_LONGEST_STEERING)} of text")
     if not ((status := await _find(backend, key)) and status.turn) or status.dialect == "shell":
         return None
-    seat = (await backend.store.sessions.demand(key, status.turn)).seat
-    if any(each.id == seat and not each.offered for each in await backend.store.workers()):
-        raise RequestRefused(f"session {key!r} is on a worker of an earlier release: no --steer")
     verdict = await ask(backend, status.turn, Steer(encoded.decode()))
     return status.turn if verdict == "applied" else None
 

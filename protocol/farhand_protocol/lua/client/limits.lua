@@ -15,7 +15,6 @@ elseif most then
   Limits.set(name, most)
 end
 
-Limits.repair()
 local limits = {}
 for each, units in pairs(read_hash(KEY.limits) or {}) do
   table.insert(limits, {each, tonumber(units) or 0, call('SCARD', KEY.holders .. each)})

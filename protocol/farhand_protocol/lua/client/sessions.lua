@@ -4,7 +4,7 @@
 local Lease = require 'workers/lease'
 
 local FIELDS = {'dialect', 'command', 'home', 'job', 'turn', 'turns', 'agent_id', 'used_at',
-  'spent', 'cost', 'max_cost'}
+  'spent', 'max_cost'}
 
 Lease.reap()
 local keys = ARGV[1] ~= '' and {ARGV[1]}
@@ -15,7 +15,6 @@ for n, key in ipairs(keys) do
   for i, value in ipairs(call('HMGET', KEY.session .. key, unpack(FIELDS))) do
     session[FIELDS[i]] = value or nil
   end
-  session.spent = session.spent or session.cost  -- A worker of the first release stores only that.
   if session.turn then
     local tool, question = unpack(call('HMGET', KEY.turn .. session.turn, 'tool', 'question'))
     session.tool, session.question = tool or nil, question or nil

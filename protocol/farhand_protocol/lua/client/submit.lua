@@ -5,11 +5,10 @@
 --      {'conflict', id} if the idempotency key belongs to a different job;
 --      {'full', the limit in bytes}; {'orphan', a parent that does not exist}; {'no_tree', ''};
 --      {'no_limit', a limit that was never set}; or for a turn {'busy', the turn ahead},
---      {'undefined', ''}, {'dialect', the session's}, {'other_setup', ''},
---      {'sandboxed', ''} or {'old_worker', ''}; or in a workspace {'other_queue', its queue},
+--      {'undefined', ''}, {'dialect', the session's}, {'other_setup', ''} or
+--      {'sandboxed', ''}; or in a workspace {'other_queue', its queue},
 --      {'no_workspace', its name} or {'workspace_away', its worker}; or for one beside
---      another {'not_running', its state}, {'old_neighbour', worker} or
---      {'silent_neighbour', worker}.
+--      another {'not_running', its state} or {'silent_neighbour', worker}.
 local Admission = require 'scheduling/admission'
 local Archives = require 'storage/archives'
 local Batches = require 'job/batches'

@@ -22,7 +22,7 @@ for _, id in ipairs(call('ZRANGE', KEY.leases, 0, -1)) do
       local job = redis.pcall('HMGET', KEY.job .. job_id, 'needs', 'session')
       if job[1] and not job[2] then Amounts.add(in_use, job[1], 1) end
     end
-    worker.in_use, worker.lanes, worker.idle_in = Amounts.format(in_use), nil, nil
+    worker.in_use, worker.lanes = Amounts.format(in_use), nil
     workers[#workers + 1] = cjson.encode(worker)
   end
 end

@@ -9,6 +9,7 @@ local Inbox = require 'workers/inbox'
 local Job = require 'job/record'
 local Lanes = require 'scheduling/lanes'
 local Lease = require 'workers/lease'
+local Limits = require 'scheduling/limits'
 local Line = require 'sessions/line'
 local Load = require 'job/load'
 local Rq = require 'job/rq'
@@ -70,6 +71,7 @@ for _, job_id in ipairs(call('SMEMBERS', KEY.owned .. id)) do
     local job = Load.job(job_id)
     if not job or job.owner ~= id then
       call('SREM', KEY.owned .. id, job_id)
+      if not (job and job.owner) then Limits.give_back_any(job_id) end
     elseif tonumber(job.claim or 0) <= last_claim then
       Faults.contain(job_id, function()
         Attempt.finish(job, {state = 'lost', reason = 'record_lost',

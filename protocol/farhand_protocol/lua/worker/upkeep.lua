@@ -1,5 +1,4 @@
--- Keeps Farhand's data within its limits, and clears up after RQ's tools, earlier releases and
--- dead scopes.
+-- Keeps Farhand's data within its limits, and clears up after RQ's tools and dead scopes.
 -- In:  how long ended jobs are kept in ms, the most bytes for all jobs.
 -- Out: 1 to be called again.
 local Admission = require 'scheduling/admission'
@@ -45,8 +44,7 @@ ignore_memory_limit()
 if Lease.reap_more() or Scopes.expire_one() then return 1 end
 local budget = find_budget()
 -- One sweep a second serves the whole fleet.
-local swept_at, swept_to, caught_up_at =
-  unpack(call('HMGET', KEY.upkeep, 'swept_at', 'swept_to', 'caught_up_at'))
+local swept_at, swept_to = unpack(call('HMGET', KEY.upkeep, 'swept_at', 'swept_to'))
 if math.abs(now - (swept_at or 0)) >= 900 then
   call('HSET', KEY.upkeep, 'swept_at', now, 'swept_to', sweep(swept_to or ''),
     'budget', budget, 'most', most)
@@ -57,13 +55,7 @@ if math.abs(now - (swept_at or 0)) >= 900 then
     call('DEL', KEY.session .. key)
     call('ZREM', KEY.sessions, key)
   end
-end
--- By a time of its own, or a worker of an earlier release could take every turn to sweep.
-if math.abs(now - (caught_up_at or 0)) >= 900 then
-  call('HSET', KEY.upkeep, 'caught_up_at', now)
   Catchup.all(keep)
   Admission.review_batches()
 end
--- At once, since a worker of an earlier release would use up their timers to no effect.
-if call('EXISTS', KEY.awaited) == 1 and Load.due_jobs() == 0 then return 1 end
 return Budget.evict_some(keep, budget) and 1 or 0

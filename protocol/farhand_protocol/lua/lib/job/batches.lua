@@ -1,5 +1,5 @@
 -- A whole batch as one parent, whose id is its tag: `batch=NAME`. How it stands is derived from the
--- indexes each time. To earlier releases it is an RQ job that never ends, so they let none pass.
+-- indexes each time. To RQ's tools it is a job that never ends, so they let no dependant pass.
 local Job = require 'job/record'
 local Rq = require 'job/rq'
 local Search = require 'job/search'

@@ -2,7 +2,6 @@
 -- wants them: `needs` as in amounts.lua, and `limits` as names joined by commas.
 local Amounts = require 'scheduling/amounts'
 local Fields = require 'job/fields'
-local Flow = require 'scheduling/flow'
 
 local Demands = {}
 
@@ -36,7 +35,6 @@ function Demands.read(record)
   record.limits = #names > 0 and table.concat(names, ',') or nil
   record.needs = Amounts.format(needs)
   if record.needs == '' then record.needs = nil end
-  if record.needs or record.limits then record.route = Flow.require_capability(record.route) end
   return limits
 end
 

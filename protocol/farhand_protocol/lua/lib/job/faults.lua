@@ -2,6 +2,7 @@
 local Attempt = require 'job/attempt'
 local Fields = require 'job/fields'
 local Job = require 'job/record'
+local Limits = require 'scheduling/limits'
 local Repair = require 'job/repair'
 local Rq = require 'job/rq'
 
@@ -29,6 +30,7 @@ end
 function Faults.fail_if_set_aside(job)
   if not (job.set_aside and Job.UNFINISHED[job.state]) then return end
   ignore_memory_limit()
+  Limits.give_back_any(job.id)
   Attempt.finish(job, {state = 'failed', reason = 'bad_record', unconfirmed = job.owner and 1,
     message = 'its record cannot be used: ' .. job.set_aside})
 end

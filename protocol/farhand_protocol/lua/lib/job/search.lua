@@ -1,4 +1,4 @@
--- Finds a job that several indexes share, without reading jobs. Every release keeps those indexes.
+-- Finds a job that several indexes share, without reading jobs.
 
 local Search = {}
 

@@ -92,10 +92,8 @@ local function check_record(record)
     return Fields.wrong_value('queue', record.queue, 'the name of a queue')
   end
   if record.route == '' then record.route = nil end
-  if record.route and record.route ~= Flow.entry_of('@' .. record.route):sub(2) then
-    return Fields.wrong_value('route', record.route, 'key=value labels joined by +')
-  end
-  if record.route and not record.route:find('^[^%c%z,=]+=[^%c%z,]*$') then
+  if record.route and (record.route ~= Flow.entry_of('@' .. record.route):sub(2)
+      or not record.route:find('^[^%c%z,=]+=[^%c%z,]*$')) then
     return Fields.wrong_value('route', record.route, 'key=value labels joined by +')
   end
   if record.command and not is_command(record.command) then

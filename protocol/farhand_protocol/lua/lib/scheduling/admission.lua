@@ -180,7 +180,7 @@ function Admission.note_removal_from_batch(job)
   return true
 end
 
--- Earlier releases end jobs without a word to those that wait for their batch.
+-- A batch can also end without a job's end: when its `map` stops queueing, or RQ deletes a job.
 function Admission.review_batches()
   for _, batch in ipairs(call('ZRANGE', KEY.awaited, 0, MOST_REVIEWED - 1)) do
     call('ZADD', KEY.awaited, now, batch)

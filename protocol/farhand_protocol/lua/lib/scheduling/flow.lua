@@ -3,23 +3,12 @@
 
 local Flow = {}
 
--- Workers of earlier releases lack this label, so they never take a job that has it.
-local CAPABILITY = '~resources=1'
-
 Flow.FIELDS = {'priority', 'front', 'user', 'batch', 'tags', 'needs', 'limits', 'avoid',
-  'workspace',
-  'sequence'}
-
--- For the route of a job that asks for resources or limits.
-function Flow.require_capability(route)
-  if route and route:find(CAPABILITY, 1, true) then return route end
-  return route and route .. '+' .. CAPABILITY or CAPABILITY
-end
+  'workspace', 'sequence'}
 
 -- The lane of all jobs with these labels, of which `lane` may be a sub-lane: see lanes.lua.
 function Flow.entry_of(lane)
-  if not lane:find('@', 1, true) then return lane end
-  return (lane:gsub('~lane=%d+$', ''):gsub('@?%+*$', ''))
+  return lane:find('@', 1, true) and lane:match('^(.*)[@+]~lane=%d+$') or lane
 end
 
 local function one_line(text)
@@ -45,9 +34,13 @@ function Flow.of(job, entry)
 end
 
 -- The flow and the sequence number of a job that need not have a record.
-function Flow.read(id, entry)
+function Flow.read(id, lane)
   local values, job = redis.pcall('HMGET', KEY.job .. id, unpack(Flow.FIELDS)), {}
   for i, name in ipairs(Flow.FIELDS) do job[name] = values[i] end
+  local entry = Flow.entry_of(lane)
+  -- `rq requeue` puts any job in its entry lane, where these must not hold up the jobs behind it.
+  -- The claim that takes it from there moves it to a sub-lane.
+  if entry == lane then job.needs, job.limits, job.workspace = nil, nil, nil end
   return Flow.of(job, entry), tonumber(job.sequence) or tonumber(call('GET', KEY.sequence)) or 0
 end
 

@@ -1,8 +1,6 @@
 -- A lane is one RQ queue. A job's entry lane is `default`, or `default@gpu=a100+os=linux` if it
--- asks for labels. While jobs of several flows wait, all flows but one get a sub-lane:
---   `default@+`, `default@++` and so on. Earlier releases skip an empty label, so they serve these.
---   `default@~lane=7`, which they do not: for jobs that they must not run, or past 64 of those.
--- A job's `route` names its sub-lane only while it is queued.
+-- asks for labels. While jobs of several flows wait, all flows but one get a sub-lane, such as
+-- `default@~lane=7`. A job's `route` names its sub-lane only while it is queued.
 local Effort = require 'scheduling/effort'
 local Fleet = require 'workers/fleet'
 local Flow = require 'scheduling/flow'
@@ -12,11 +10,10 @@ local Worker = require 'workers/record'
 
 local Lanes = {}
 
-local MOST_PLUSES = 64
--- Earlier releases read all of RQ's list of queues every second.
+-- Further sub-lanes stay off RQ's list of queues, which some scripts read whole.
 local MOST_LISTED = 1000
--- A worker is poked for so many lanes. It finds the jobs of any others within a second.
-local MOST_ASSIGNED, MOST_POKED = 200, 32
+-- A worker is poked for so many routed lanes. It finds the jobs of any others within a second.
+local MOST_POKED = 32
 -- While RQ lists more than these, a worker reads the list the more seldom the longer it is.
 local FEW_LISTED, PAUSE_FOR_EACH, LONGEST_PAUSE = 32, 30, 60000
 
@@ -33,21 +30,17 @@ local function is_routed_to(worker, queue, lane)
   return lane:sub(1, #queue + 1) == queue .. '@' and Worker.has_labels(worker, lane:sub(#queue + 2))
 end
 
--- Stores and returns the lanes that a worker serves. Within a queue the routed ones come first, for
--- the claims of earlier releases. `idle_in` has the entry lanes among them.
+-- Stores and returns the entry lanes for which a worker is poked.
 function Lanes.assign(worker, lanes)
-  local assigned, entries, kept = {}, {}, {}
+  local assigned, kept = {}, {}
   local function add(lane)
     assigned[#assigned + 1], kept[lane] = lane, true
-    if not lane:find('@') or #entries < MOST_POKED and Flow.entry_of(lane) == lane then
-      entries[#entries + 1] = lane
-    end
   end
   for _, queue in ipairs(Worker.queues(worker)) do
     -- The queue and the first label rule out most lanes, and many have those in common.
     local may_serve = {}
     for _, lane in ipairs(lanes) do
-      if #assigned >= MOST_ASSIGNED and worker.offers then break end
+      if #assigned >= MOST_POKED then break end
       local start = lane:sub(1, (lane:find('+', #queue + 1, true) or 0) - 1)
       if may_serve[start] == nil then may_serve[start] = is_routed_to(worker, queue, start) end
       if may_serve[start] and not kept[lane] and is_routed_to(worker, queue, lane) then
@@ -59,9 +52,8 @@ function Lanes.assign(worker, lanes)
   for _, lane in ipairs(stored_lanes(worker)) do
     if not kept[lane] then Lanes.leave(worker.id, lane) end
   end
-  worker.lanes, worker.idle_in = cjson.encode(assigned), cjson.encode(entries)
-  call('HSET', KEY.worker .. worker.id, 'lanes', worker.lanes, 'idle_in', worker.idle_in,
-    'lanes_hash', redis.sha1hex(worker.lanes))
+  worker.lanes = cjson.encode(assigned)
+  call('HSET', KEY.worker .. worker.id, 'lanes', worker.lanes)
   return assigned
 end
 
@@ -76,62 +68,28 @@ function Lanes.refresh(worker, has_new_abilities)
   return Lanes.assign(worker, Rq.lanes())
 end
 
-local function tell(worker, queue, lane, is_entry)
-  worker.lanes, worker.idle_in = unpack(call('HMGET', KEY.worker .. worker.id, 'lanes', 'idle_in'))
+local function tell(worker, queue, lane)
+  worker.lanes = call('HGET', KEY.worker .. worker.id, 'lanes')
   local lanes = stored_lanes(worker)
-  local counted = worker.offers and cjson.decode(worker.idle_in or '[]') or lanes
   -- A worker without lanes is about to be given all, or has just been removed.
-  if not worker.lanes or #counted >= MOST_POKED then return end
-  table.insert(lanes, math.min(#lanes + 1, MOST_ASSIGNED), lane)
+  if not worker.lanes or #lanes >= MOST_POKED then return end
+  table.insert(lanes, lane)
   Lanes.assign(worker, lanes)
   Effort.spend(5 + #lanes)
-  local free = is_entry and call('ZSCORE', KEY.idle .. queue, worker.id)
+  local free = call('ZSCORE', KEY.idle .. queue, worker.id)
   if free then call('ZADD', KEY.idle .. lane, free, worker.id) end
 end
 
 -- Tells some of a new lane's workers, the idlest first. The others learn of it when they renew.
 function Lanes.open(lane)
   local queue, route = lane:match('^(.-)@(.*)$')
-  if not (Rq.add_lane(lane) and route) or route:find('~lane=', 1, true) then return end
-  local is_entry, told = Flow.entry_of(lane) == lane, 0
+  if not (Rq.add_lane(lane) and route) then return end
+  local told = 0
   for worker in Fleet.serving(queue, route) do
-    -- Only an earlier release needs to know of a sub-lane in order to serve it.
-    if is_entry or not worker.offers then tell(worker, queue, lane, is_entry) end
+    tell(worker, queue, lane)
     told = told + 1
     if told == Fleet.SAMPLE or Effort.is_used_up() then return end
   end
-end
-
-local function has_current_worker(job, route)
-  for worker in Fleet.serving(job.queue, route) do
-    if worker.offers then return true end
-  end
-  return false
-end
-
--- Returns whether it had one.
-local function forget_flow(lane)
-  local flow = call('HGET', KEY.flows, lane)
-  return flow and call('HDEL', KEY.flows, flow, lane)
-end
-
-local function name_sub_lane(job, entry)
-  local route = entry:match('@(.*)$')
-  local stem = route and entry or entry .. '@'
-  if not (job.needs or job.limits or job.workspace) then
-    for count = 1, MOST_PLUSES do
-      local lane = stem .. string.rep('+', count)
-      if not Rq.has_queue(lane) then
-        forget_flow(lane)  -- An earlier release empties a lane without closing it.
-        Lanes.open(lane)
-        return lane
-      end
-    end
-    if not (job.priority or has_current_worker(job, route)) then return nil end
-  end
-  local lane = stem .. (route and '+' or '') .. '~lane=' .. call('INCR', KEY.lane_number)
-  if Rq.count_lanes() < MOST_LISTED then Rq.add_lane(lane) end
-  return lane
 end
 
 local function last_flow(entry)
@@ -145,22 +103,24 @@ end
 function Lanes.choose(job, entry)
   local flow = Flow.of(job, entry)
   local lane = recall('HGET', KEY.flows, flow)
-  -- An earlier release may have emptied it, and taken it off RQ's list.
-  if lane and not Rq.has_queue(lane) then Lanes.open(lane) end
   if lane then return lane end
-  -- The upkeep empties such an entry lane, which would cost its jobs their place and their timers.
-  if not (job.needs or job.limits or job.workspace or job.priority or job.avoid
-      or entry:find('~resources=1$')) then
-    if (last_flow(entry) or flow) == flow then return entry end
+  if not (job.needs or job.limits or job.workspace or job.priority or job.avoid)
+      and (last_flow(entry) or flow) == flow then
+    return entry
   end
-  lane = name_sub_lane(job, entry)
-  if lane then call('HSET', KEY.flows, flow, lane, lane, flow) end
-  return lane or entry
+  lane = entry .. (entry:find('@', 1, true) and '+' or '@')
+    .. '~lane=' .. call('INCR', KEY.lane_number)
+  if Rq.count_lanes() < MOST_LISTED then Rq.add_lane(lane) end
+  call('HSET', KEY.flows, flow, lane, lane, flow)
+  return lane
 end
 
 -- For a lane that has no jobs left.
 function Lanes.close(lane)
-  if lane:find('@', 1, true) and forget_flow(lane) then Rq.remove_lane_if_unused(lane) end
+  local flow = lane:find('@', 1, true) and call('HGET', KEY.flows, lane)
+  if not flow then return end
+  call('HDEL', KEY.flows, flow, lane)
+  Rq.remove_lane_if_unused(lane)
 end
 
 function Lanes.move(job, lane)

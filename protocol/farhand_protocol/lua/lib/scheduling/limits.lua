@@ -56,7 +56,6 @@ end
 function Limits.take(job, worker)
   for name in names_in(job.limits) do
     call('SADD', KEY.holders .. name, job.id)
-    call('SADD', KEY.held_limits, name)
     if not keeps(worker, name) then call('ZREM', KEY.waiters .. name, worker.id) end
   end
 end
@@ -93,17 +92,13 @@ function Limits.set(name, most)
   Limits.pass_on(name)
 end
 
--- Earlier releases end jobs without giving back their units, and a worker in line may have died.
-function Limits.repair()
-  -- Also those that have been removed.
-  for _, name in ipairs(call('SMEMBERS', KEY.held_limits)) do
-    for _, id in ipairs(call('SMEMBERS', KEY.holders .. name)) do
-      if redis.pcall('HEXISTS', KEY.job .. id, 'owner') ~= 1 then
-        call('SREM', KEY.holders .. name, id)
-      end
-    end
-    if call('EXISTS', KEY.holders .. name) == 0 then call('SREM', KEY.held_limits, name) end
-  end
+-- For a running job whose record is lost or damaged, and so cannot say which limits it holds.
+function Limits.give_back_any(job_id)
+  for name in pairs(read_hash(KEY.limits) or {}) do call('SREM', KEY.holders .. name, job_id) end
+end
+
+-- A worker that has died must not keep its place in a line.
+function Limits.drop_silent_waiters()
   for name in pairs(read_hash(KEY.limits) or {}) do
     for _, id in ipairs(call('ZRANGE', KEY.waiters .. name, 0, -1)) do
       if Worker.is_silent(id) then call('ZREM', KEY.waiters .. name, id) end

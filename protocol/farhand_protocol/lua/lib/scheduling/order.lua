@@ -89,7 +89,7 @@ local function unfile(place)
 end
 
 -- Files a lane by its first job. Call it whenever that may have changed. `old` saves a lookup.
--- RQ's tools and earlier releases do not call it, so a place can be out of date for a moment.
+-- RQ's tools do not call it, so a place can be out of date for a moment.
 function Order.update(lane, old)
   old = old or Order.place_of(lane)
   local first = not lane:find('%c') and Rq.queued_at(lane, 0)
@@ -97,7 +97,7 @@ function Order.update(lane, old)
     if old then unfile(old) end
     return Lanes.close(lane)
   end
-  local flow, sequence = Flow.read(first, old and old.shape.entry or Flow.entry_of(lane))
+  local flow, sequence = Flow.read(first, lane)
   if old and old.flow == flow then
     local _, _, _, batch, leaf = nodes(old)
     call('ZADD', batch, 'XX', lane_score(old, sequence), leaf)

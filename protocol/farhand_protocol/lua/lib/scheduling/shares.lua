@@ -8,7 +8,6 @@ local ONE_RUNNING = 2 ^ 45
 -- Times are in sixteenths of a millisecond since 2026. Each start in one script gets the next.
 local TICKS = 16
 local time = math.floor(((clock[1] - 1767225600) * 1000 + clock[2] / 1000) * TICKS) % ONE_RUNNING
-local MOST_COUNTED = 10000
 
 local scores = {}  -- Those that this script has read or written, or false for none.
 
@@ -60,31 +59,8 @@ function Shares.count_end(job)
   store(user, batch, with_one_less(user_score), with_one_less(batch_score))
 end
 
--- Earlier releases start and end jobs without counting them. Also forgets who has been idle.
-function Shares.recount(idle_for)
-  local counts, pairs_of = {}, {}
-  local function count(user, batch, number)
-    local of_user, of_batch = members(user, batch)
-    counts[of_user] = (counts[of_user] or 0) + number
-    counts[of_batch], pairs_of[of_batch] = (counts[of_batch] or 0) + number, {user, batch}
-  end
-  for _, state in ipairs({'running', 'paused'}) do
-    if call('ZCARD', KEY.state .. state) > MOST_COUNTED then return end
-    for _, id in ipairs(call('ZRANGE', KEY.state .. state, 0, -1)) do
-      local job = redis.pcall('HMGET', KEY.job .. id, 'user', 'batch', 'tags', 'session', 'hosts')
-      local user, batch = Flow.owner_of({user = job[1], batch = job[2], tags = job[3]})
-      if not (job[4] or job[5]) then count(user, batch, 1) end
-    end
-  end
-  for _, member in ipairs(call('ZRANGEBYSCORE', KEY.shares, ONE_RUNNING, '+inf')) do
-    local user, batch = member:match('^([^\n]*)\n?(.*)$')
-    count(user, batch, 0)
-  end
-  for of_batch, pair in pairs(pairs_of) do
-    local user_score, batch_score = Shares.scores(pair[1], pair[2], 0)
-    store(pair[1], pair[2], counts[pair[1]] * ONE_RUNNING + user_score % ONE_RUNNING,
-      counts[of_batch] * ONE_RUNNING + batch_score % ONE_RUNNING)
-  end
+-- Forgets the users and batches that have started nothing for this many milliseconds.
+function Shares.forget_idle(idle_for)
   local idle = call('ZRANGEBYSCORE', KEY.shares, '-inf', time - idle_for * TICKS, 'LIMIT', 0, 2000)
   if #idle > 0 then call('ZREM', KEY.shares, unpack(idle)) end
   scores = {}

@@ -20,7 +20,6 @@ function Slotless.join(record)
   local other = Job.read(record.beside)
   local worker = worker_of(other)
   if not worker then return {'not_running', other and other.state or 'gone'} end
-  if not worker.offers then return {'old_neighbour', worker.name} end
   if Worker.is_silent(worker.id) then return {'silent_neighbour', worker.name} end
   record.queue, record.workspace = other.queue, other.workspace
 end
@@ -28,7 +27,7 @@ end
 function Slotless.send(job)
   if job.beside then
     local worker = worker_of(Job.read(job.beside))
-    if not (worker and worker.offers) then return end
+    if not worker then return end
     call('RPUSH', Slotless.list_of(worker), job.id)
     return Inbox.send_poke(worker.id)
   end

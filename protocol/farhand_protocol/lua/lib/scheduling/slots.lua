@@ -31,7 +31,7 @@ local function next_in(worker, queue)
     and {lane = queue, shape = {entry = queue, needs = '', limits = '', avoid = '', workspace = ''}}
 end
 
--- RQ's tools and earlier releases queue routed jobs without filing their lanes.
+-- RQ's tools queue routed jobs without filing their lanes.
 local function file_routed_lanes(entries)
   local has_filed = false
   for _, lane in ipairs(entries) do
@@ -115,9 +115,7 @@ end
 
 -- Calls `start` with each job that the worker gets. Sets `worker.again` if there is more to do.
 function Slots.fill(worker, free, start)
-  -- An earlier release that opens a lane changes the worker's `lanes`, but not its `idle_in`.
-  if redis.sha1hex(worker.lanes) ~= worker.lanes_hash then Lanes.assign(worker, Rq.lanes()) end
-  local entries, shares, places, started = cjson.decode(worker.idle_in), {}, {}, 0
+  local entries, shares, places, started = cjson.decode(worker.lanes), {}, {}, 0
   for _, lane in ipairs(entries) do
     if count_idle(lane) > 0 then call('ZREM', KEY.idle .. lane, worker.id) end
   end

@@ -162,10 +162,7 @@ function Line.leave(job, reason)
   local session = Seats.read_session(job.session or job.hosts)
   if not session then return end
   if job.hosts and session.job == job.id then
-    Seats.update_session(session, {job = false, closing = false})
-    -- With its count of turns, since an earlier release neither sets nor clears this.
-    local turns = call('HGET', KEY.session .. session.key, 'turns') or 0
-    Seats.update_session(session, {ended = turns .. ' ' .. (reason or 'exit_code')})
+    Seats.update_session(session, {job = false, closing = false, ended = reason or 'exit_code'})
   elseif session.turn == job.id then
     end_turn(session, job, reason)
   end

@@ -63,7 +63,7 @@ function Seats.can_host(worker, session, turn)
   local workspace, needs = Seats.workspace(session, turn), Seats.needs(session, turn)
   return worker and not (worker.draining or worker.problem) and tonumber(worker.sessions or 0) > 0
     and Worker.serves(worker, turn.queue, turn.route)
-    and Amounts.fit(needs, Amounts.parse(worker.offers or ''))
+    and Amounts.fit(needs, Amounts.parse(worker.offers))
     and (not workspace or Workspace.is_for(worker, workspace, turn.route, needs))
 end
 

@@ -24,10 +24,6 @@ function Turns.refuse(record, setup, data)
   if session.dialect and (session.dialect == 'shell') ~= (setup.dialect == 'shell') then
     return {'dialect', session.dialect}
   end
-  if (record.limits or setup.is_steered) and session.job
-      and call('HEXISTS', KEY.worker .. session.worker, 'offers') == 0 then
-    return {'old_worker', ''}
-  end
   if setup.require_context and session.dialect and data ~= '' and setup.setup ~= session.setup
       and not record.keep_context and call('HEXISTS', KEY.session .. key, 'had_context') == 1 then
     return {'other_setup', ''}
@@ -50,9 +46,6 @@ function Turns.note_setup(id, record, setup, data)
   if record.limits then call('HSET', session, 'limits', record.limits) end
   if setup.max_cost then call('HSET', session, 'max_cost', setup.max_cost) end
   if setup.max_cost == 0 then call('HDEL', session, 'max_cost') end
-  local is_demanding = record.limits or setup.is_steered
-    or setup.dialect ~= 'shell' and call('HEXISTS', session, 'max_cost') == 1
-  if is_demanding then record.route = Flow.require_capability(record.route) end
   if is_new or data ~= '' and not setup.if_new then
     record.setup = setup.setup
     write_hash(KEY.turn .. id, {dialect = setup.dialect, setup = setup.setup, data = data,
@@ -64,10 +57,6 @@ function Turns.note_setup(id, record, setup, data)
     for _, name in ipairs(setup.amends or {}) do call('HSET', session, name, given[name]) end
     local queue, route = unpack(call('HMGET', session, 'queue', 'route'))
     record.queue, record.route = queue, route or nil
-    if is_demanding or call('HEXISTS', session, 'needs') == 1 then
-      record.route = Flow.require_capability(record.route)
-      call('HSET', session, 'route', record.route)
-    end
   end
   call('HSET', session, 'used_at', now)
 end
@@ -106,7 +95,7 @@ end
 local function take(worker, key)
   local session, turn = Seats.read_session(key), Line.first(key)
   if turn then turn = Load.job(turn.id) end
-  -- An earlier release's client does not know that the session has one.
+  -- A turn that was ahead of this one may have given the session a workspace.
   local workspace = session and turn and Seats.workspace(session, turn)
   if workspace and not turn.workspace then Job.save(turn, {workspace = workspace}) end
   local is_due = session and session.worker == worker.id and not session.turn
@@ -173,12 +162,10 @@ function Turns.describe_seat(job)
   local host, turn, had_context, agent_id, cost, spent, max_cost = unpack(call('HMGET',
     KEY.session .. key, 'job', 'turn', 'had_context', 'agent_id', 'cost', 'spent', 'max_cost'))
   if job.id ~= host and job.id ~= turn then return '' end  -- RQ has requeued it.
-  local turns, ended = unpack(job.hosts
-    and call('HMGET', KEY.session .. job.hosts, 'turns', 'ended') or {})
-  ended = ended and turns and ended:match('^' .. turns - 1 .. ' (.*)') or nil
+  local ended = job.hosts and call('HGET', KEY.session .. key, 'ended') or nil
   return cjson.encode({ended = ended, host = host or '', had_context = had_context or nil,
     agent_id = agent_id or nil, cost = cost or nil, afresh = job.afresh, fresh = job.fresh,
-    spent = spent or cost or nil, max_cost = max_cost or nil})
+    spent = spent or nil, max_cost = max_cost or nil})
 end
 
 return Turns

@@ -32,7 +32,7 @@ function Output.set_hold(job, hold)
   call('HSET', KEY.holds .. job.id, hold.id, cjson.encode(hold))
 end
 
--- Drops those that cannot be read, which an earlier release may have stored.
+-- Drops those that cannot be read.
 function Output.stored_holds(job)
   local holds = {}
   for id, stored in pairs(read_hash(KEY.holds .. job.id) or {}) do

@@ -53,7 +53,7 @@ function Fleet.serving(queue, route, needs)
   local is_enough = {}  -- By what a worker offers, which many have in common.
   local function suits(worker)
     if key and (worker.label_table or Worker.labels(worker))[key] ~= value then return false end
-    local offers = worker.offers or ''
+    local offers = worker.offers
     if is_enough[offers] == nil then
       is_enough[offers] = Amounts.fit(needs or '', Amounts.parse(offers))
     end

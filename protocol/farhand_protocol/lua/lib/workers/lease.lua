@@ -3,6 +3,7 @@ local Attempt = require 'job/attempt'
 local Faults = require 'job/faults'
 local Job = require 'job/record'
 local Lanes = require 'scheduling/lanes'
+local Limits = require 'scheduling/limits'
 local Line = require 'sessions/line'
 local Load = require 'job/load'
 local Rq = require 'job/rq'
@@ -20,6 +21,8 @@ local function lose(worker_id, job_id, message)
       Attempt.finish(job, {state = 'lost', reason = 'worker_lost', message = message,
         unconfirmed = Job.retries_left(job) <= 0 and 1 or nil})
     end)
+  elseif not (job and job.owner) then
+    Limits.give_back_any(job_id)
   end
 end
 

@@ -25,12 +25,11 @@ function Worker.queues(worker)
   return worker.queue_list
 end
 
--- Labels that start with `~` are Farhand's own: the worker's id, and what its release can do.
+-- Labels that start with `~` are Farhand's own: the worker's id, and what it can do.
 function Worker.labels(worker)
   if not worker.label_table then
     worker.label_table = cjson.decode(worker.labels or '{}')
-    worker.label_table['~id'] = worker.offers and worker.id
-    worker.label_table['~resources'] = worker.offers and '1'
+    worker.label_table['~id'] = worker.id
     worker.label_table['~workspaces'] = worker.disk and '1'
     for name in (worker.abilities or ''):gmatch('%S+') do worker.label_table[name] = '1' end
   end

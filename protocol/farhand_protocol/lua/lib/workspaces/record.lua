@@ -2,13 +2,12 @@
 -- worker that is started again finds them. In Lua it is a table with a `name`.
 local Amounts = require 'scheduling/amounts'
 local Fleet = require 'workers/fleet'
-local Flow = require 'scheduling/flow'
 local Inbox = require 'workers/inbox'
 local Worker = require 'workers/record'
 
 local Workspace = {}
 
--- Workers of earlier releases lack this label, and so do those without a data folder.
+-- A worker without a data folder lacks this label.
 local CAPABILITY = '~workspaces=1'
 local MOVE_AFTER = 120000
 Workspace.PAGE = 500
@@ -143,7 +142,6 @@ function Workspace.join(record, job_id)
     if not route:find(label, 1, true) then route = label .. '+' .. route end
   end
   record.route = route:gsub('%+$', '')
-  record.route = Flow.require_capability(record.route)
 end
 
 -- Whether this worker is the one to take a job of this workspace now. Any may take one whose

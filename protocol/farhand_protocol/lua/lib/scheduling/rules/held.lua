@@ -1,4 +1,4 @@
--- A job that `update --hold` has held stays out of its queue, even if an earlier release put it in.
+-- A job that `update --hold` has held stays out of its queue, even if RQ's tools put it in.
 local Queue = require 'scheduling/queue'
 
 return {

@@ -3,6 +3,6 @@ local Amounts = require 'scheduling/amounts'
 
 return {
   ever = function(worker, shape)
-    return Amounts.fit(shape.needs, Amounts.parse(worker.offers or ''))
+    return Amounts.fit(shape.needs, Amounts.parse(worker.offers))
   end,
 }

@@ -1,18 +1,27 @@
-"""Each side's command line works with the other side's worker, and no JSON key has gone."""
+"""What the documented commands and programs did with a release, they do today."""
 
 import json
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
+
 from tests.releases.comparing import key_paths
 from tests.releases.installs import AGENT, TODAY
 from tests.support.cluster import Cluster
-from tests.support.waiting import until, wait_for_output
+from tests.support.waiting import until
 
 
-def test_either_command_line_drives_the_other_worker_and_json_keys_remain(release, tmp_path):
+def test_a_python_program_still_runs(cluster):
+    cluster.worker()
+    outcomes = TODAY.run("use_client", cwd=cluster.folder, FARHAND_URL=cluster.url)
+    assert set(outcomes.values()) == {"ok"}, "\n".join(outcomes.values())
+
+
+@pytest.mark.slow
+def test_commands_still_run_and_no_json_key_has_gone(release, tmp_path):
     with ThreadPoolExecutor() as pool:
-        old = pool.submit(use_every_verb, release, TODAY, tmp_path / "released-client")
-        new = pool.submit(use_every_verb, TODAY, release, tmp_path / "released-worker")
+        old = pool.submit(use_every_verb, release, tmp_path / "released")
+        new = pool.submit(use_every_verb, TODAY, tmp_path / "today")
     assert {"why.processes[].waits_on", "events heartbeat.rss"} <= old.result()
     assert sorted(old.result() - new.result()) == []
 
@@ -33,13 +42,13 @@ class User:
         return printed
 
 
-def use_every_verb(client, worker, folder):
+def use_every_verb(install, folder):
     """Return the keys of the JSON that was printed."""
     folder.mkdir()
     with Cluster(folder) as cluster:
-        process = worker.worker(cluster, "--heartbeat", "0.2").process
-        user = User(client.cli(cluster, FARHAND_URL=cluster.url, FARHAND_HOME=str(folder)), folder)
-        control_a_job(user, cluster.fleet)
+        process = install.worker(cluster, "--heartbeat", "0.2").process
+        user = User(install.cli(cluster, FARHAND_URL=cluster.url, FARHAND_HOME=str(folder)), folder)
+        control_a_job(user)
         run_batches(user)
         take_turns(user)
         assert [each["name"] for each in user.json("workers")] == ["w1"]
@@ -50,18 +59,18 @@ def use_every_verb(client, worker, folder):
     return user.keys
 
 
-def control_a_job(user, fleet):
+def control_a_job(user):
     assert user("run", "-i", "-c", "cat; exit 3", input=b"a\xff", status=3) == b"a\xff"
     script = "trap 'echo signalled' USR1; read line; echo got $line; while :; do sleep 9; done"
-    job = fleet.job(user.json("submit", "-i", "--name", "talker", "-c", script)["id"])
+    user.json("submit", "-i", "--name", "talker", "-c", script)
     child = user("submit", "--after-any", "talker", "--retries", "1", "false").decode().strip()
     assert user.json("send", "talker", "word", "--until", "got word")["reason"] == "match"
     user("signal", "talker", "USR1")
-    wait_for_output(job, b"signalled")
+    until(lambda: b"signalled" in user("logs", "talker"), "the signal")
     user("pause", "talker")
     assert user.json("why", "talker")["activity"] == "paused"
     user("resume", "talker")
-    until(lambda: any(event.type == "heartbeat" for event in job.events()), "a heartbeat")
+    until(lambda: b'"heartbeat"' in user("events", "talker"), "a heartbeat")
     assert [each["state"] for each in user.json("ps")] == ["waiting", "running"]
     assert [each["state"] for each in user.json("kill", "talker")] == ["killed"]
     assert user.json("show", "talker")["signal"] == "SIGTERM"
