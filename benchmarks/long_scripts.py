@@ -44,7 +44,7 @@ def long_scripts(*only: str) -> None:
 
 
 def _tidy(rig: Rig, most: int = _NO_LIMIT) -> None:
-    rig.redis.hdel(KEY["upkeep"], "swept_at", "caught_up_at", "counted_at")
+    rig.redis.hdel(KEY["upkeep"], "swept_at")
     while call(rig.redis, "upkeep", 10**9, most):
         pass
 

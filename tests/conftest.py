@@ -10,6 +10,8 @@ from hypothesis import HealthCheck, settings
 
 from tests.support.cluster import DURABLE, Cluster
 
+pytest.register_assert_rewrite("tests.store.invariants", "tests.store.scheduler_invariants")
+
 # The checks that time the making of examples fail on a busy machine.
 UNTIMED = {"database": None, "deadline": None, "suppress_health_check": [HealthCheck.too_slow]}
 settings.register_profile("seeded", derandomize=True, **UNTIMED)

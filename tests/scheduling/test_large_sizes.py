@@ -54,7 +54,7 @@ def cost(redis, work):
 
 
 def upkeep(redis):
-    redis.hdel(KEY["upkeep"], "caught_up_at")
+    redis.hdel(KEY["upkeep"], "swept_at")
     while call(redis, "upkeep", 10**9, 1 << 30):
         pass
 

@@ -13,7 +13,7 @@ from rq.command import send_shutdown_command, send_stop_job_command
 from rq.job import Job
 
 from farhand import JobNotFound
-from farhand_protocol.scripts import _assemble
+from farhand_protocol.scripts import assemble
 from tests.support.waiting import processes_of, until, wait_for_processes, wait_for_state
 
 
@@ -184,7 +184,7 @@ def test_an_rq_application_in_the_same_redis_is_untouched(cluster):
 def test_scripts_write_dates_as_rq_does(cluster):
     module = (files("farhand_protocol") / "lua/lib/job/rq.lua").read_text()
     text = "clock = {ARGV[1], '42'}\n" + module.replace("return Rq\n", "return format_now()")
-    source = _assemble(text).source
+    source = assemble(text).source
     start = datetime(1999, 12, 31, 23, 59, 59, 42, UTC)
     moments = [start + timedelta(days=days) for days in (*range(1500), *range(36500, 36700))]
     pipeline = cluster.redis.pipeline(transaction=False)

@@ -24,12 +24,10 @@ from hypothesis.stateful import (
 from farhand_protocol.keys import KEY
 from farhand_protocol.model.resources import format_amounts
 from farhand_protocol.scripts import BUNDLES, bundle, script
+from tests.store.invariants import INVARIANTS, UNFINISHED
+from tests.store.scheduler_invariants import amounts, check_starts, check_work_is_conserved
 from tests.support.scripts import TRUE
 from tests.support.store_snapshot import Snapshot
-
-pytest.register_assert_rewrite("tests.store.invariants", "tests.store.scheduler_invariants")
-from tests.store.invariants import INVARIANTS, UNFINISHED  # noqa: E402
-from tests.store.scheduler_invariants import amounts, check_starts, check_work_is_conserved  # noqa: E402
 
 LEASE = 600_000
 WORKERS = {
