@@ -1,7 +1,10 @@
 """The surroundings that this process would hand to a child."""
 
+import fcntl
 import os
 import re
+import sys
+import termios
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -31,3 +34,8 @@ def own_umask() -> int | None:
         if found := re.search(rb"Umask:\s*(\d+)", Path("/proc/self/status").read_bytes()):
             return int(found[1], 8)
     return None
+
+
+def unread_bytes(pipe: int) -> int:
+    """How much a pipe holds, by its read end."""
+    return int.from_bytes(fcntl.ioctl(pipe, termios.FIONREAD, bytes(4)), sys.byteorder)

@@ -336,8 +336,8 @@ def test_repl_started_detached_survives_a_closed_terminal(open_shell, fleet):
     assert second.status() == 42
 
 
-def test_piped_input_without_the_flag_is_mentioned(shell):
-    assert "add -i" in shell.command("echo data | farhand run true")
+def test_piped_input_that_no_job_will_get_is_mentioned(shell):
+    assert "does not get this input" in shell.command("echo data | farhand submit true")
 
 
 def test_leaving_undoes_a_programs_screen_modes():

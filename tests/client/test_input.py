@@ -35,7 +35,6 @@ class TestStdin:
     @also_sandboxed
     def test_end_of_input_comes_after_the_data(self, cli):
         assert cli.shell(r"printf 'c\nb\na\n' | farhand run -i sort").stdout == b"a\nb\nc\n"
-        assert cli.shell("echo unheard | farhand run cat").stdout == b""
         assert cli("run", "-i", "cat").returncode == 0
 
     def test_a_file_of_any_bytes_goes_through_and_back(self, cli, tmp_path):

@@ -126,7 +126,7 @@ class AsyncClient(AsyncBeside):
         if input is not None:
             options["stdin"] = True
         async with self._stream(command, True, **options) as job:
-            data = raw if options.get("stdin") else None
+            data = raw if options.get("stdin") is True else None
             read = partial(job._wait, None, output=True)
             status, collector = await feed_and_read(job, data, read)
         if root and status.collected:
@@ -434,6 +434,8 @@ class AsyncClient(AsyncBeside):
         return [self._scope.enrol(each) for each in submissions] if self._scope else submissions
 
     async def _submit(self, submissions: list[Submission], options: JobOptions) -> list[AsyncJob]:
+        if options.get("stdin") == "inherit":
+            raise InvalidInput('stdin="inherit" needs `run`, `stream` or `exec`; give stdin=True')
         return await launch(self._backend, submissions, for_passwords(options.get("on_askpass")))
 
     def _retrial(self, *, force: bool, sync: Word | None, dependants: bool) -> Retrial:

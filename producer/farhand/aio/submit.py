@@ -4,7 +4,13 @@ import asyncio
 import logging
 import os
 from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager, nullcontext, suppress
+from contextlib import (
+    AbstractAsyncContextManager,
+    AsyncExitStack,
+    asynccontextmanager,
+    nullcontext,
+    suppress,
+)
 
 from farhand.aio.backend import Backend
 from farhand.aio.job import AsyncJob
@@ -12,6 +18,7 @@ from farhand.aio.operations.end_report import listen_for_end
 from farhand.aio.operations.hold import Holder
 from farhand.aio.operations.questions import Responder, answering, for_passwords
 from farhand.aio.operations.wait import wait_until_ended
+from farhand.aio.operations.write_input import Writer
 from farhand.submission.keywords import JobOptions
 from farhand_protocol.model.errors import FarhandError, InvalidInput, JobNotFound
 from farhand_protocol.model.submission import Hold, Submission
@@ -50,6 +57,7 @@ async def launch_held(
     max_unread: Size | None,
     *,
     waits_at_once: bool = False,
+    inherits_stdin: bool = False,
 ) -> AsyncIterator[AsyncJob]:
     """Leaving the block kills the job if it has not ended.
 
@@ -74,8 +82,10 @@ async def launch_held(
             # An idempotency key may have led to an earlier job.
             earlier = {job.id} - {submission.id}
             job._end_report = None if earlier else end_report
+            # An earlier job has its input from whoever started it.
+            feeding = _inherit(job, submission) if inherits_stdin and not earlier else nullcontext()
             try:
-                async with answering(backend, earlier, responder):
+                async with answering(backend, earlier, responder), feeding:
                     yield job
             finally:
                 holder.release()
@@ -92,11 +102,17 @@ async def launch_command(
     waits_at_once: bool,
 ) -> AsyncIterator[AsyncJob]:
     """`launch_held` for a caller's own command, which was built from these `options`."""
-    if submission.record.stdin and submission.record.idempotency_key:
+    inherits = options.get("stdin") == "inherit"
+    if submission.record.stdin and submission.record.idempotency_key and not inherits:
         raise InvalidInput("with an idempotency key the job could get its input (-i) twice")
     responder = for_passwords(options.get("on_askpass"))
     async with launch_held(
-        backend, submission, responder, max_unread, waits_at_once=waits_at_once
+        backend,
+        submission,
+        responder,
+        max_unread,
+        waits_at_once=waits_at_once,
+        inherits_stdin=inherits,
     ) as job:
         if (
             backend.is_local
@@ -105,6 +121,25 @@ async def launch_command(
         ):
             job._local_folder = os.path.abspath(os.fsdecode(options.get("cwd") or "."))
         yield job
+
+
+def _inherit(job: AsyncJob, submission: Submission) -> AbstractAsyncContextManager[None]:
+    from farhand.aio.operations.inherit_stdin import Write, inherit_stdin
+
+    def write_to(attempt: int) -> Write:
+        handle = AsyncJob(job._backend, job.id)
+        handle._has_stdin, handle._has_terminal = True, job._has_terminal
+        handle._writer = Writer(job._backend, job.id, attempt)
+        return handle._write
+
+    return inherit_stdin(
+        job._backend,
+        job.id,
+        write_to,
+        job.kill,
+        has_terminal=job._has_terminal,
+        has_retries=bool(submission.record.retries),
+    )
 
 
 async def _close_after(stack: AsyncExitStack, backend: Backend, job_ids: list[str]) -> None:

@@ -119,7 +119,8 @@ class AsyncWorkspace:
             options["stdin"] = True
         async with start(await self._shorten(command, options), **options) as job:
             read = partial(read_tail, job, most)
-            status, kept = await feed_and_read(job, data if options.get("stdin") else None, read)
+            fed = data if options.get("stdin") is True else None
+            status, kept = await feed_and_read(job, fed, read)
         if root and status.collected:
             await job.get(root)
         return kept.result(status, text=text, check=check)

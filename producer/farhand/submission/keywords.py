@@ -56,7 +56,7 @@ class JobOptions(SandboxOptions, total=False):
     askpass: bool
     on_askpass: OnAskpass | None
     merge_stderr: bool
-    stdin: bool
+    stdin: bool | Literal["inherit"]
     tty: bool
     tty_size: tuple[int, int] | None
     on: Mapping[str, str] | None

@@ -167,7 +167,7 @@ def build_submissions(
 
 
 def _build_record(spec: Spec, options: JobOptions, inputs: Inputs) -> Record:
-    if spec.stdin and options.get("retries"):
+    if spec.stdin and options.get("retries") and not spec.inherits_stdin:
         raise InvalidInput("a job that reads input (-i) cannot have retries: input is read once")
     fields = parse_fields(Record, options)
     if abilities := abilities_for(sandbox := spec.asked_sandbox, spec.secrets):
@@ -206,7 +206,8 @@ def build_spec(
     cwd = None if (given := options.get("cwd")) is None else from_word(given, "the directory")
     if cwd == "":
         raise InvalidInput("the directory is empty")
-    fields = parse_fields(Spec, options)
+    inherits_stdin = options.get("stdin") == "inherit"
+    fields = parse_fields(Spec, {**options, "stdin": True} if inherits_stdin else options)
     if any(map(fields.get, _IMPLY_SANDBOX)):
         caller = None  # On the local cluster too, it gets neither the folder nor the variables.
     is_at_home = fields.get("expand_env") and (cwd or "").startswith("~")
@@ -232,6 +233,7 @@ def build_spec(
         cwd=cwd,
         inherited=caller.inherited if caller else None,
         tty=_terminal(options.get("tty_size")) if has_tty else None,
+        inherits_stdin=inherits_stdin,
         tree=inputs.tree,
         files_of=list(inputs.files_of),
         collect=[from_word(each, "a pattern") for each in as_list(options.get("collect"))],
@@ -273,6 +275,8 @@ def check_variables(env: Mapping[str, Word]) -> dict[str, str]:
 
 def _fingerprint(spec: Spec, record: Record, inputs: Inputs) -> str:
     # Without what differs from one shell to the next although the user asked for the same job.
+    if spec.inherits_stdin:
+        spec, record = replace(spec, stdin=False, inherits_stdin=False), replace(record, stdin=0)
     asked = replace(spec, inherited=None, merge_stderr=False, tty=None, tree=inputs.content)
     record = replace(record, tree=inputs.content, synced=None)
     text = json.dumps(

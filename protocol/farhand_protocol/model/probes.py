@@ -40,3 +40,4 @@ class Probe(Struct, frozen=True, kw_only=True):
     silent_for: float
     output_bytes: int
     has_all_input: bool  # Nothing was on its way to the job's stdin when the probe began.
+    may_want_input: bool = False  # A process waits for input, or for something that cannot be seen.

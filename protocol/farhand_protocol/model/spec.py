@@ -43,6 +43,8 @@ WORD_LIMIT = 128 * KIB
 
 # What Linux keeps of a line that is typed at a terminal in canonical mode.
 LONGEST_LINE = 4095
+# Of a stdin that a job inherits, so much is taken only as the job reads it. It fills a pipe.
+OFFERED_INPUT = 64 * KIB
 
 _SHOWN = 1000
 
@@ -145,8 +147,9 @@ class Spec(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
     ] = False
     merge_stderr: Annotated[bool, Option("", "", lambda value, _: bool(value))] = False
     stdin: Annotated[
-        bool, Option("-i --interactive", "Give the job a stdin.", parse_switch, "switch")
+        bool, Option("-i --interactive", "Send all of stdin, or keys.", parse_switch, "switch")
     ] = False
+    inherits_stdin: bool = False  # With `stdin`: its worker reports how much of that it reads.
     tty: Annotated[Tty | None, Option("-t --tty", "Give the job a terminal.", form="switch")] = None
     hosting: Hosting | None = None
     turn: TurnSpec | None = None

@@ -69,8 +69,25 @@ class StreamStore:
             last = "(" + entries[-1][0].decode()
         return Cursor(attempt or 1)
 
+    async def input_taken(self, job_id: str, attempt: int) -> tuple[int | None, int]:
+        """The job's attempt, or None once it has ended; and how much input `attempt` has read."""
+        fields = "attempt", "finished_at", "input_taken"
+        current, ended, taken = await self._reads.call(
+            "HMGET", KEY["job"] + job_id, *fields, retry_for=FOREVER
+        )
+        by, _, size = (taken or b"").partition(b" ")
+        is_running = current and current.isdigit() and not ended
+        is_its = by == b"%d" % attempt and size.isdigit()
+        return int(current) if is_running else None, int(size) if is_its else 0
+
     async def write(
-        self, job_id: str, writer: str, writes: Sequence[Write], window: int, last_applied: int
+        self,
+        job_id: str,
+        writer: str,
+        writes: Sequence[Write],
+        window: int,
+        last_applied: int,
+        attempt: int = 0,
     ) -> tuple[int, str]:
         """Send consecutive writes in one round trip.
 
@@ -80,7 +97,7 @@ class StreamStore:
         for write in writes:
             facts = (job_id, writer, write.number, window, +(not write.data), write.data)
             history = (write.after, +(write.number <= last_applied), +(write is not writes[0]))
-            replies.append(self._writes.run("write", *facts, *history, retry_for=FOREVER))
+            replies.append(self._writes.run("write", *facts, *history, attempt, retry_for=FOREVER))
         applied = 0
         try:
             for reply in replies:

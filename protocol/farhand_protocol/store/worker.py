@@ -299,6 +299,9 @@ class WorkerStore:
     def consume(self, attempt: AttemptId, position: int, *, closed: bool) -> None:
         self._jobs.run("consume", *self._fence(attempt), position, +closed, retry_for=FOREVER)
 
+    def input_taken(self, attempt: AttemptId, size: int) -> None:
+        self._jobs.run("input_taken", *self._fence(attempt), size, retry_for=FOREVER)
+
     def acknowledge(self, job: str, request_id: str, answer: str) -> None:
         # On the connection for finishes, so that a signal is acknowledged before the end it causes.
         self._jobs.run("acknowledge", job, request_id, answer, retry_for=FOREVER)

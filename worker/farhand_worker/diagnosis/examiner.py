@@ -76,6 +76,7 @@ class Examiner:
             silent_for=round(known.silent_for, 3),
             output_bytes=known.output_bytes,
             has_all_input=known.has_all_input,
+            may_want_input=any(process.wait.may_be_for_input for process in after.processes),
         )
 
     def _masked(self, text: str) -> str:

@@ -34,6 +34,12 @@ class Wait(NamedTuple):
     def activity(self) -> Activity:
         return _ACTIVITIES.get(self.kind, "unknown")
 
+    @property
+    def may_be_for_input(self) -> bool:
+        return self.kind == Kind.INPUT or (self.kind == Kind.HIDDEN and self != _ANOTHER_THREAD)
+
+
+_ANOTHER_THREAD = Wait(Kind.HIDDEN, "another thread")
 
 _ACTIVITIES: dict[Kind, Activity] = {
     Kind.RUNNING: "busy",
@@ -61,7 +67,7 @@ def of_process(main: Sequence[Wait], others: Sequence[Wait]) -> Wait:
         return Wait(Kind.HIDDEN, f"either {first.on} or {connections[0].on}")
     if first.kind == Kind.TIMED_FUTEX and main[0].kind != Kind.TIMED_FUTEX:
         # Runtimes keep threads that wake now and then, also in a deadlock.
-        return main[0] if main[0].kind != Kind.FUTEX else Wait(Kind.HIDDEN, "another thread")
+        return main[0] if main[0].kind != Kind.FUTEX else _ANOTHER_THREAD
     if first.kind == Kind.FUTEX and others:
         return Wait(Kind.FUTEX, f"a lock, in all of its {len(waits)} threads")
     return first

@@ -183,7 +183,9 @@ class Execution(Running):
         if not spec.merge_stderr:
             pipes.open("stderr", jobs_ends)
         if spec.stdin:
-            self._feed(open_stdin(jobs_ends), streams)
+            stream = self._feed(open_stdin(jobs_ends), streams)
+            if spec.inherits_stdin:
+                stream.count_reads(jobs_ends[-1])
         return jobs_ends
 
     async def _waits(self) -> dict[int, Kind] | None:
@@ -192,10 +194,11 @@ class Execution(Running):
             return {process.pid: process.wait.kind for process in look.processes}
         return None
 
-    def _feed(self, descriptor: int, streams: ExitStack) -> None:
+    def _feed(self, descriptor: int, streams: ExitStack) -> InputStream:
         store, attempt = self._attempt.store, self._attempt.id
         self._input = InputStream(store, attempt, descriptor, self._terminal, self.warn)
         streams.callback(self._input.close)
+        return self._input
 
     def _identify(self, descriptors: list[int], launch: Launch) -> Streams:
         if self._terminal:

@@ -2,9 +2,11 @@
 
 import asyncio
 import os
+import select
 import termios
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 
 from farhand_protocol.model.errors import FarhandError
 from farhand_protocol.model.spec import LONGEST_LINE
@@ -13,6 +15,7 @@ from farhand_protocol.store.worker import AttemptId, WorkerStore
 from farhand_worker.faults.owner import current_owner
 from farhand_worker.logs import log
 from farhand_worker.process.pipes import write_all
+from farhand_worker.streams.read_counter import ReadCounter
 from farhand_worker.streams.terminal import Terminal
 
 _LOOK_EVERY = 5.0
@@ -37,10 +40,15 @@ class InputStream:
         self._descriptor: int | None = descriptor
         self._terminal = terminal
         self._warn = warn
+        self._counter: ReadCounter | None = None
         self._position = self._consumed = 0
         self.is_idle = False  # Whether the job has been given all that is stored.
         self._wake = asyncio.Event()
         self._task: asyncio.Task[None] | None = None
+
+    def count_reads(self, reader: int) -> None:
+        """Report how much the job reads from `reader`, its end of the pipe."""
+        self._counter = ReadCounter(os.dup(reader), partial(self._store.input_taken, self._attempt))
 
     def start(self, *, has_input: bool) -> None:
         self._task = current_owner().start_task(self._feed(has_input))
@@ -52,6 +60,8 @@ class InputStream:
     def close(self) -> None:
         if self._task:
             self._task.cancel()
+        if self._counter:
+            self._counter.close()
         self._close_descriptor()
 
     async def _feed(self, has_input: bool) -> None:
@@ -100,6 +110,11 @@ class InputStream:
         assert self._descriptor is not None
         if self._terminal and self._terminal.cuts_a_line_of(data):
             self._warn(f"its terminal is in line mode, and cut a line at {LONGEST_LINE} bytes")
+        while data and self._counter and self._counter.is_counting:
+            # A pipe takes so much whole or not at all, which keeps the count exact.
+            piece, data = data[: select.PIPE_BUF], data[select.PIPE_BUF :]
+            await write_all(self._descriptor, piece)
+            self._counter.note_written(len(piece))
         await write_all(self._descriptor, data)
 
     def _close_descriptor(self) -> None:

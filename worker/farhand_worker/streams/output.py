@@ -40,7 +40,7 @@ class OutputStream:
         self, store: WorkerStore, claim: Claim, spec: Spec | None, outage_buffer: int
     ) -> None:
         limit = spec.max_output if spec else 0
-        self._is_interactive = bool(spec and (spec.tty or spec.stdin))
+        self._is_interactive = bool(spec and (spec.tty or (spec.stdin and not spec.inherits_stdin)))
         self._after_marks: list[Callable[[], None]] | None = None  # A list while any is unstored.
         self._store = store
         self._attempt = claim.attempt

@@ -27,8 +27,10 @@ log = logging.getLogger("farhand")
 
 
 class Writer:
-    def __init__(self, backend: Backend, job_id: str) -> None:
+    def __init__(self, backend: Backend, job_id: str, attempt: int = 0) -> None:
+        """With an `attempt`, no write reaches any other."""
         self._backend = backend
+        self._attempt = attempt
         self._job_id = job_id
         self._id = new_id()
         self._number = self._last_applied = self._position = 0
@@ -99,7 +101,7 @@ class Writer:
         """Takes out those that are applied. Redis refuses all that follow a refused one."""
         writes, window = list(islice(unsent, self._at_once)), self._backend.limits.unread
         applied, answer = await self._backend.store.streams.write(
-            self._job_id, self._id, writes, window, self._last_applied
+            self._job_id, self._id, writes, window, self._last_applied, self._attempt
         )
         for _ in range(applied):
             if (write := unsent.popleft()).number > self._last_applied:

@@ -36,7 +36,10 @@ class AsyncBeside:
         if self._scope:
             submission = self._scope.enrol(submission)
         responder = for_passwords(options.get("on_askpass"))
-        async with launch_held(self._backend, submission, responder, max_unread) as started:
+        inherits = options.get("stdin") == "inherit"
+        async with launch_held(
+            self._backend, submission, responder, max_unread, inherits_stdin=inherits
+        ) as started:
             yield started
 
     @asynccontextmanager

@@ -26,7 +26,7 @@ def run_in_foreground(
         if options["askpass"]:
             options["on_askpass"] = session.on_askpass
         opening = fleet.stream(command, max_unread=_max_unread(), **options)
-        tty, stdin = options["tty"], options["stdin"]
+        tty, stdin = options["tty"], options["stdin"] is True
         return await session.run(opening, tty=tty, stdin=stdin, watch=watch, out=out)
 
     return _perform(url, Role.OWNER, run)
@@ -39,7 +39,7 @@ def run_beside(
         if options["askpass"]:
             options["on_askpass"] = session.on_askpass
         opening = fleet.exec(command, job=job, max_unread=_max_unread(), **options)
-        return await session.run(opening, tty=options["tty"], stdin=options["stdin"])
+        return await session.run(opening, tty=options["tty"], stdin=options["stdin"] is True)
 
     return _perform(url, Role.OWNER, run)
 

@@ -2,6 +2,7 @@
 
 import os
 import re
+import stat
 from contextlib import suppress
 from itertools import pairwise
 from typing import Any
@@ -61,9 +62,14 @@ def adapt_to_own_streams(options: dict[str, Any]) -> None:
         and not (options.get("retries") or options.get("idempotency_key"))
     ):
         options["stdin"] = True
-    if not options["stdin"]:
-        mention_unread_input("add -i to send it")
+    if not (options["stdin"] or os.isatty(STDIN) or _is_null(STDIN)):
+        options["stdin"] = "inherit"
     options["tty_size"] = terminal_size()
+
+
+def _is_null(descriptor: int) -> bool:
+    found = os.fstat(descriptor)
+    return stat.S_ISCHR(found.st_mode) and found.st_rdev == os.stat(os.devnull).st_rdev
 
 
 @verb(

@@ -2,7 +2,8 @@
 -- In:  job id, writer id, the write's number (one higher for each), the most unread bytes,
 --      1 for the end of file, data, and optionally the number of the writer's last applied write,
 --      1 if this write has been applied before, and 1 if it was sent without waiting for the
---      answer to that last write, which may then have been refused.
+--      answer to that last write, which may then have been refused; and the only attempt
+--      that may get it, or 0 for any.
 -- Out: nil for an unknown job; else 'applied', 'ended', 'closed', 'full' to try again later, or
 --      'forgotten N SIZE' if Redis has lost this writer's writes after number N. SIZE is the input
 --      that it has had from all writers.
@@ -19,6 +20,8 @@ if not job then return nil end
 local last = tonumber(call('HGET', KEY.requests .. job.id, writer) or 0)
 if number <= last then return 'applied' end
 if not Job.UNFINISHED[job.state] then return 'ended' end
+local attempt = tonumber(ARGV[10]) or 0
+if attempt > 0 and attempt ~= tonumber(job.attempt) then return 'ended' end
 if job.input_closed then return 'closed' end
 
 -- A writer's number expires after a day, so its absence proves a loss only if there is no input.

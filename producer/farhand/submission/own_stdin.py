@@ -1,0 +1,156 @@
+"""This process's stdin: looking at it without taking anything, and reading it."""
+
+import asyncio
+import os
+import select
+import selectors
+import socket
+import stat
+import threading
+from contextlib import suppress
+from typing import NamedTuple
+
+from farhand_protocol.environment import unread_bytes
+from farhand_protocol.model.errors import InvalidInput
+
+_STDIN = 0
+# What one `write` sends in a single round trip.
+_READ_AHEAD = 8 * 255 * 1024
+_READ_SIZE = 255 * 1024
+_SPLICE_F_NONBLOCK = 2
+
+
+class Peeked(NamedTuple):
+    data: bytes
+    is_last: bool  # The end of file follows.
+
+
+async def peek(most: int) -> Peeked | None:
+    """Wait for input, and copy its start. None if this kind of stdin can only be read."""
+    while True:
+        try:
+            await _until_readable()
+            return _peek_now(most)
+        except BlockingIOError:
+            pass  # Another process has read it meanwhile.
+        except OSError:
+            return None
+
+
+def skip(size: int) -> None:
+    """Take bytes that `peek` has shown."""
+    with suppress(OSError):
+        while size > 0 and _is_readable() and (data := os.read(_STDIN, size)):
+            size -= len(data)
+
+
+def _is_readable() -> bool:
+    return bool(select.select([_STDIN], [], [], 0)[0])
+
+
+async def _until_readable() -> None:
+    if _is_readable():
+        return
+    loop, readable = asyncio.get_running_loop(), asyncio.Event()
+    # Through a selector, since uvloop would make stdin non-blocking for all who share it.
+    with selectors.DefaultSelector() as selector:
+        selector.register(_STDIN, selectors.EVENT_READ)
+        loop.add_reader(selector.fileno(), readable.set)
+        try:
+            await readable.wait()
+        finally:
+            loop.remove_reader(selector.fileno())
+
+
+def _peek_now(most: int) -> Peeked | None:
+    mode = os.fstat(_STDIN).st_mode
+    if stat.S_ISFIFO(mode):
+        return _peek_at_pipe(most)
+    if stat.S_ISSOCK(mode):
+        with socket.socket(fileno=os.dup(_STDIN)) as connection:
+            data = connection.recv(most, socket.MSG_PEEK | socket.MSG_DONTWAIT)
+    else:
+        data = os.pread(_STDIN, most, os.lseek(_STDIN, 0, os.SEEK_CUR))
+    return Peeked(data, is_last=not data)
+
+
+def _peek_at_pipe(most: int) -> Peeked | None:
+    """Linux's tee(2) copies from one pipe to another, and leaves the first as it is."""
+    import ctypes
+
+    if not (tee := getattr(ctypes.CDLL(None, use_errno=True), "tee", None)):
+        return None
+    hang_up = select.poll()
+    hang_up.register(_STDIN, select.POLLHUP)
+    has_no_writer = bool(hang_up.poll(0))
+    reader, writer = os.pipe()
+    try:
+        if (size := tee(_STDIN, writer, ctypes.c_size_t(most), _SPLICE_F_NONBLOCK)) < 0:
+            raise OSError(number := ctypes.get_errno(), os.strerror(number))
+        # Our pipe may hold less than the other, so a short copy does not prove the end.
+        is_all = has_no_writer and size == unread_bytes(_STDIN)
+        return Peeked(os.read(reader, size), is_last=is_all or not size)
+    finally:
+        os.close(reader)
+        os.close(writer)
+
+
+class ReadAhead:
+    """Reads stdin, and gathers what arrives while its caller sends the last piece."""
+
+    def __init__(self) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._pieces: list[bytes] = []
+        self._size = 0
+        self._has_ended = self._is_stopped = False
+        self._error: OSError | None = None
+        self._taken = threading.Condition()
+        self._has_news = asyncio.Event()
+        # A thread, since a file cannot be polled and a shared pipe must not be made non-blocking.
+        threading.Thread(target=self._read_all, daemon=True).start()
+
+    async def take(self) -> bytes:
+        """Empty at the end of the input."""
+        while not (self._pieces or self._has_ended):
+            await self._has_news.wait()
+            self._has_news.clear()
+        with self._taken:
+            pieces, self._pieces, self._size = self._pieces, [], 0
+            self._taken.notify()
+        if self._error and not pieces:
+            raise InvalidInput(f"cannot read the input: {self._error.strerror}")
+        return b"".join(pieces)
+
+    def stop(self) -> None:
+        """Leave whatever arrives from now on to the next reader."""
+        with self._taken:
+            self._is_stopped = True
+            self._taken.notify()
+
+    def _read_all(self) -> None:
+        with suppress(RuntimeError):  # The loop has closed.
+            try:
+                while self._read_piece():
+                    pass
+            except OSError as error:
+                self._error = error
+            self._has_ended = True
+            self._loop.call_soon_threadsafe(self._has_news.set)
+
+    def _read_piece(self) -> bool:
+        with self._taken:
+            self._taken.wait_for(lambda: self._size < _READ_AHEAD or self._is_stopped)
+        piece = self._read(min(_READ_AHEAD - self._size, _READ_SIZE))
+        if piece:
+            with self._taken:
+                self._pieces.append(piece)
+                self._size += len(piece)
+                if len(self._pieces) == 1:
+                    self._loop.call_soon_threadsafe(self._has_news.set)
+        return bool(piece)
+
+    def _read(self, most: int) -> bytes:
+        while select.select([_STDIN], [], []) and not self._is_stopped:
+            with suppress(BlockingIOError):  # Whoever shares it has made it non-blocking.
+                return os.read(_STDIN, most)
+        return b""
