@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from farhand.aio.backend import Backend
 from farhand.aio.job import AsyncJob
+from farhand.aio.scope import Scope
 from farhand.aio.submit import launch_held
 from farhand.results.text import printable
 from farhand.submission.keywords import JobOptions
@@ -58,12 +59,17 @@ async def operation(
     argv = ["workspace", name, json.dumps(keywords)]
     job = without_slot(backend, workspace, argv, {"stdin": True})
     data = encode_spec(Spec(argv, stdin=True, operation=True, grace=1), HARD_LIMIT)
-    async with (
-        run_unlisted(backend, replace(job, data=data)) as running,
-        aclosing(running.events(follow=True)) as events,
-    ):
-        yield (channel := Channel(running, events, f"workspace {workspace}"))
-        await channel.wait()
+    # If this client dies, the operation must not wait for it for ever with the workspace locked.
+    lease = Scope(backend, max(backend.limits.hold_timeout, 1))
+    try:
+        async with (
+            run_unlisted(backend, lease.enrol(replace(job, data=data))) as running,
+            aclosing(running.events(follow=True)) as events,
+        ):
+            yield (channel := Channel(running, events, f"workspace {workspace}"))
+            await channel.wait()
+    finally:
+        lease.stop_renewing()
 
 
 def log_notice(event: Event | None) -> None:
