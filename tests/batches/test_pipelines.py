@@ -30,7 +30,7 @@ def test_needed_files_arrive_in_every_kind_of_folder(fleet, cli, tree):
     over = fleet.submit("cat source; dist/app", needs=build, sync=tree)
     space = fleet.workspace(uuid.uuid4().hex)
     assert space.run("dist/app", needs=build).stdout == b"built\n"
-    space.remove()
+    space.remove(force=True)
     assert (alone.wait().stdout, over.wait().stdout) == (b"dist\nbuilt\n", b"old\nbuilt\n")
     assert cli("map", "--shards", "2", "--needs", build.id, "dist/app").stdout == b"built\n" * 2
     with pytest.raises(InvalidInput, match="with --needs, the directory must be a relative"):
@@ -170,7 +170,7 @@ def test_dependants_are_revived_after_their_parent_was_retried(fleet, tree):
     assert build.wait().state == "succeeded"
     build.retry(dependants=True)
     assert (test.wait().state, build.status().attempt) == ("succeeded", 2)
-    space.remove()
+    space.remove(force=True)
 
 
 def test_upkeep_leaves_the_timer_of_a_job_that_only_needs_a_newer_worker(fleet):

@@ -58,6 +58,6 @@ def test_same_attributes(fleet, key):
     assert public(job) == public(job._job)
     space = fleet.workspace(key)
     assert public(space) == space._portal.call(lambda aio: public_of_twin(space, aio))
-    space.remove()
+    space.remove(force=True)
     with fleet.batch("true", shards=1) as batch:
         assert public(batch) == public(batch._batch)

@@ -43,7 +43,7 @@ def run_inside(request, session_stack, worker):
     else:
         space = fleet.workspace("boxed", on=on)
         yield lambda command: space.run(command, text=True)
-        space.remove()
+        space.remove(force=True)
 
 
 class TestSandboxWorker:
@@ -74,7 +74,7 @@ class TestSandboxWorker:
         space.stop()
         space.apply()
         assert (tmp_path / "note").read_text() == "sandbox\n"
-        space.remove()
+        space.remove(force=True)
 
     def test_redis_is_out_of_reach(self, session_stack, worker, run_inside):
         networks = session_stack.redis.inspect()["NetworkSettings"]["Networks"]

@@ -13,7 +13,7 @@ def test_workspace_outlives_its_container(stack):
     result = space.run("git status --short", check=True)
     assert (result.stdout, space.read("note")) == (b"?? note\n", b"built\n")
     assert result.status.worker != first
-    space.remove()
+    space.remove(force=True)
 
 
 def test_workspace_lies_on_a_volume(stack):
@@ -21,4 +21,4 @@ def test_workspace_lies_on_a_volume(stack):
     [mount] = stack.workers[0].inspect()["Mounts"]
     assert mount["Type"] == "volume"
     assert space.status().path.startswith(f"{mount['Destination']}/")
-    space.remove()
+    space.remove(force=True)

@@ -12,5 +12,5 @@ def test_workspace_is_restored_in_another_container(stack):
     result = space.run("cat note /tmp/set-up", text=True, check=True)
     assert (result.status.restored, result.status.worker != holder) == (True, True)
     assert result.stdout == f"kept\n{result.status.worker}\n"
-    space.remove()
+    space.remove(force=True)
     until(lambda: not stack.fleet.workspaces())

@@ -211,7 +211,7 @@ class TestWorkspaces:
             fleet.shell(name).run("pwd")
         assert fleet.run("pwd", workspace=name, sync=repository).stdout == b"/workspace\n"
         assert fleet.workspace(name).status().sandbox == {"allow_hosts": ["a.test"]}
-        fleet.workspace(name).remove()
+        fleet.workspace(name).remove(force=True)
         assert fleet.workspace(name).status().sandbox is None
         shell.close()
 
@@ -282,5 +282,5 @@ class TestWorkspaces:
         until(lambda: "bwrap" not in [each.name() for each in worker.children() if is_alive(each)])
         assert space.run("cat ~/a").stdout == b"kept\n"
         disk = os.path.dirname(os.path.dirname(space.status().path))
-        space.remove()
+        space.remove(force=True)
         until(lambda: not os.listdir(f"{disk}/.sandboxes"))

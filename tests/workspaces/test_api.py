@@ -20,7 +20,7 @@ def name(fleet, key):
     yield key
     for each in fleet.workspaces():
         if each.name.startswith(key):
-            fleet._workspace(each.name).remove()
+            fleet._workspace(each.name).remove(force=True)
 
 
 @pytest.fixture
@@ -50,7 +50,7 @@ def test_jobs_turns_and_other_clients_wait_for_the_creation(fleet, name, tmp_pat
         first = pool.submit(fleet.workspace, name, setup=f"{gate(tmp_path / 'go')}; echo 1 > made")
         try:
             until(lambda: state_of(fleet, name) == "creating")
-            second = pool.submit(lambda: fleet.workspace(name, setup="false").read("made"))
+            second = pool.submit(lambda: fleet.workspace(name).read("made"))
             jobs = [
                 fleet.submit("cat made", workspace=name),
                 fleet.shell(name, workspace=name).submit("cat made"),
@@ -180,7 +180,7 @@ def test_verbs(cli, name, tree):
     assert {job["workspace"] for job in jobs} == {fork}
     assert json.loads(output("workspace", "stop", fork, "--json"))["running"] == 0
     assert fork.encode() in output("workspace", "ls")
-    done = cli("workspace", "rm", "unknown", fork, "--json")
+    done = cli("workspace", "rm", "--force", "unknown", fork, "--json")
     assert (done.returncode, [each["name"] for each in json.loads(done.stdout)]) == (125, [fork])
     assert b"no such workspace" in cli("workspace", "show", fork).stderr
 
@@ -229,5 +229,5 @@ def test_why_and_doctor_name_the_workspaces_worker(cluster, tmp_path, monkeypatc
     checks = {each.name: each.message for each in fleet.doctor() if each.level == "warning"}
     assert "w is on worker w2, which is not online" in checks["workspaces"]
     assert "git is not on" in checks["git"]
-    fleet.workspace("w").remove()
+    fleet.workspace("w").remove(force=True)
     assert fleet.workspaces() == []

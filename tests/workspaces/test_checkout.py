@@ -55,7 +55,7 @@ def sync(fleet, here):
         return Path(fleet.workspace(name, sync=folder, **options).status().path)
 
     yield sync
-    fleet.workspace(name).remove()
+    fleet.workspace(name).remove(force=True)
 
 
 def test_checkout_is_the_callers_without_hooks_and_remotes(here, sync):

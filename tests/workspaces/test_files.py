@@ -17,7 +17,7 @@ MIB = 2**20
 @pytest.fixture
 def space(fleet, key):
     yield (space := fleet.workspace(key))
-    space.remove()
+    space.remove(force=True)
 
 
 def test_write_read_and_list(space):

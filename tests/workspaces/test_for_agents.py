@@ -12,7 +12,7 @@ from tests.support.waiting import wait_for_state
 @pytest.fixture
 def space(fleet):
     yield (made := fleet.workspace(uuid.uuid4().hex))
-    made.remove()
+    made.remove(force=True)
 
 
 def test_tail_keeps_the_end_of_each_stream(space):

@@ -77,7 +77,7 @@ def test_copy_that_comes_back_takes_no_job_and_its_changes_are_set_aside(cluster
     assert str(old) in until(lambda: space.status().message)
     assert any(str(old) in check.message for check in cluster.fleet.doctor())
     assert ((old / "unsaved").read_text(), space.run("ls").status.worker) == ("mine", "w2")
-    space.remove()
+    space.remove(force=True)
     until(lambda: not list(disks.glob("[ab]/*/w-*")))
     assert not [key for key in cluster.stored_keys() if "chunk" in key or "archive" in key]
 

@@ -22,7 +22,7 @@ def here(tmp_path):
 @pytest.fixture
 def space(fleet, here):
     yield (space := fleet.workspace(uuid.uuid4().hex, sync=here))
-    space.remove()
+    space.remove(force=True)
 
 
 @pytest.fixture

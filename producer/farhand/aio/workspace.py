@@ -209,7 +209,10 @@ class AsyncWorkspace:
         await stop(self._backend, self.name)
 
     async def remove(self, *, force: bool = False) -> None:
-        """End all that runs there, and delete it. Another user's is refused without `force`."""
+        """End all that runs there, and delete it.
+
+        Without `force` it is refused if it has work that was never applied, or is another user's.
+        """
         await remove(self._backend, self.name, force=parse_switch(force, "force"))
 
     async def _for_job(self, options: Options) -> Options:

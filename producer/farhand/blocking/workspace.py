@@ -144,7 +144,10 @@ class Workspace:
         self._call(AsyncWorkspace.stop)
 
     def remove(self, *, force: bool = False) -> None:
-        """End all that runs there, and delete it. Another user's is refused without `force`."""
+        """End all that runs there, and delete it.
+
+        Without `force` it is refused if it has work that was never applied, or is another user's.
+        """
         self._call(lambda space: space.remove(force=force))
 
     def _call(self, work: Callable[[AsyncWorkspace], Awaitable[T]]) -> T:

@@ -53,6 +53,18 @@ class SandboxSpec(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields
                 return f"--mount {mount}"
         return None
 
+    def what_is_looser(self, other: "SandboxSpec") -> str | None:
+        """An option of `other` that allows more hosts or mounts than this one lists."""
+        if self.allow_hosts and other.network:
+            return "--network host"
+        for flag, given, has in (
+            ("--allow-host", self.allow_hosts, other.allow_hosts),
+            ("--mount", self.mounts, other.mounts),
+        ):
+            if given and (more := set(has) - set(given)):
+                return f"{flag} {min(more)}"
+        return None
+
 
 class Mount(NamedTuple):
     path: str
@@ -84,7 +96,12 @@ def why_not_in_workspace(asked: SandboxSpec | None, has: SandboxSpec | None) -> 
     if has is None:
         return "was made without a sandbox, and cannot be given one; make a new one with it"
     if excess := asked.what_exceeds(has):
-        return f"was made without {excess}, and its sandbox cannot be changed"
+        return f"was made without {excess}, and its sandbox cannot be changed; make a new one"
+    if looser := asked.what_is_looser(has):
+        return (
+            f"also has {looser}, and its sandbox cannot be changed; make a new one, "
+            "or leave the options out to use it as it is"
+        )
     return None
 
 

@@ -14,8 +14,10 @@ from farhand_protocol.model.spec import from_bytes, to_bytes
 from farhand_protocol.model.status import WorkspaceStatus, from_milliseconds
 from farhand_protocol.store.salvage import load, reader
 
-# Seconds. A creation fails if `settle` is not called for so long.
+# Seconds. Until its set-up is submitted, a creation fails if `settle` is not called for so long.
 CREATION_LEASE = 30
+INTERRUPTED = "its creation was interrupted"  # The message that it then has.
+_IDLE_EXPIRY, _MOVE_AFTER = 3_600_000, 120_000
 _PAGE = 500
 
 _Time = Annotated[int, msgspec.Meta(ge=0, le=10**14)]
@@ -40,6 +42,7 @@ class _Workspace(msgspec.Struct):
     secrets: str = ""
     uses: int = 0
     saved_uses: int = 0
+    settled_uses: int | None = None
 
 
 class StoredWorkspace(NamedTuple):
@@ -49,6 +52,18 @@ class StoredWorkspace(NamedTuple):
     uses: int  # How many of its jobs have ended.
     saved_uses: int  # How many had when its worker last tried to make a checkpoint.
     checkpoint_problem: str
+    settled_uses: int | None  # How many had when its creation ended.
+    set_aside: str  # Says where a move left changes behind, if it did.
+
+
+class MadeWith(NamedTuple):
+    """The options of a workspace that its status does not show."""
+
+    env: dict[str, str]  # See `encode_variables`.
+    route: str
+    idle_expiry: int  # In milliseconds, as is the next.
+    move_after: int
+    setups: list[str] | None  # None if they were never recorded.
 
 
 class NewWorkspace(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -57,6 +72,7 @@ class NewWorkspace(msgspec.Struct, frozen=True, omit_defaults=True):
     queue: str
     user: str
     env: str  # See `encode_variables`.
+    setups: str  # Digests of its set-up's text, and of its source's, with spaces between them.
     route: str = ""
     needs: str = ""
     idle_expiry: int | None = None  # In milliseconds, as is the next.
@@ -114,11 +130,17 @@ class WorkspaceStore:
         return None
 
     async def settle(
-        self, name: str, token: str, state: Literal["creating", "ready", "failed"], cause: str = ""
+        self,
+        name: str,
+        token: str,
+        state: Literal["creating", "ready", "failed"],
+        cause: str = "",
+        *,
+        setup_job: str = "",
     ) -> bool:
-        """False if it has been removed."""
+        """False if it has been removed. Once `setup_job` exists, its end settles the workspace."""
         arguments = (name, token, state, cause.encode(errors="replace"), 1000 * CREATION_LEASE)
-        return bool(await self._pipeline.run("settle_workspace", *arguments))
+        return bool(await self._pipeline.run("settle_workspace", *arguments, setup_job))
 
     async def read(self, *names: str) -> list[StoredWorkspace]:
         """Those of them that exist, or with no name all, by name."""
@@ -147,8 +169,30 @@ class WorkspaceStore:
             + (f". Did you mean {names[nearest[0]]!r}?" if nearest else "")
         )
 
-    async def remove(self, space: StoredWorkspace) -> None:
-        await self._pipeline.run("remove_workspace", space.status.name, space.id)
+    async def made_with(self, name: str) -> MadeWith:
+        env, route, idle_expiry, move_after, setups = await self._pipeline.call(
+            "HMGET", KEY["workspace"] + name, *MadeWith._fields
+        )
+        return MadeWith(
+            json.loads(env or "{}"),
+            from_bytes(route or b""),
+            int(idle_expiry or _IDLE_EXPIRY),
+            int(move_after or _MOVE_AFTER),
+            None if setups is None else from_bytes(setups).split(),
+        )
+
+    async def has_unseen_copy(self, name: str) -> bool:
+        """Whether it moved before all was saved, off a worker that has not been back since."""
+        copies = await self._pipeline.call("HGET", KEY["workspace"] + name, "unsaved_copies")
+        for disk, copy in map(str.split, from_bytes(copies or b"").splitlines()):
+            if await self._pipeline.call("HEXISTS", KEY["left_behind"] + disk, copy):
+                return True
+        return False
+
+    async def remove(self, space: StoredWorkspace, *, most_uses: int | None = None) -> bool:
+        """False if it stays, because more than `most_uses` of its jobs have ended."""
+        arguments = space.status.name, space.id, "" if most_uses is None else most_uses
+        return bool(await self._pipeline.run("remove_workspace", *arguments))
 
 
 def other_queue(name: str, queue: str, asked: str) -> RequestRefused:
@@ -177,5 +221,12 @@ def _stored(record: bytes) -> StoredWorkspace:
         user=space.user,
     )
     return StoredWorkspace(
-        space.id, space.worker_id, status, space.uses, space.saved_uses, space.checkpoint_problem
+        space.id,
+        space.worker_id,
+        status,
+        space.uses,
+        space.saved_uses,
+        space.checkpoint_problem,
+        space.settled_uses,
+        space.set_aside,
     )

@@ -1,34 +1,37 @@
 """Creates a workspace: fills it, sets it up, and only then lets jobs in."""
 
 import asyncio
-import json
-from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Mapping, Sequence
+from collections.abc import AsyncIterator, Collection, Mapping, Sequence
 from contextlib import aclosing, asynccontextmanager, suppress
-from io import BytesIO
 from typing import Any, NamedTuple
 
 from farhand.aio.backend import Backend
 from farhand.aio.operations.references import local_path
 from farhand.aio.workspaces.channel import log_notice, operation, run_unlisted, without_slot
-from farhand.aio.workspaces.long_text import check_shell_text, shorten
+from farhand.aio.workspaces.existing import refuse_other_options
+from farhand.aio.workspaces.long_text import check_shell_text
+from farhand.aio.workspaces.remove import remove_if_abandoned
+from farhand.aio.workspaces.setup import (
+    NoSandbox,
+    OnOutput,
+    digest_of,
+    keep,
+    removed_meanwhile,
+    set_up,
+)
 from farhand.results.fit import Demand, could_take, why_none_could
-from farhand.results.text import plain, printable
 from farhand.submission.keywords import parse_needs, parse_sandbox
 from farhand.submission.options import as_list, check_variables, current_user
 from farhand_protocol.model.errors import FarhandError, InvalidInput, RequestRefused
-from farhand_protocol.model.events import Output
 from farhand_protocol.model.names import check_identifier, format_route, new_id
 from farhand_protocol.model.resources import format_amounts, from_user_units
 from farhand_protocol.model.sandbox import (
     abilities_for,
     add_abilities,
-    decode_sandbox,
     encode_sandbox,
-    why_not_in_workspace,
 )
 from farhand_protocol.model.spec import Spec, Word
 from farhand_protocol.model.states import State
-from farhand_protocol.model.status import WorkspaceStatus
 from farhand_protocol.model.units import Duration, parse_milliseconds
 from farhand_protocol.store.workspaces import (
     CREATION_LEASE,
@@ -39,10 +42,7 @@ from farhand_protocol.store.workspaces import (
     other_queue,
 )
 
-OnOutput = Callable[[Output], Awaitable[None]]
-
 _POLL = 0.1  # Seconds between two looks at a workspace that another client is creating.
-_TAIL_CHARACTERS, _TAIL_LINES = 2000, 10
 
 
 class Recipe(NamedTuple):
@@ -62,6 +62,7 @@ class Recipe(NamedTuple):
     needs: Mapping[str, float] = {}  # Of the job that it is made for, which its worker must offer.
     isolation: Mapping[str, object] = {}  # The keywords of `SandboxOptions`.
     is_for_job: bool = False  # A job's --sync makes it, and it does not keep that job's secrets.
+    must_be_ready: bool = False  # One that has failed is refused, even if nothing else is asked.
 
     @classmethod
     def for_job(cls, options: Mapping[str, Any]) -> "Recipe":
@@ -77,18 +78,30 @@ async def get_or_create(
     """Returns whether it is new. `on_output` gets the output of its set-up."""
     check_identifier(name, "workspace")
     _check(recipe)
-    store, token = backend.store.workspaces, new_id()[:8]
-    while not (created := await _create(backend, name, token, recipe)):
+    token, wanted = new_id()[:8], _record_for(recipe)
+    while not (created := await _create(backend, name, token, recipe, wanted)):
         if recipe.source:
+            if await remove_if_abandoned(backend, await backend.store.workspaces.find(name)):
+                continue
             raise RequestRefused(f"workspace {name} exists already, so it cannot be a new fork")
-        if await _await_creation(backend, name, recipe):
+        if await _await_creation(backend, name, recipe, wanted):
             await sync_again(backend, name, recipe)
             return False
-    async with _renewing(backend, name, token):
-        await _fill(backend, name, token, recipe, created)
-        await _set_up(backend, name, token, recipe.setup, on_output)
-    if not await store.settle(name, token, "ready"):
-        raise RequestRefused(f"workspace {name} was removed while it was being created")
+    try:
+        async with _renewing(backend, name, token):
+            await _fill(backend, name, recipe, created)
+            command = None if recipe.setup is None else await keep(backend, name, recipe.setup)
+    except BaseException:
+        await _undo(backend, name, token)
+        raise
+    try:
+        if command is not None:
+            await set_up(backend, name, token, command, on_output)
+    except NoSandbox as error:
+        await _undo(backend, name, token)
+        raise RequestRefused(f"workspace {name} cannot be made: {error}") from None
+    if not await backend.store.workspaces.settle(name, token, "ready"):
+        raise removed_meanwhile(name)
     return True
 
 
@@ -106,17 +119,18 @@ async def check_workspaces(
             raise other_queue(name, found[name].queue, queue)
 
 
-async def _create(backend: Backend, name: str, token: str, recipe: Recipe) -> Created | None:
+def _record_for(recipe: Recipe) -> NewWorkspace:
     sandbox, secrets = parse_sandbox(recipe.isolation)
     kept = [] if recipe.is_for_job else secrets
     idle_expiry, move_after = (
         None if given is None else parse_milliseconds(given, what)
         for given, what in ((recipe.idle_expiry, "idle expiry"), (recipe.move_after, "move after"))
     )
-    wanted = NewWorkspace(
+    return NewWorkspace(
         queue=check_identifier("default" if recipe.queue is None else recipe.queue, "queue"),
         user=current_user(),
         env=encode_variables(Spec(["true"], env=check_variables(recipe.env or {})).env),
+        setups="" if recipe.setup is None else digest_of(recipe.setup),
         route=add_abilities(format_route(recipe.on or {}), abilities_for(sandbox, kept)),
         needs=format_amounts(from_user_units(recipe.needs)),
         idle_expiry=idle_expiry,
@@ -125,7 +139,12 @@ async def _create(backend: Backend, name: str, token: str, recipe: Recipe) -> Cr
         secrets=" ".join(kept),
         is_for_job=recipe.is_for_job,
     )
-    abilities = abilities_for(sandbox, secrets)
+
+
+async def _create(
+    backend: Backend, name: str, token: str, recipe: Recipe, wanted: NewWorkspace
+) -> Created | None:
+    abilities = abilities_for(*parse_sandbox(recipe.isolation))
     try:
         return await backend.store.workspaces.create(
             name, token, wanted, recipe.source, add_abilities(None, abilities)
@@ -170,30 +189,23 @@ def _check(recipe: Recipe) -> None:
             raise InvalidInput("a fork has the sandbox and the secrets of its source, and no other")
 
 
-def _check_has_sandbox(space: WorkspaceStatus, recipe: Recipe) -> None:
-    """Whoever asks for one must never get a workspace without it."""
-    asked, secrets = parse_sandbox(recipe.isolation)
-    has = None if space.sandbox is None else decode_sandbox(json.dumps(space.sandbox))
-    problem = why_not_in_workspace(asked, has)
-    if not recipe.is_for_job and (missing := set(secrets) - set(space.secrets)):
-        problem = problem or f"was made without --secret {min(missing)}; give that to each job"
-    if problem:
-        raise RequestRefused(f"workspace {space.name} {problem}")
-
-
-async def _await_creation(backend: Backend, name: str, recipe: Recipe) -> bool:
+async def _await_creation(
+    backend: Backend, name: str, recipe: Recipe, wanted: NewWorkspace
+) -> bool:
     """False if it has been removed meanwhile."""
-    # One that has failed is given only to a caller who expects nothing of it, as to remove it.
-    must_work = recipe.sync is not None or recipe.setup is not None
+    # One that has failed is given only to a caller who expects nothing of it, as to read its log.
+    must_work = recipe.must_be_ready or recipe.sync is not None or recipe.setup is not None
     while found := await backend.store.workspaces.read(name):
-        status = found[0].status
-        if status.state == "failed" and must_work:
+        [space] = found
+        if space.status.state == "failed" and must_work:
+            if await remove_if_abandoned(backend, space):
+                return False
             raise RequestRefused(
-                f"workspace {name} cannot be used: {status.message} "
+                f"workspace {name} cannot be used: {space.status.message} "
                 f"(remove it with `farhand workspace rm {name}`)"
             )
-        _check_has_sandbox(status, recipe)
-        if status.state != "creating":
+        await refuse_other_options(backend, space, wanted, has_queue=recipe.queue is not None)
+        if space.status.state != "creating":
             return True
         must_work = True
         await asyncio.sleep(_POLL)
@@ -215,24 +227,25 @@ async def _renewing(backend: Backend, name: str, token: str) -> AsyncIterator[No
         renewal.cancel()
 
 
-async def _fill(backend: Backend, name: str, token: str, recipe: Recipe, created: Created) -> None:
-    try:
-        if created.source_id and recipe.source:
-            # One that has just moved has no folder before a job. Retention sees the use too.
-            await _use(backend, recipe.source, "cannot be forked")
-            async with operation(backend, name, "fork", source=created.source_id):
-                pass
-        await sync_again(backend, name, recipe)
-        sandbox, _ = parse_sandbox(recipe.isolation)
-        if sandbox and (sandbox.image or sandbox.mounts or sandbox.network):
-            # This pulls the image, and finds out whether the worker has and allows the rest.
-            await _use(backend, name, "cannot be made")
-    except BaseException:
-        with suppress(FarhandError):  # Without its renewals it then counts as failed.
-            for space in await backend.store.workspaces.read(name):
-                if space.id == f"{name}-{token}":
-                    await backend.store.workspaces.remove(space)
-        raise
+async def _fill(backend: Backend, name: str, recipe: Recipe, created: Created) -> None:
+    if created.source_id and recipe.source:
+        # One that has just moved has no folder before a job. Retention sees the use too.
+        await _use(backend, recipe.source, "cannot be forked")
+        async with operation(backend, name, "fork", source=created.source_id):
+            pass
+    await sync_again(backend, name, recipe)
+    sandbox, _ = parse_sandbox(recipe.isolation)
+    # This pulls the image, and finds out whether the worker has and allows the rest. A set-up
+    # does both as it starts, and goes on if this client dies during the pull.
+    if sandbox and (sandbox.image or sandbox.mounts or sandbox.network) and recipe.setup is None:
+        await _use(backend, name, "cannot be made")
+
+
+async def _undo(backend: Backend, name: str, token: str) -> None:
+    with suppress(FarhandError):  # Without its renewals it then counts as failed.
+        for space in await backend.store.workspaces.read(name):
+            if space.id == f"{name}-{token}":
+                await backend.store.workspaces.remove(space)
 
 
 async def _use(backend: Backend, name: str, or_else: str) -> None:
@@ -243,47 +256,3 @@ async def _use(backend: Backend, name: str, or_else: str) -> None:
         status = await job.status()
     if status.state != State.SUCCEEDED and status.reason != "not_found":  # An image without sh.
         raise RequestRefused(f"workspace {name} {or_else}: {status.message or status.state}")
-
-
-async def _set_up(
-    backend: Backend, name: str, token: str, text: str | None, on_output: OnOutput | None
-) -> None:
-    if text is None:
-        return
-    cause: str | None = "its set-up was interrupted"
-    try:
-        async with operation(backend, name, "keep_setup") as channel:
-            await channel.send_file(BytesIO(check_shell_text(text, "the set-up")))
-        cause, tail = await _run_setup(backend, name, text, on_output)
-    except FarhandError as error:
-        cause = f"its set-up could not be run: {error}"
-        raise
-    finally:
-        if cause:
-            with suppress(FarhandError):
-                await backend.store.workspaces.settle(name, token, "failed", cause)
-    if cause:
-        lines = [printable(line) for line in plain(tail).split("\n") if line.strip()]
-        ending = f"; it ended with: {' | '.join(lines[-_TAIL_LINES:])}" if lines else ""
-        raise RequestRefused(f"workspace {name}: {cause}{ending}")
-
-
-async def _run_setup(
-    backend: Backend, name: str, text: str, on_output: OnOutput | None
-) -> tuple[str | None, str]:
-    """Why it failed, and the end of the output that nobody has been shown."""
-    command, tail = await shorten(backend, name, text, once=True), ""
-    submission = without_slot(backend, name, command, {"merge_stderr": on_output is None})
-    async with run_unlisted(backend, submission) as job:
-        async with aclosing(job.events(follow=True)) as events:
-            async for event in events:
-                log_notice(event)
-                if isinstance(event, Output) and on_output:
-                    await on_output(event)
-                elif isinstance(event, Output):
-                    tail = (tail + event.text)[-_TAIL_CHARACTERS:]
-        status = await job.status()
-    if status.state == State.SUCCEEDED:
-        return None, tail
-    code = status.exit_code and f"exit code {status.exit_code}"
-    return f"its set-up failed ({status.message or status.signal or code or status.reason})", tail

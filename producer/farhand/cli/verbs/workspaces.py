@@ -12,7 +12,6 @@ from farhand.cli.arguments.commands import Verbs
 from farhand.cli.arguments.common import (
     completer,
     connect,
-    explain_error,
     json_option,
     single_option,
     url_option,
@@ -31,6 +30,7 @@ from farhand.cli.render.screen import (
     write_all,
 )
 from farhand.submission.keywords import OPTIONS, SandboxOptions
+from farhand.submission.options import current_user
 
 # As for scp, a slash before the first colon makes it a local path.
 _REMOTE = re.compile(r"([^/:]+):(.*)", re.DOTALL)
@@ -64,7 +64,7 @@ def workspace() -> None:
 @click.option("--move-after", metavar="D", help="Move it if its worker stays away. Default: 2m.")
 @json_option
 def create(name: str, as_json: bool, **recipe: Any) -> None:
-    """Create a workspace. One that exists is only synced again."""
+    """Create a workspace. One that exists must fit the options, and is synced again."""
 
     def show_output(output: "farhand.Output") -> None:
         with suppress(OSError):  # The set-up goes on without its reader.
@@ -72,9 +72,11 @@ def create(name: str, as_json: bool, **recipe: Any) -> None:
 
     fleet = connect()
     recipe["isolation"] = {keyword: recipe.pop(keyword) for keyword in _SANDBOX}
-    if not fleet._create_workspace(name, show_output, **recipe):
+    if not fleet._create_workspace(name, show_output, must_be_ready=True, **recipe):
         done = "only synced again" if recipe["sync"] else "left as it is"
-        say(f"workspace {name} exists already, and was {done}")
+        owner = fleet._workspace(name).status().user
+        whose = "" if owner in (None, current_user()) else f", belongs to {owner}"
+        say(f"workspace {name} exists already{whose}, and was {done}")
     _report(fleet._workspace(name), as_json)
 
 
@@ -165,7 +167,7 @@ def stop(name: str, as_json: bool) -> None:
 @click.argument(
     "names", metavar="NAME...", nargs=-1, required=True, shell_complete=completer("workspace")
 )
-@click.option("--force", is_flag=True, help="Also remove another user's.")
+@click.option("--force", is_flag=True, help="Also if it has unapplied work, or is another user's.")
 @json_option
 def rm(names: tuple[str, ...], force: bool, as_json: bool) -> int:
     """Kill all that runs in these workspaces, and delete them with their files."""
@@ -175,8 +177,8 @@ def rm(names: tuple[str, ...], force: bool, as_json: bool) -> int:
             status = (space := fleet._workspace(name)).status()
             space.remove(force=force)
             removed.append(status.to_dict())
-        except farhand.InvalidInput as error:
-            say(explain_error(error))
+        except (farhand.InvalidInput, farhand.RequestRefused) as error:
+            say(str(error))
     if as_json:
         emit_json(removed)
     return 0 if len(removed) == len(set(names)) else OWN_FAILURE

@@ -36,6 +36,7 @@ local variables = cjson.decode(source.env or '{}')
 for key, value in pairs(cjson.decode(fields.env)) do variables[key] = value end
 fields.queue, fields.route, fields.env = source.queue, source.route, cjson.encode(variables)
 fields.needs, fields.sandbox, fields.secrets = source.needs, source.sandbox, source.secrets
+fields.setups = source.setups and source.setups .. ' ' .. fields.setups
 fields.idle_expiry = fields.idle_expiry or source.idle_expiry
 fields.move_after = fields.move_after or source.move_after
 local other, load = Workspace.least_loaded(source)

@@ -28,14 +28,32 @@ function Workspace.wake(space)
   if id then Inbox.send_poke(id) end
 end
 
+function Workspace.settle(space, state, message)
+  ignore_memory_limit()
+  Workspace.save(space, {state = state, message = message, settled_uses = space.uses or 0})
+  Workspace.wake(space)
+end
+
+-- Its creator renews a lease until it has submitted the set-up. From then on that job decides, so
+-- the creator may die. The worker reads the workspace as soon as the job has ended.
+local function follow_creation(space)
+  local job = space.setup_job and read_hash(KEY.job .. space.setup_job)
+  if not job then
+    if now <= (tonumber(space.creating_until) or 0) then return end
+    Workspace.settle(space, 'failed', 'its creation was interrupted')
+  elseif job.state == 'succeeded' then
+    Workspace.settle(space, 'ready', '')
+  elseif job.finished_at then
+    local cause = job.message or job.signal or job.exit_code and 'exit code ' .. job.exit_code
+    Workspace.settle(space, 'failed', 'its set-up failed (' .. (cause or job.state) .. ')')
+  end
+end
+
 function Workspace.read(name)
   local space = read_hash(KEY.workspace .. name)
   if not (space and space.id and space.queue) then return nil end
   space.name = name
-  if space.state == 'creating' and now > (tonumber(space.creating_until) or 0) then
-    ignore_memory_limit()
-    Workspace.save(space, {state = 'failed', message = 'its creation was interrupted'})
-  end
+  if space.state == 'creating' then follow_creation(space) end
   return space
 end
 
@@ -74,12 +92,15 @@ end
 -- A new generation has a new id, and so a new folder. That is the fence: the copy that stays behind
 -- gets no job and stores no checkpoint. Its worker compares it with this digest when it is back.
 local function leave_disk(space)
-  local generation = (space.generation or 0) + 1
+  local generation, copy = (space.generation or 0) + 1, space.disk .. ' ' .. space.id .. '\n'
+  if space.made and not Workspace.is_saved(space) then
+    Workspace.save(space, {unsaved_copies = (space.unsaved_copies or '') .. copy})
+  end
   call('SREM', KEY.unsaved .. space.disk, space.name)
   call('HSET', KEY.left_behind .. space.disk, space.id, space.name .. ' ' .. (space.digest or ''))
   Workspace.save(space, {generation = generation, restoring = space.checkpoint,
     restored_from = space.checkpointed_at,
-    copies = (space.copies or '') .. space.disk .. ' ' .. space.id .. '\n',
+    copies = (space.copies or '') .. copy,
     id = space.id:gsub('%.%d+$', '') .. '.' .. generation})
   call('HDEL', KEY.workspace .. space.name, 'made', 'drained')
   space.made, space.drained = nil, nil
@@ -133,7 +154,7 @@ function Workspace.join(record, job_id)
   local route = record.route or ''
   local space = Workspace.read(record.workspace) or Workspace.create(record.workspace,
     redis.sha1hex(job_id):sub(1, 8), {state = 'ready', queue = record.queue, is_for_job = true,
-      user = record.user, sandbox = record.sandbox,
+      user = record.user, sandbox = record.sandbox, setups = '',
       route = route:match('~sandbox=1') or route:match('~images=1')})
   record.queue, record.sandbox = space.queue, nil
   Workspace.place(space, record.route, record.needs)
