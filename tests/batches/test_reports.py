@@ -77,6 +77,29 @@ def test_unusable_report_names_its_fault(tmp_path, monkeypatch, data, cause):
         junit_files.read_suites(path)
 
 
+@pytest.mark.parametrize(
+    ("written", "seconds"),
+    [
+        (["0,250"], [0.25]),
+        (["1,250", "12,5", "3"], [1.25, 12.5, 3]),
+        (["1,250", "0.5"], [1250, 0.5]),
+        (["0,250", "1.5", "1e-3"], [0.25, 1.5, 0.001]),
+        (["1,234.5", "1,234,567"], [1234.5, 1234567]),
+        (["1.234,5", "2,500"], [1234.5, 2.5]),
+        (["1\u202f234,5", "1 234,5", "1'234.5"], [1234.5] * 3),
+        (["\u0660\u066b\u0662\u0665", " 0,5 s", ",5"], [0.25, 0.5, 0.5]),
+    ],
+)
+def test_times_are_read_as_their_locale_wrote_them(tmp_path, written, seconds):
+    cases = "".join(f'<testcase name="t" time="{each}"/>' for each in written)
+    inner = f'<testsuite time="0,750">{cases}</testsuite>'
+    (path := tmp_path / "r.xml").write_text(f"<testsuite>{inner}</testsuite>", "utf-8")
+    [suite] = junit_files.read_suites(path)
+    merged = ElementTree.fromstring(suite.tostring())
+    assert [float(case.get("time")) for case in merged.iter("testcase")] == seconds
+    assert (suite.time, merged[0].get("time")) == (pytest.approx(sum(seconds)), "0.750")
+
+
 def test_report_from_python(fleet, tmp_path):
     for bad in (tmp_path, "", "/dev/null/x", None):
         with pytest.raises(InvalidInput):

@@ -1,6 +1,7 @@
 """Reads the JUnit files that a job has collected. They are not trusted."""
 
 import math
+import re
 from contextlib import suppress
 from pathlib import Path
 from xml.parsers import expat
@@ -13,6 +14,10 @@ from farhand.results.text import format_size
 LARGEST = 32 << 20
 _LONGEST_PROLOG = 1 << 16
 _ROOTS = ("testsuites", "testsuite")
+_TIME = re.compile(r"(-?[\d.,]*\d)(?:s|secs?|seconds?)?")
+# What may stand between thousands, apart from `.` and `,`. The last is Arabic.
+_GROUPING = re.compile("[\\s'\u2019\u066c]")
+_LIKE_THOUSANDS = re.compile(r"[1-9]\d{0,2},\d{3}")
 
 
 class BrokenReport(Exception):
@@ -70,6 +75,7 @@ def _find_root(start: bytes) -> _Root | None:
 
 def _parse(data: bytes) -> list[TestSuite]:
     report = JUnitXml.fromstring(data)
+    _normalize_times(report)
     suites = list(report)
     if loose := list(report.iterchildren(TestCase)):  # As Node's test runner writes them.
         suites.append(TestSuite(report.name or "tests"))
@@ -79,3 +85,23 @@ def _parse(data: bytes) -> list[TestSuite]:
         if not math.isfinite(suite.time or 0):
             raise ValueError("a case's time is not a number")
     return suites
+
+
+def _normalize_times(report: JUnitXml) -> None:
+    """Runners write times as their locale does, and junitparser drops every comma."""
+    cases = [each for each in report._elem.iter("testcase") if each.get("time")]
+    # "1,234" is 1.234 s, unless the file's other cases have a point before their fraction.
+    has_points = any(re.search(r"\.\d*\Z", each.attrib["time"]) for each in cases)
+    for element in (*cases, *report._elem.iter("testsuite")):
+        written = _GROUPING.sub("", element.get("time", "")).replace("\u066b", ",")
+        if found := _TIME.fullmatch(written):
+            element.set("time", _with_point(found[1], has_points))
+
+
+def _with_point(number: str, has_points: bool) -> str:
+    """The last separator starts the fraction, unless it is also used between thousands."""
+    digits = "".join(str(int(each)) if each.isdigit() else each for each in number)
+    mark = max(".,", key=digits.rfind)
+    is_whole = digits.count(mark) != 1 or (has_points and _LIKE_THOUSANDS.fullmatch(digits))
+    whole, point, fraction = (digits, "", "") if is_whole else digits.partition(mark)
+    return re.sub("[.,]", "", whole) + "." * len(point) + fraction
