@@ -4,9 +4,10 @@ import io
 
 import pytest
 
-from farhand.submission.saved_files import open_text, read_items
+from farhand import InvalidInput
+from farhand.submission.saved_files import read_items
 
-ENCODINGS = ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"]
+ENCODINGS = ["utf-8", "utf-16-le", "utf-16-be"]
 
 
 class Trickle(io.RawIOBase):
@@ -25,17 +26,30 @@ class Trickle(io.RawIOBase):
 @pytest.mark.parametrize("encoding", ENCODINGS)
 def test_mark_may_come_in_pieces(encoding):
     pipe = io.BufferedReader(Trickle("\ufeff一\r\né".encode(encoding)))
-    assert open_text(pipe).read() == "一\né"
+    assert list(read_items(pipe, "items", null=False)) == ["一".encode(), "é".encode()]
+
+
+@pytest.mark.parametrize(
+    ("data", "cause"),
+    [
+        ("a\r\ncafé".encode("cp1252"), "line 2 is not UTF-8.*0xe9.*iconv -f cp1252"),
+        ("a".encode("utf-32"), "line 1 holds a NUL byte; save it as UTF-8"),
+        ("a\nb".encode("utf-16")[:-1], "after line 1 it is not UTF-16"),
+    ],
+)
+def test_doubtful_encoding_is_refused_with_the_cure(data, cause):
+    with pytest.raises(InvalidInput, match=cause):
+        list(read_items(io.BytesIO(data), "items", null=False))
 
 
 @pytest.mark.parametrize("encoding", ENCODINGS)
 def test_joined_lists_are_streamed_and_left_open(tmp_path, encoding):
-    (path := tmp_path / "items").write_bytes("\ufeffé\r\n".encode(encoding) * 50_000)
+    (path := tmp_path / "items").write_bytes("\ufeffé\r\n".encode(encoding) * 100_000)
     with path.open("rb") as file:
         items = read_items(file, "items", null=False)
         assert next(items) == "é".encode()
         assert file.raw.tell() < path.stat().st_size
-        assert list(items) == ["é".encode()] * 49_999
+        assert list(items) == ["é".encode()] * 99_999
         assert file.read() == b""
 
 

@@ -1,12 +1,13 @@
 """Named fleets, from the user's file, and named sets of job options, from the project's."""
 
+import io
 import os
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, cast
 
 from farhand.submission.keywords import OPTIONS, JobOptions, parse_fields
-from farhand.submission.saved_files import open_text
+from farhand.submission.saved_files import decode
 from farhand_protocol.model.errors import InvalidInput
 from farhand_protocol.model.spec import Spec
 from farhand_protocol.model.submission import Record
@@ -99,9 +100,9 @@ def _read(path: Path) -> dict[str, Any]:
 
     try:
         with path.open("rb") as file:
-            if len(text := open_text(file).read(_LARGEST + 1)) > _LARGEST:
+            if len(saved := file.read(_LARGEST + 1)) > _LARGEST:
                 raise InvalidInput(f"{path} is over {format_size(_LARGEST)}")
-        return tomllib.loads(text)
+        return tomllib.loads(io.StringIO("".join(decode([saved])), newline=None).read())
     except OSError as error:
         raise InvalidInput(f"cannot read {path}: {error.strerror}") from None
     except (tomllib.TOMLDecodeError, UnicodeError, RecursionError) as error:

@@ -1,9 +1,9 @@
 """Reads item lists and .env files, however they were saved."""
 
 import io
-import json
 import os
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import IO
 
@@ -12,15 +12,14 @@ from farhand_protocol.model.spec import WORD_LIMIT, from_bytes, from_word, to_by
 from farhand_protocol.model.units import MIB, format_size
 
 _LARGEST_ENV_FILE = MIB
+_NOT_UTF_8 = re.compile("[\udc80-\udcff]")
 
 
-def open_text(file: io.BufferedIOBase, newline: str | None = None) -> io.TextIOWrapper:
-    """UTF-8, unless a byte-order mark says otherwise. Other bytes become lone surrogates."""
-    buffer = io.BufferedReader(file)  # Its `peek` waits for a pipe that gives one byte at a time.
-    # Only a byte-order mark counts: `find . -print0` begins as UTF-16 without one would.
-    if (encoding := json.detect_encoding(buffer.peek(4))) not in ("utf-8-sig", "utf-16", "utf-32"):
-        encoding = "utf-8"
-    return io.TextIOWrapper(buffer, encoding, "surrogateescape", newline)
+def decode(pieces: Iterable[bytes]) -> Iterator[str]:
+    """UTF-8, unless a byte-order mark says UTF-16. Other bytes become lone surrogates."""
+    import webencodings  # Only the commands that read a file pay for the import.
+
+    return webencodings.iter_decode(pieces, "utf-8", "surrogateescape")[0]
 
 
 def read_items(file: IO[bytes], source: str, *, null: bool) -> Iterator[bytes]:
@@ -64,25 +63,40 @@ def read_variables(path: str) -> dict[str, str]:
 
 
 def read_lines(file: IO[bytes], source: str, hint: str = "") -> Iterator[str]:
+    """Whatever ends a line in the file, here it is a newline."""
     number = 0
-    # `open_text` closes what it is given, and `file` may be stdin.
-    with open(file.fileno(), "rb", closefd=False) as borrowed, open_text(borrowed) as text:
-        try:
-            for number, line in enumerate(iter(partial(text.readline, WORD_LIMIT), ""), 1):
-                if problem := _problem(line, hint):
-                    raise InvalidInput(f"{source}: line {number} {problem}")
-                yield line.removeprefix("\ufeff")  # Files that were joined have one each.
-        except UnicodeError:
-            raise InvalidInput(f"{source}: after line {number} it is not {text.encoding}") from None
+    try:
+        for number, line in enumerate(_split_lines(file), 1):
+            if problem := _problem(line, hint):
+                raise InvalidInput(f"{source}: line {number} {problem}")
+            yield line.removeprefix("\ufeff")  # Files that were joined have one each.
+    except UnicodeError:
+        raise InvalidInput(f"{source}: after line {number} it is not UTF-16") from None
+
+
+def _split_lines(file: IO[bytes]) -> Iterator[str]:
+    # `read1` does not wait for a full piece, so that one Ctrl-D ends the items at a terminal.
+    pieces = iter(partial(getattr(file, "read1", file.read), WORD_LIMIT), b"")
+    newlines, rest = io.IncrementalNewlineDecoder(None, translate=True), ""
+    for text in decode(pieces):
+        *lines, rest = (rest + newlines.decode(text)).split("\n")
+        yield from (f"{line}\n" for line in lines)
+        if len(rest) >= WORD_LIMIT:  # It is too long already, and may never end.
+            break
+    if rest := rest + newlines.decode("", final=True):
+        yield rest
 
 
 def _problem(line: str, hint: str) -> str | None:
     if "\0" in line:
         return f"holds a NUL byte; save it as UTF-8{hint}"
-    try:
-        is_long = len(line.encode()) >= WORD_LIMIT
-    except UnicodeError:
-        return f"is not UTF-8; save it as that{hint}"
+    if found := _NOT_UTF_8.search(line):
+        return (
+            f"is not UTF-8, and which letter its byte 0x{to_bytes(found[0]).hex()} stands for "
+            "depends on the code page. Save it as UTF-8, or convert it, as with "
+            f"`iconv -f cp1252 -t utf-8` for Western European Windows{hint}"
+        )
+    is_long = len(line.encode()) >= WORD_LIMIT
     return f"is too long: the limit is under {format_size(WORD_LIMIT)}" if is_long else None
 
 

@@ -139,7 +139,7 @@ class Attachment:
             case Output():
                 self._show(event, event.data)
             case Gap():
-                self._output_lost |= context.role != Role.WATCHER
+                self._output_lost = True
                 context.say(f"{event.bytes} bytes of {event.stream} were dropped here")
             case Started():
                 if event.attempt > 1 and self._has_announced_retry:

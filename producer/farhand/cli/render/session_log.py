@@ -3,14 +3,17 @@
 from collections.abc import Iterable
 from contextlib import suppress
 
-from farhand import Client, Event, Finished, JobNotFound, Prompt, Started, TurnError
+from farhand import Client, Event, Finished, Gap, JobNotFound, Prompt, Started, TurnError
 from farhand.cli.render.conversation import Conversation, show_cost
+from farhand.cli.render.exit_status import OWN_FAILURE
 from farhand.cli.render.screen import STDOUT
 
 
-def print_log(fleet: Client, events: Iterable[tuple[str, Event]]) -> None:
-    conversation = Conversation(STDOUT)
+def print_log(fleet: Client, events: Iterable[tuple[str, Event]]) -> int:
+    """Return the exit status, which tells whether any text is missing."""
+    conversation, has_gap = Conversation(STDOUT), False
     for job_id, event in events:
+        has_gap |= isinstance(event, Gap)
         with suppress(JobNotFound):  # It has just been removed.
             match event:
                 case Started(attempt=1):
@@ -25,6 +28,7 @@ def print_log(fleet: Client, events: Iterable[tuple[str, Event]]) -> None:
                 case _:
                     conversation.show(event)
     conversation.end_line()
+    return OWN_FAILURE if has_gap else 0
 
 
 def _conclude(fleet: Client, job_id: str, end: Finished, conversation: Conversation) -> str:

@@ -92,17 +92,16 @@ def wait(
 @click.option("--attempt", type=click.IntRange(1), metavar="N", help="Default: the latest.")
 def logs(
     reference: str | None, tags: dict[str, str], follow: bool, tail: int | None, attempt: int | None
-) -> None:
-    """Print a job's stdout to stdout, and its stderr to stderr."""
+) -> int:
+    """Print a job's stdout to stdout, and its stderr to stderr. Exit with 125 on a gap."""
     from farhand.cli.verbs.logs import print_logs, print_tagged_logs
 
     require_jobs_or_tags(reference is not None, tags)
     if reference is None:
         if attempt is not None:
             raise click.UsageError("--attempt is for one job, not for --tag")
-        print_tagged_logs(connect(), tags, follow=follow, tail=tail)
-    else:
-        print_logs(connect().job(reference), follow=follow, tail=tail, attempt=attempt)
+        return print_tagged_logs(connect(), tags, follow=follow, tail=tail)
+    return print_logs(connect().job(reference), follow=follow, tail=tail, attempt=attempt)
 
 
 @verb("farhand events -f $id | jq .type")

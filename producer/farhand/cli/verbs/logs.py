@@ -2,44 +2,50 @@
 
 from collections import deque
 from collections.abc import Container, Iterable, Iterator
-from contextlib import suppress
 from itertools import takewhile
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from farhand import Client, Event, Gap, InvalidInput, Job, JobNotFound, JobStatus, Output
 from farhand.cli.arguments.common import no_such_tag
+from farhand.cli.render.exit_status import OWN_FAILURE
 from farhand.cli.render.live_lines import LiveLines
-from farhand.cli.render.screen import DESCRIPTORS, STDERR, emit, notice
-
-# A descriptor and bytes for it.
-_Piece = tuple[int, bytes]
+from farhand.cli.render.screen import DESCRIPTORS, emit, say
 
 
-def print_logs(job: Job, *, follow: bool, tail: int | None, attempt: int | None) -> None:
+def print_logs(job: Job, *, follow: bool, tail: int | None, attempt: int | None) -> int:
+    """Return the exit status, which tells whether anything that was asked for is missing."""
     status = job.status()
     if attempt is not None and attempt > status.attempt:
         raise InvalidInput(f"job {job.id} has no attempt {attempt}; its latest is {status.attempt}")
     first = attempt or _attempt_to_show(status)
-    cursor = None
 
-    def pieces(events: Iterable[Event]) -> Iterator[_Piece]:
-        nonlocal cursor
-        for event in takewhile(lambda event: attempt in (None, event.attempt), events):
-            cursor = event.cursor
-            match event:
-                case Output():
-                    yield DESCRIPTORS[event.stream], event.data
-                case Gap():
-                    yield STDERR, notice(f"{event.bytes} bytes of {event.stream} were not kept")
+    def asked_for(events: Iterable[Event]) -> Iterator[Event]:
+        return takewhile(lambda event: attempt in (None, event.attempt), events)
 
+    cursor, has_gap = None, False
     if tail is not None:
-        for descriptor, data in _last_lines(pieces(job.events(attempt=first)), tail):
-            emit(data, descriptor)
+        cursor, last = _last_lines(asked_for(job.events(attempt=first)), tail)
+        has_gap = _print(last)
     if tail is None or follow:
         follow = follow and attempt in (None, status.attempt)
         rest = job.events(since=cursor, attempt=None if cursor else first, follow=follow)
-        for descriptor, data in pieces(rest):
-            emit(data, descriptor)
+        has_gap |= _print(asked_for(rest))
+    return OWN_FAILURE if has_gap else 0
+
+
+def _print(events: Iterable[Event]) -> bool:
+    """Return whether they had a gap."""
+    has_gap = False
+    for event in events:
+        match event:
+            case Output():
+                emit(event.data, DESCRIPTORS[event.stream])
+            case Gap():
+                has_gap = True
+                say(f"{event.bytes} bytes of {event.stream} were not kept")
+    return has_gap
 
 
 def _attempt_to_show(status: JobStatus) -> int:
@@ -57,7 +63,7 @@ class _Tagged(NamedTuple):
 
 def print_tagged_logs(
     fleet: Client, tags: dict[str, str], *, follow: bool, tail: int | None
-) -> None:
+) -> int:
     """What is stored, job by job; then with `follow` the rest as it comes."""
     lines = LiveLines(lambda descriptor, data: emit(data, descriptor))
     labels: dict[str, int | str] = {}
@@ -72,12 +78,13 @@ def print_tagged_logs(
             else:
                 lines.finish(label)
         if not follow:
-            return
+            break
         for job_id, event in fleet._follow_jobs(places):
             lines.show(labels[job_id], event)
         lines.finish_all()
     if not labels:
         raise no_such_tag(tags)
+    return OWN_FAILURE if lines.has_gaps else 0
 
 
 def _list_new(fleet: Client, tags: dict[str, str], known: Container[str]) -> list[_Tagged]:
@@ -101,29 +108,36 @@ def _print_stored(
     fleet: Client, job: _Tagged, label: int | str, lines: LiveLines, tail: int | None
 ) -> str | None:
     """Return the cursor that it has come to."""
-    cursor, pieces = None, []
-    with suppress(JobNotFound):
-        for event in fleet.job(job.id).events(attempt=job.attempt):
-            cursor = event.cursor
-            if tail is None:
-                lines.show(label, event)
-            elif isinstance(event, Output):
-                pieces.append((DESCRIPTORS[event.stream], event.data))
-    for descriptor, data in _last_lines(pieces, tail or 0):
-        lines.add(label, descriptor, data)
+    cursor = None
+    try:
+        events: Iterable[Event] = fleet.job(job.id).events(attempt=job.attempt)
+        if tail is not None:
+            cursor, events = _last_lines(events, tail)
+        for event in events:
+            cursor = event.cursor if tail is None else cursor
+            lines.show(label, event)
+    except JobNotFound as error:
+        lines.has_gaps = True
+        say(f"[{label}] {error}")
     return cursor
 
 
-def _last_lines(pieces: Iterable[_Piece], count: int) -> deque[_Piece]:
-    """The last lines of both streams together. A last line without a newline counts."""
-    kept: deque[_Piece] = deque()
+def _last_lines(events: Iterable[Event], count: int) -> tuple[str | None, deque[Event]]:
+    """The cursor after the events, and the last lines of both streams with the gaps among them.
+
+    A last line without a newline counts.
+    """
+    every = list(events)
+    kept: deque[Event] = deque()
     wanted = count
-    for descriptor, data in reversed([piece for piece in pieces if piece[1]]):
-        end = len(data) - (not kept and data.endswith(b"\n"))
-        while wanted and (end := data.rfind(b"\n", 0, end)) >= 0:
-            wanted -= 1
+    for event in reversed(every):
         if not wanted:
-            kept.appendleft((descriptor, data[end + 1 :] if count else b""))
             break
-        kept.appendleft((descriptor, data))
-    return kept
+        if isinstance(event, Output) and (data := event.data):
+            end = len(data) - (not kept and data.endswith(b"\n"))
+            while wanted and (end := data.rfind(b"\n", 0, end)) >= 0:
+                wanted -= 1
+            kept.appendleft(event if wanted else replace(event, data=data[end + 1 :]))
+        elif isinstance(event, Gap):
+            kept.appendleft(event)
+    return every[-1].cursor if every else None, kept

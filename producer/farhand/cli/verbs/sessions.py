@@ -156,7 +156,7 @@ def _find_turn(reference: str) -> "farhand.Job":
 @click.argument("key", shell_complete=completer("session"))
 @click.option("-f", "--follow", is_flag=True, help="Go on until no turn runs or waits.")
 @json_option
-def log(key: str, follow: bool, as_json: bool) -> None:
+def log(key: str, follow: bool, as_json: bool) -> int:
     """Print the whole conversation: prompts, tools, permissions and answers."""
     from farhand.cli.render.session_log import print_log
 
@@ -165,7 +165,7 @@ def log(key: str, follow: bool, as_json: bool) -> None:
         return print_log(fleet, events)
     for job_id, event in events:
         emit_json({"job": job_id} | event.to_dict())
-    return None
+    return 0
 
 
 @verb("farhand session approve review")
