@@ -1,4 +1,4 @@
-"""Combinations, tables and placeholders in options, and resuming a batch."""
+"""Combinations, tables and placeholders in options."""
 
 import json
 import subprocess
@@ -7,18 +7,17 @@ import pytest
 
 from farhand import InvalidInput
 from farhand.results.text import show_command
+from farhand.submission.placeholders import Braces
 from farhand.submission.plan import Plan
 from farhand.submission.rows import split_combinations
 from farhand.submission.table import read_table
-from tests.support.cluster import gate
-from tests.support.waiting import until
 
 HOSTILE = """a  b'c"d $(echo x) `echo y` ${HOME} * \\ {} {1} {shard} ; #"""
 
 
 def planned(command, items, **options):
-    path_parts = options.pop("path_parts", False)
-    plan = Plan(command, items, None, options, path_parts=path_parts)
+    braces = Braces(**{name: options.pop(name) for name in Braces._fields if name in options})
+    plan = Plan(command, items, None, options, braces=braces)
     try:
         return list(plan.tasks())
     finally:
@@ -87,16 +86,6 @@ def test_path_parts():
     ]
 
 
-def test_released_commands_keep_their_meaning(caplog):
-    words = ["awk", "{1}", "s{/}{_}", 'f"{item}"', "${item}"]
-    [task] = planned(words, ["x"], env={"A": "{}", "B": "${item}"}, name="{}-{shard}")
-    assert [word.decode() for word in task.command] == [*words, "x"]
-    assert (task.options["env"]["A"], task.options["env"]["B"]) == ("{}", "${item}")
-    assert task.options["name"] == "{}-1"
-    assert "--path-parts" in caplog.text
-    assert "write {item}" in caplog.text
-
-
 @pytest.mark.parametrize(
     ("command", "items", "options", "cause"),
     [
@@ -162,49 +151,6 @@ def test_each_filled_workspace_is_made(fleet, tmp_path):
     assert results == [("filled-a", b"synced"), ("filled-b", b"synced")]
 
 
-def test_resume_after_sigkill_runs_only_what_is_missing(cluster, tmp_path):
-    cluster.worker()
-    fleet, tags, ran = cluster.fleet, {"batch": "nightly"}, tmp_path / "ran"
-    wait = gate(tmp_path / "open")
-    text = f"echo {{}} | tee -a {ran}; case {{}} in slow) {wait};; bad) ls {tmp_path}/open;; esac"
-    arguments = "map", "-k", "-j", "1", "--tag", "batch=nightly", "--resume", "-c", text, ":::"
-    first = cluster.cli.start(*arguments, "ok", "bad", "slow", "late")
-    until(lambda: ran.exists() and "slow" in ran.read_text())
-    first.kill()
-    first.wait()
-    items = ["new", "late", "slow", "ok", "ok", "bad"]
-    with fleet.batch(text, [(i,) for i in items], tags=tags, resume=True, concurrency=1) as batch:
-        assert [job["item"] for job in batch.commands()] == ["new", "ok", "bad"]
-        assert len(fleet.jobs(tags=tags, states=["running", "queued"])) == 1
-        (tmp_path / "open").touch()
-        results = list(batch.results(keep_order=True, text=True))
-    assert [each.stdout.split()[0] for each in results] == items
-    assert sorted(ran.read_text().split()) == sorted([*items, "bad"])
-    assert [job.state for job in fleet.jobs(tags=tags)] == ["succeeded"] * 6
-
-
-def test_resume_takes_over_a_long_batch_that_was_not_all_queued(cluster, monkeypatch):
-    monkeypatch.setattr("farhand.aio.batch._WINDOW", 250)
-    fleet, tags, items = cluster.fleet, {"batch": "long"}, list(map(str, range(300)))
-    with fleet.batch("true", items, tags=tags) as batch:
-        batch._batch._is_detached = True  # It leaves its jobs as a killed client does.
-    assert len(fleet.jobs(tags=tags)) == 251
-    with fleet.batch("true", items, tags=tags, resume=True) as batch:
-        batch.detach()
-    jobs = fleet.jobs(tags=tags)
-    assert sorted((job.shard, job.state) for job in jobs) == [(n, "queued") for n in range(1, 301)]
-
-
-def test_resume_tells_equal_items_apart_by_number(fleet):
-    text, tags = ": {}; echo $FARHAND_SHARD; [ $FARHAND_SHARD != $BAD ]", {"batch": "equal-items"}
-    for bad in ("1", "none"):
-        with fleet.batch(text, ["x"] * 3, tags=tags, env={"BAD": bad}, resume=True) as batch:
-            queued = [job["shard"] for job in batch.commands()]
-            results = list(batch.results(keep_order=True, text=True))
-    assert queued == [1]
-    assert [(each.stdout, each.returncode) for each in results] == [(f"{n}\n", 0) for n in "123"]
-
-
 def test_expand_env_leaves_an_item_literal(fleet):
     items, env = ["a$HOME", "$$b"], {"X": "$FARHAND_ATTEMPT{item}$$"}
     with fleet.batch(["sh", "-c", 'echo "$X"'], items, env=env, expand_env=True) as batch:
@@ -220,15 +166,3 @@ def test_forwarded_variable_has_no_placeholders(shared):
     options = "--dry-run", "--json", "-e", "PROMPT", "-e", "TYPED={1}"
     [job] = json.loads(shared.cli("map", *options, "echo", ":::", "a", env=env).stdout)
     assert job["env"] == {"TYPED": "a"}
-
-
-def test_dependant_of_a_long_resumed_batch_ignores_the_earlier_failures(cluster, monkeypatch):
-    monkeypatch.setattr("farhand.aio.batch._WINDOW", 250)
-    fleet, tags, items = cluster.fleet, {"batch": "long"}, list(map(str, range(300)))
-    with fleet.batch("true", items, tags=tags):
-        pass  # Its jobs are killed, the last among them.
-    with fleet.batch("true", items, tags=tags, resume=True) as batch:
-        assert batch.submitted < batch.total
-        assert not fleet.jobs(tags=tags, states=["killed"])
-        dependant = fleet.submit("true", after="batch=long")
-        assert dependant.status().state == "waiting"

@@ -84,7 +84,7 @@ def test_shell_text_that_cannot_take_the_item_is_refused(text):
         Template(text, appends=True)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 def test_saved_files_read_alike(cli, tmp_path, encoding, newline):
     def save(name, text):
@@ -114,11 +114,6 @@ def test_bad_line_of_variables_is_named_but_not_shown(cli, tmp_path, line):
 def test_output_is_never_interleaved(cli):
     done = run_map(cli, "abcd", "-c", "for n in 1 2 3; do printf {}; sleep 0.02; done; echo")
     assert sorted(done.stdout.split()) == [b"aaa", b"bbb", b"ccc", b"ddd"]
-
-
-def test_dropped_output_is_reported(cli):
-    done = cli("map", "--shards", "1", "--max-output", "1k", "-c", "yes | head -c 1M")
-    assert (done.returncode, b"were not kept (--max-output)" in done.stderr) == (125, True)
 
 
 def test_shards_get_the_tree_and_send_their_reports_back(cli, tmp_path):

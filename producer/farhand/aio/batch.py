@@ -5,14 +5,21 @@ import logging
 from collections.abc import AsyncGenerator, Iterator, Sequence
 from contextlib import aclosing
 from itertools import takewhile
-from typing import Any
+from typing import Any, NamedTuple
 
 from farhand.aio.backend import Backend
 from farhand.aio.batch_pages import BatchPages, Build
 from farhand.aio.news import Watch
 from farhand.aio.operations.download import check_folder, get_files
 from farhand.aio.operations.live_batch import LiveBatch, OnEvent, Step, take_steps
-from farhand.aio.operations.wait import fetch_output, in_groups, oldest_first, wait_until_ended
+from farhand.aio.operations.wait import (
+    Ended,
+    fetch_output,
+    in_groups,
+    oldest_first,
+    wait_until_ended,
+)
+from farhand.aio.operations.whole_output import WholeOutput
 from farhand.results.result import BatchResult, Collector
 from farhand.submission.plan import Plan, Task
 from farhand_protocol.model.errors import FarhandError, InvalidInput, RedisUnavailable
@@ -33,24 +40,30 @@ _ENDS_THE_BATCH = ("batch_ended", "scope_closed", "scope_expired")
 log = logging.getLogger("farhand")
 
 
+class Running(NamedTuple):
+    """The keywords of `batch` that say how its plan is carried out."""
+
+    concurrency: int | None
+    on_event: OnEvent | None
+    resume: bool
+    allow_changes: bool
+    dry_run: bool
+
+
 class AsyncBatch:
     """Get one from `AsyncClient.batch`. `ended` counts results also before they are reported."""
 
-    def __init__(
-        self,
-        backend: Backend,
-        build: Build,
-        plan: Plan,
-        concurrency: int | None,
-        resume: bool = False,
-        dry_run: bool = False,
-    ) -> None:
+    def __init__(self, backend: Backend, build: Build, plan: Plan, running: Running) -> None:
+        concurrency, self._on_event, resume, allow_changes, dry_run = running
         limit = None if concurrency is None else parse_count(concurrency, "-j", 1, 10**6)
         self._backend = backend
         self._pages = BatchPages(backend, build, plan, limit)
         own_tags = check_pairs(plan.options.get("tags") or {}, "tag")
         self._resumes = parse_switch(resume or False, "resume")
         self._is_dry = parse_switch(dry_run or False, "dry_run")
+        self._allows_changes = parse_switch(allow_changes or False, "allow_changes")
+        if allow_changes and not resume:
+            raise InvalidInput("allow_changes (--allow-changes) is for resume (--resume)")
         if resume and "batch" not in own_tags:
             raise InvalidInput("resume (--resume) needs the batch's tag: give --tag batch=NAME")
         self.tags = {"batch": own_tags.get("batch", self._pages.id)}
@@ -62,7 +75,9 @@ class AsyncBatch:
         # In order. None once `detach` has begun: from then on any submitted job may be unfinished.
         self._unreported: dict[str, Task] | None = {}
         self._has_reader = self._is_detached = False
+        # Unless the batch is detached, one of these sees that no output is lost.
         self._live: LiveBatch | None = None
+        self._output: WholeOutput | None = None
 
     @property
     def submitted(self) -> int:
@@ -99,14 +114,18 @@ class AsyncBatch:
                 await asyncio.sleep(1)
         self._is_detached = self.submitted == self.total
 
-    def _follow(self, on_event: OnEvent) -> None:
-        self._live = LiveBatch(self._backend, on_event)
-        self._pages.hold = self._live.hold
+    def _follow(self) -> None:
+        if self._on_event is None:
+            self._output = WholeOutput(self._backend, self.tags)
+            self._pages.hold = self._output.hold
+        else:
+            self._live = LiveBatch(self._backend, self._on_event)
+            self._pages.hold = self._live.hold
 
     def _stop_following(self) -> None:
-        if self._live:
-            self._live.close()
-            self._live = self._pages.hold = None
+        if reader := self._live or self._output:
+            reader.close()
+        self._live = self._output = self._pages.hold = None
 
     def _steps(
         self, keep_order: bool, halt_on_error: bool, out: Word | None, text: bool
@@ -115,8 +134,14 @@ class AsyncBatch:
         return self._live.between(groups) if self._live else groups
 
     async def _open(self) -> None:
+        self._follow()
+        if self._resumes or not self._is_dry:
+            await self._pages.digest_tree()
         if self._resumes:
             await self._pages.earlier.find(self._backend, self._plan, self.tags)
+            if self._pages.earlier.kept and not self._allows_changes:
+                await self._pages.refuse_changes()
+            self._pages.earlier.announce(self._plan, self.tags)
         if self._is_dry:
             self._pages.rehearse()
             return
@@ -161,6 +186,9 @@ class AsyncBatch:
             tasks |= page
             if self._live:
                 self._live.follow(page)
+            elif self._output:
+                for job_id, task in page.items():
+                    self._output.add(job_id, is_held=task.shard not in self._pages.earlier.kept)
 
     async def _results(
         self, keep_order: bool, halt_on_error: bool, out: Word | None, text: bool
@@ -182,13 +210,20 @@ class AsyncBatch:
                 ready = takewhile(ended.__contains__, tasks) if keep_order else ended
                 for group in in_groups([ended.pop(job_id) for job_id in list(ready)]):
                     results = []
-                    for status, output in await fetch_output(
-                        self._backend, group, may_be_gone=True
-                    ):
+                    for status, output in await self._fetch(group):
                         task = tasks.pop(status.id)
                         results.append(await self._conclude(task, status, output, root, text))
                         watch.drop(status.id, at_once=bool(status.collected))
                     yield results
+
+    async def _fetch(self, group: list[EndReport]) -> list[Ended]:
+        if whole := self._output:
+            group = [await whole.complete(report) for report in group]
+        ended = await fetch_output(self._backend, group, may_be_gone=True)
+        for status, _ in ended:
+            if whole:
+                whole.release(status.id)
+        return ended
 
     async def _next_ends(
         self, watch: Watch, tasks: dict[str, Task], ended: dict[str, EndReport]
@@ -202,6 +237,8 @@ class AsyncBatch:
             watch.drop(job_id)
         news = oldest_first(ends.values())
         ended.update((report.status.id, report) for report in news)
+        if self._output:
+            self._output.note_ends(news)
         return [report.status for report in news]
 
     async def _conclude(

@@ -1,27 +1,39 @@
 """Submits a batch's jobs a page at a time, and kills them if it ends early."""
 
 import asyncio
+import json
 import logging
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, islice
+from typing import TYPE_CHECKING, cast
 
 from msgspec.structs import replace
 
 from farhand.aio.backend import Backend
 from farhand.aio.inputs import gather_inputs
+from farhand.aio.operations.follow_many import batch_hold
 from farhand.aio.operations.questions import for_passwords
+from farhand.aio.operations.references import local_path
 from farhand.aio.operations.resume import Earlier
 from farhand.aio.scope import Scope
 from farhand.aio.submit import launch
 from farhand.aio.workspaces.create import check_workspaces
 from farhand.submission.keywords import JobOptions
-from farhand.submission.options import NO_INPUTS, Command, Inputs
+from farhand.submission.options import NO_INPUTS, Command, Inputs, as_list
 from farhand.submission.plan import Plan, Task
 from farhand_protocol.model.errors import RedisFull, RedisUnavailable
 from farhand_protocol.model.names import derived_id, new_id
+from farhand_protocol.model.spec import to_local
 from farhand_protocol.model.status import JobStatus
 from farhand_protocol.model.submission import Hold, Submission
 from farhand_protocol.store.client import PAGE
+
+if TYPE_CHECKING:
+    from farhand.submission.tree_digest import TreeDigest
+
+# Gathering the inputs without these sends nothing, and needs no parent to be stored still.
+_NOT_COMPARED = "sync", "include", "exclude", "git_depth", "workspace", "after", "after_any"
+_ANY_TREE = "0" * 64
 
 Build = Callable[[list[Command], JobOptions, Inputs], list[Submission]]
 
@@ -42,6 +54,7 @@ class BatchPages:
         self._plan = plan
         self._limit = limit
         self._inputs = NO_INPUTS
+        self._tree: TreeDigest | None = None
         self._page: list[Task] = []
         self._reserved: str | None = None
         self._reserved_shard = 0
@@ -54,6 +67,34 @@ class BatchPages:
     @property
     def has_more(self) -> bool:
         return self.submitted < self._plan.total and not self.is_halted
+
+    async def digest_tree(self) -> None:
+        options = self._plan.options
+        if (folder := options.get("sync")) is None:
+            return
+        from farhand.submission.tree_digest import digest_tree  # Slow to import.
+
+        include, exclude = (
+            [local_path(each, name) for each in as_list(options.get(name))]
+            for name in ("include", "exclude")
+        )
+        own = [list(map(to_local, each)) for each in (self._plan.outputs, self._plan.collected)]
+        root = local_path(folder, "sync")
+        self._tree = await asyncio.to_thread(digest_tree, root, include, exclude, *own)
+
+    async def refuse_changes(self) -> None:
+        from farhand.aio.operations.resume_check import refuse_changes  # Slow to import.
+
+        options = self._plan.options
+        compared = {name: value for name, value in options.items() if name not in _NOT_COMPARED}
+        async with gather_inputs(self._backend, cast("JobOptions", compared)) as inputs:
+            if options.get("sync") is not None and options.get("workspace") is None:
+                inputs = inputs._replace(tree=_ANY_TREE)
+
+        def build(task: Task) -> Submission:
+            return self._build([task.command], task.options, inputs)[0]
+
+        await refuse_changes(self._backend, self._plan, self.earlier, build, self._tree)
 
     async def prepare(self) -> None:
         options, largest = self._plan.options, self._plan.largest
@@ -81,6 +122,7 @@ class BatchPages:
     async def take_over(self) -> None:
         """From the earlier run: end what waits for its client, and set what its first job set."""
         await self._backend.store.kill_tagged(self.earlier.reserved, None)
+        await self._remove(self.earlier.spare)
         if 1 in self.earlier.kept and self.earlier.last_to_queue:
             for name, most in (self._plan.options.get("limits") or {}).items():
                 if most is not None:
@@ -147,9 +189,15 @@ class BatchPages:
     async def _remove_replaced(self, shards: Iterable[int]) -> None:
         """Or the tag would still count a failure that the new job makes good."""
         ids = {shard: job for shard in shards if (job := self.earlier.replaced.get(shard))}
-        await asyncio.gather(*map(self._backend.store.remove, ids.values()))
+        await self._remove(list(ids.values()))
         for shard in ids:
             del self.earlier.replaced[shard]
+
+    async def _remove(self, job_ids: list[str]) -> None:
+        store = self._backend.store
+        for job_id in job_ids:  # A client that was killed still holds their output for a while.
+            store.hold(job_id, batch_hold(self._backend), release=True)
+        await asyncio.gather(*map(store.remove, job_ids))
 
     def _id_of(self, shard: int) -> str:
         return self.earlier.kept.get(shard) or derived_id(self.id, shard)
@@ -183,6 +231,8 @@ class BatchPages:
             batch_limit=self._limit,
             shard=task.shard,
             fingerprint=task.fingerprint,
+            item=json.dumps(task.label) if task.label else None,
+            tree_digest=self._tree.value if self._tree else None,
         )
         if task.route:
             own = [pair for pair in (record.route or "").split("+") if pair.startswith("~")]

@@ -1,7 +1,7 @@
 """The asynchronous client."""
 
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Mapping, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, aclosing, asynccontextmanager, closing
 from copy import copy
 from functools import partial
@@ -10,7 +10,7 @@ from typing import Any, Literal, Self, Unpack, overload
 from msgspec.structs import replace
 
 from farhand.aio.backend import Backend
-from farhand.aio.batch import AsyncBatch
+from farhand.aio.batch import AsyncBatch, Running
 from farhand.aio.feed import feed_and_read
 from farhand.aio.inputs import gather_inputs, sync_workspace
 from farhand.aio.job import AsyncJob, input_bytes
@@ -54,6 +54,7 @@ from farhand.submission.options import (
     ids_of,
     refuse_unknown,
 )
+from farhand.submission.placeholders import Braces
 from farhand.submission.plan import Plan
 from farhand.submission.rows import Item
 from farhand.submission.sessions import define_agent, define_shell
@@ -175,19 +176,25 @@ class AsyncClient(AsyncBeside):
         each_worker: bool = False,
         on_event: OnEvent | None = None,
         path_parts: bool = False,
+        fill: str | Sequence[str] | None = None,
+        literal: str | Sequence[str] | None = None,
         resume: bool = False,
+        allow_changes: bool = False,
+        outputs: Word | Sequence[Word] | None = None,
         dry_run: bool = False,
         **options: Unpack[JobOptions],
     ) -> AbstractAsyncContextManager[AsyncBatch]:
         """Run a command for each item, shard or worker. Leaving the block kills what is left."""
+        braces = Braces(fill, literal, path_parts)
+        make_plan = partial(Plan, command, braces=braces, outputs=outputs)
+        running = Running(concurrency, on_event, resume, allow_changes, dry_run)
         if not each_worker:
-            plan = Plan(command, items, shards, options, path_parts=path_parts)
-            return self._run_plan(plan, concurrency, on_event, resume, dry_run)
+            return self._run_plan(make_plan(items, shards, options), running)
         if items is not None or shards is not None:
             raise InvalidInput("with each_worker (--each-worker) a batch takes no items or shards")
         if path_parts:
             raise InvalidInput("path_parts (--path-parts) is for items, and a worker is no path")
-        return self._run_on_each_worker(command, options, concurrency, on_event, resume, dry_run)
+        return self._run_on_each_worker(command, options, make_plan, running)
 
     @overload
     def as_completed(
@@ -394,29 +401,18 @@ class AsyncClient(AsyncBeside):
         self,
         command: Command | None,
         options: JobOptions,
-        concurrency: int | None,
-        on_event: OnEvent | None,
-        resume: bool,
-        dry_run: bool,
+        make_plan: Callable[..., Plan],
+        running: Running,
     ) -> AsyncIterator[AsyncBatch]:
-        plan = await plan_for_each_worker(self._backend, command, options)
-        async with self._run_plan(plan, concurrency, on_event, resume, dry_run) as batch:
+        plan = await plan_for_each_worker(self._backend, command, options, make_plan)
+        async with self._run_plan(plan, running) as batch:
             yield batch
 
     @asynccontextmanager
-    async def _run_plan(
-        self,
-        plan: Plan,
-        concurrency: int | None,
-        on_event: OnEvent | None,
-        resume: bool,
-        dry_run: bool,
-    ) -> AsyncIterator[AsyncBatch]:
+    async def _run_plan(self, plan: Plan, running: Running) -> AsyncIterator[AsyncBatch]:
         with closing(plan):
-            batch = AsyncBatch(self._backend, self._build, plan, concurrency, resume, dry_run)
+            batch = AsyncBatch(self._backend, self._build, plan, running)
             try:
-                if on_event is not None:
-                    batch._follow(on_event)
                 await batch._open()
                 yield batch
             finally:

@@ -6,7 +6,7 @@ from contextlib import AbstractAsyncContextManager, contextmanager
 from copy import copy
 from typing import Any, Literal, Self, Unpack, overload
 
-from farhand.aio.batch import AsyncBatch
+from farhand.aio.batch import AsyncBatch, Running
 from farhand.aio.client import AsyncClient
 from farhand.aio.operations.doctor import Check
 from farhand.aio.operations.follow_many import follow_jobs
@@ -33,6 +33,7 @@ from farhand.submission.keywords import (
     ShellOptions,
 )
 from farhand.submission.options import Command, anchor, check_list, ids_of, refuse_unknown
+from farhand.submission.placeholders import Braces
 from farhand.submission.plan import Plan
 from farhand.submission.rows import Item
 from farhand.submission.sessions import define_agent, define_shell
@@ -137,27 +138,35 @@ class Client(Beside):
         each_worker: bool = False,
         on_event: OnEvent | None = None,
         path_parts: bool = False,
+        fill: str | Sequence[str] | None = None,
+        literal: str | Sequence[str] | None = None,
         resume: bool = False,
+        allow_changes: bool = False,
+        outputs: Word | Sequence[Word] | None = None,
         dry_run: bool = False,
         **options: Unpack[JobOptions],
     ) -> Iterator[Batch]:
         """Run a command for each item, shard or worker. Leaving the block kills what is left."""
         # In the caller's thread, as for `map`.
-        plan = None if each_worker else Plan(command, items, shards, options, path_parts=path_parts)
+        plan = None
+        if not each_worker:
+            braces = Braces(fill, literal, path_parts)
+            plan = Plan(command, items, shards, options, braces=braces, outputs=outputs)
+        running = Running(concurrency, on_event, resume, allow_changes, dry_run)
 
         def begin(aio: AsyncClient) -> AbstractAsyncContextManager[AsyncBatch]:
             if plan:
-                return aio._run_plan(plan, concurrency, on_event, resume, dry_run)
+                return aio._run_plan(plan, running)
             return aio.batch(
                 command,
                 items,
                 shards=shards,
-                concurrency=concurrency,
                 each_worker=True,
-                on_event=on_event,
                 path_parts=path_parts,
-                resume=resume,
-                dry_run=dry_run,
+                fill=fill,
+                literal=literal,
+                outputs=outputs,
+                **running._asdict(),
                 **options,
             )
 

@@ -13,8 +13,10 @@ _NUMBER = re.compile(r"\b(?:0x)?[0-9a-f]*\d[0-9a-f]*\b|\d+")
 
 
 def item_of(result: Result[Any]) -> str:
-    """A job's item is not stored, so whoever did not start it goes by its command."""
-    return result.item if isinstance(result, BatchResult) else show_command(result.status.command)
+    """A job that has no item goes by its command."""
+    if isinstance(result, BatchResult):
+        return result.item
+    return result.status.item or show_command(result.status.command)
 
 
 def show_ending(status: JobStatus) -> str:

@@ -2,8 +2,9 @@
 
 import hashlib
 import json
-import logging
 import marshal
+import posixpath
+import re
 import shlex
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
@@ -11,26 +12,27 @@ from itertools import chain, islice
 from typing import Any, NamedTuple, cast
 
 from farhand.submission.keywords import JobOptions
+from farhand.submission.nested_shell import NestedShells
 from farhand.submission.options import Command, as_list, check_list, check_variables, split_command
-from farhand.submission.placeholders import Placeholders, Row
+from farhand.submission.placeholders import PLACEHOLDER, Braces, Placeholders, Row
 from farhand.submission.rows import Item, Shape
+from farhand.submission.shared_folder import find_overlap, has_own_folder, refusal
 from farhand.submission.template import (
     FLAGS,
     SEEN_BY_JOB,
     OptionTemplate,
     Template,
     fill_pattern,
+    fixed_texts,
     option_texts,
 )
 from farhand_protocol.model.errors import InvalidInput
 from farhand_protocol.model.names import check_identifier, check_pairs, check_text
-from farhand_protocol.model.option import parse_switch
-from farhand_protocol.model.spec import Spec, from_word, to_bytes, to_local
+from farhand_protocol.model.spec import Spec, Word, from_word, to_bytes, to_local
 from farhand_protocol.model.units import parse_count
 
 _MOST_SHARDS = 1_000_000
-
-log = logging.getLogger("farhand")
+_LONGEST_LABEL = 1000
 
 
 class Task(NamedTuple):
@@ -41,6 +43,7 @@ class Task(NamedTuple):
     route: str | None
     filled: dict[str, Any]  # Those of its options that had a placeholder.
     fingerprint: str  # What it does, by which a resumed batch knows it again.
+    label: str  # What is stored of its item, to name the job by.
 
 
 class Plan:
@@ -54,7 +57,8 @@ class Plan:
         options: JobOptions,
         routes: Sequence[str] = (),
         *,
-        path_parts: bool = False,
+        braces: Braces | None = None,
+        outputs: Word | Sequence[Word] | None = None,
     ) -> None:
         if (items is None) == (shards is None):
             raise InvalidInput("a batch takes either items or a number of shards")
@@ -68,7 +72,7 @@ class Plan:
         if command is not None:
             Spec(argv, shell)
         check_variables(options.get("env") or {})
-        path_parts = parse_switch(path_parts or False, "path_parts")
+        self.outputs = [from_word(each, "outputs") for each in as_list(outputs)]
         self.options = options
         self._routes = routes
         self._is_sharded = items is None
@@ -78,7 +82,7 @@ class Plan:
             items = map(str, range(1, parse_count(shards or 0, "shards", 1, _MOST_SHARDS) + 1))
         first = list(islice(items, 1))
         self._shape = Shape(first[0] if first else "")
-        self._learn_placeholders(argv or shell, path_parts)
+        self._learn_placeholders(argv or shell, braces)
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
         self._longest: Row = ()
         self._last: Row = ()
@@ -86,6 +90,7 @@ class Plan:
         try:
             for item in chain(first, items):
                 self._add(item)
+            self._refuse_shared_files()
         except BaseException:
             self.close()
             raise
@@ -103,29 +108,72 @@ class Plan:
     def last(self) -> Task:
         return self._task(self._last, self.total)
 
+    @property
+    def collected(self) -> list[str]:
+        """Patterns for the files that any of the jobs collects."""
+        return [PLACEHOLDER.sub(self._any_value, each) for each in self._patterns]
+
     def take(self, count: int) -> list[Task]:
         return list(islice(self._untaken, count))
 
     def tasks(self) -> Iterator[Task]:
         """All of them, whatever has been taken."""
+        return (self._task(row, shard) for shard, row in self._rows())
+
+    def _rows(self) -> Iterator[tuple[int, Row]]:
         position = 0
         for shard in range(1, self.total + 1):
             self._file.seek(position)
             row = marshal.load(self._file)
             position = self._file.tell()
-            yield self._task(row, shard)
+            yield shard, row
 
-    def _learn_placeholders(self, command: str | list[str] | None, path_parts: bool) -> None:
+    def _any_value(self, found: re.Match[str]) -> str:
+        return "{*,*/**/*}" if self._names.varies(found[0]) else found[0]
+
+    def _learn_placeholders(self, command: str | list[str] | None, braces: Braces | None) -> None:
         width = self._shape.width
         if command is None and (width or 1) > 1:
             raise InvalidInput("items of several values need a command")
-        self._names = names = Placeholders(width, self._shape.columns, path_parts=path_parts)
+        self._names = names = Placeholders(width, self._shape.columns, braces)
+        names.review(as_list(command), "the command")
+        names.review(self._patterns, "--collect")
+        options = list(option_texts(self.options))
+        for keyword, key, text in options:
+            names.review([text], f"{FLAGS[keyword]} {key or ''}".strip(), is_option=True)
+        for flag, text in fixed_texts(self.options):
+            names.refuse_any(text, flag)
+        for path in self.outputs:
+            names.refuse_any(path, f"{path!r:.80}, where results go")
+        self._nested = NestedShells(command, names)
         self._varying = OptionTemplate(self.options, names)
         is_placed = self._is_sharded or self._routes or (width and self._varying.gives_value)
         self._template = Template(command, appends=not is_placed, names=names)
-        texts = [(FLAGS[keyword], text) for keyword, _, text in option_texts(self.options)]
-        for notice in names.review([*as_list(command), *self._patterns], texts):
-            log.warning("%s", notice)
+        # A table's other columns may be private, so they are not stored. Nor is a second copy of
+        # an item that is itself the command.
+        texts = [*as_list(command), *self._patterns, *(text for _, _, text in options)]
+        used = {at for text in texts for place in names.places_in(text) for at in place.columns}
+        self._labels = sorted(used) if used and width else range(width or 1) if command else ()
+
+    def _refuse_shared_files(self) -> None:
+        patterns = [each for each in self._patterns if not each.startswith("!")]
+        if not patterns or self._routes or has_own_folder(self.options, self._cwd):
+            return
+        folder = f"{self.options.get('workspace')} {self._cwd}"
+        for pattern in patterns:
+            if not self._names.varies(f"{folder} {pattern}"):
+                raise refusal(pattern, self.options)
+            is_numbered = "{shard}" in pattern and "*" not in pattern
+            if not is_numbered and (jobs := find_overlap(self._paths(pattern))):
+                raise refusal(pattern, self.options, "jobs {} and {}".format(*jobs))
+
+    def _paths(self, pattern: str) -> Iterator[tuple[str, int]]:
+        """The pattern as each job sees it, behind the job's workspace and directory."""
+        for shard, row in self._rows():
+            filled = self._varying.fill(row, shard, self.total)
+            own = fill_pattern(pattern, self._names, row, shard, self.total)
+            path = posixpath.join(filled.get("cwd", self._cwd), own)
+            yield f"{filled.get('workspace')}/{path}", shard
 
     def _add(self, given: Item) -> None:
         self.total += 1
@@ -135,6 +183,7 @@ class Plan:
         filled = self._varying.fill(row, self.total, _MOST_SHARDS)
         is_in_tree = self.options.get("sync") is not None and self.options.get("workspace") is None
         try:
+            self._nested.check(row)
             _check_filled(filled)
             Spec(
                 argv,
@@ -164,8 +213,8 @@ class Plan:
         what = command, seen, self._names.is_plain and row, self._is_sharded and self.total
         digest = hashlib.blake2s(json.dumps(what, sort_keys=True).encode(), digest_size=12)
         local = to_local(command) if isinstance(command, str) else list(map(to_bytes, command))
-        item = row[0] if len(row) == 1 else shlex.join(row)
-        return Task(shard, item, local, options, route, filled, digest.hexdigest())
+        label = _show([row[at] for at in self._labels if at < len(row)])[:_LONGEST_LABEL]
+        return Task(shard, _show(row), local, options, route, filled, digest.hexdigest(), label)
 
     def _options(self, filled: dict[str, Any], shard: int) -> JobOptions:
         options = {**self.options, **filled}
@@ -177,6 +226,10 @@ class Plan:
         if "cwd" in filled:
             options["cwd"] = to_bytes(filled["cwd"])
         return cast("JobOptions", options)
+
+
+def _show(values: Sequence[str]) -> str:
+    return values[0] if len(values) == 1 else shlex.join(values)
 
 
 def _check_filled(filled: dict[str, Any]) -> None:

@@ -1,13 +1,14 @@
 """Puts an item and its number into a batch's command and options. No I/O."""
 
+import os
 import re
 from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any
 
-from farhand.submission.keywords import Forwarded
-from farhand.submission.options import check_variables
-from farhand.submission.placeholders import PLACEHOLDER, Place, Placeholders, Row
+from farhand.submission.keywords import OPTIONS, Forwarded
+from farhand.submission.options import as_list, check_variables
+from farhand.submission.placeholders import APPENDED, PLACEHOLDER, Place, Placeholders, Row
 from farhand_protocol.model.errors import InvalidInput
 from farhand_protocol.model.option import parse_switch
 from farhand_protocol.model.shell_text import (
@@ -20,7 +21,6 @@ from farhand_protocol.model.shell_text import (
 from farhand_protocol.model.spec import from_word
 
 _ENDS_A_COMMAND = re.compile(r"(?<!\\)[;&|(`]\Z")
-_NUMBER = re.compile(r"(?<!\$)\{shards?\}")
 _BARE_VARIABLE = re.compile(r"\$\$|\$([A-Za-z_][A-Za-z0-9_]*)")
 
 FLAGS = {"env": "-e", "cwd": "--cwd", "tags": "--tag", "name": "--name", "workspace": "-w"}
@@ -41,8 +41,8 @@ class Template:
             self._command = self._refer(command)
             if appends and not self._variables:
                 self._command = self._append(command.rstrip())
-        elif command and appends and not any(map(self._names.takes_value, command)):
-            self._command = [*command, "{}"]
+        elif command and appends and not any(map(self._names.places_in, command)):
+            self._command = [*command, APPENDED]
 
     def fill(self, item: str | Row, shard: int, shards: int) -> str | list[str]:
         row = (item,) if isinstance(item, str) else item
@@ -51,8 +51,7 @@ class Template:
                 return row[0]
             case str() as text:
                 values = {name: place.take(row)[0] for place, name in self._variables.items()}
-                numbers = {"{shard}": str(shard), "{shards}": str(shards)}
-                return assign(values) + _NUMBER.sub(lambda found: numbers[found[0]], text)
+                return assign(values) + self._names.fill(text, None, shard, shards)
             case argv:
                 return [each for word in argv for each in self._fill_word(word, row, shard, shards)]
 
@@ -65,7 +64,7 @@ class Template:
 
     def _append(self, command: str) -> str:
         """Only as an argument: after `;` it would be run."""
-        text = self._refer(f"{command} {{}}")
+        text = self._refer(f"{command} {APPENDED}")
         is_last = any(text.endswith(refer_to(name)) for name in self._variables.values())
         last_line = re.escape(command.rpartition("\n")[2].strip())
         ends_document = "\n" in command and re.search(rf"""<<-?\s*['"\\]?{last_line}""", command)
@@ -88,8 +87,8 @@ class Template:
             names = [self._variable(Place((column,), part)) for column in columns]
             return " ".join(refer_to(name, inside) for name in names)
 
-        named = [rf"(?<!\$){re.escape(token)}" for token in places if token != "{}"]
-        return replace_words(text, "|".join([r"\{\}", *named]), put) if places else text
+        words = [r"(?<!\$)" * (token != "{}") + re.escape(token) for token in places]
+        return replace_words(text, "|".join(words), put) if places else text
 
     def _variable(self, place: Place) -> str:
         is_whole = self._names.is_plain and not place.part
@@ -103,14 +102,9 @@ class OptionTemplate:
     def __init__(self, options: Mapping[str, Any], names: Placeholders) -> None:
         self._names = names
         self._expands = parse_switch(options.get("expand_env") or False, "expand_env")
-        self._texts = [
-            (keyword, key, text)
-            for keyword, key, text in option_texts(options)
-            if names.takes_value(text, in_option=True) or _NUMBER.search(text)
-        ]
+        self._texts = [each for each in option_texts(options) if names.varies(each[2])]
         self.gives_value = any(
-            keyword in SEEN_BY_JOB and names.takes_value(text, in_option=True)
-            for keyword, _, text in self._texts
+            keyword in SEEN_BY_JOB and names.places_in(text) for keyword, _, text in self._texts
         )
 
     def fill(self, row: Row, shard: int, shards: int) -> dict[str, Any]:
@@ -122,7 +116,7 @@ class OptionTemplate:
 
     def _fill_text(self, keyword: str, text: str, row: Row, shard: int, shards: int) -> str:
         """With `expand_env`, the worker must expand only what stands in the option itself."""
-        fill = partial(self._names.fill, row=row, shard=shard, shards=shards, in_option=True)
+        fill = partial(self._names.fill, row=row, shard=shard, shards=shards)
         if self._expands and keyword == "env":
             # In braces, or a value would lengthen the name before it.
             text = _BARE_VARIABLE.sub(lambda found: f"${{{found[1]}}}" if found[1] else "$$", text)
@@ -149,11 +143,25 @@ def option_texts(options: Mapping[str, Any]) -> Iterator[tuple[str, str | None, 
             yield keyword, None, options[keyword]
 
 
+def fixed_texts(options: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    """Each text of the options that no placeholder is filled into, after its flag."""
+    for keyword, given in options.items():
+        texts = as_list(given) if isinstance(given, list | tuple | Mapping) else [given]
+        if keyword == "tags" and isinstance(given, Mapping):
+            texts.append(given.get("batch"))
+        elif keyword in (*FLAGS, "collect") and not isinstance(given, Mapping):
+            continue
+        elif keyword != "env" and isinstance(given, Mapping):
+            texts += given.values()
+        for text in texts:
+            if keyword in OPTIONS and isinstance(text, str | bytes | os.PathLike):
+                yield OPTIONS[keyword].usage.partition(" ")[0], os.fsdecode(text)
+
+
 def fill_pattern(pattern: str, names: Placeholders, row: Row, shard: int, shards: int) -> str:
     filled = names.fill(pattern, row, shard, shards, quote=_quote_in_pattern)
     return f"./{filled}" if filled[:1] == "!" != pattern[:1] else filled
 
 
 def _quote_in_pattern(value: str) -> str:
-    # Brackets quote a character for the workers of every release.
     return re.sub(r"[*?[{(]", r"[\g<0>]", value).replace("\\", r"[\\]")

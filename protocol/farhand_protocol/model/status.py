@@ -47,6 +47,7 @@ class JobStatus(Report, frozen=True, kw_only=True):
     after: list[str]
     after_any: list[str]
     shard: int | None
+    item: str | None
     collected: int
     notices: int
     activity: str | None

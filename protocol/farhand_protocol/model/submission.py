@@ -104,6 +104,8 @@ class Record(Struct, frozen=True, omit_defaults=True):
     batch: str | None = None
     batch_limit: int | None = None
     shard: int | None = None
+    item: str | None = None  # In a batch, as JSON.
+    tree_digest: str | None = None  # Of the files that its batch synced, for resuming it.
     user: str | None = None
     cwd: str | None = None  # The spec's, as JSON.
     priority: Annotated[

@@ -69,6 +69,7 @@ class _Job(msgspec.Struct):
     after: str | None = None
     after_any: str | None = None
     shard: int | None = None
+    item: str = ""
     collected: int = 0
     notices: int = 0
     activity: str | None = None
@@ -95,6 +96,7 @@ class BatchMember(msgspec.Struct):
     id: str = ""
     state: State = State.LOST
     fingerprint: str = ""
+    tree_digest: str = ""
     shard: int = 0
     batch: str | None = None
     blocked: str | None = None
@@ -190,6 +192,7 @@ def _status(job: _Job) -> JobStatus:
         after=load_strings(job.after),
         after_any=load_strings(job.after_any),
         shard=job.shard,
+        item=_load_path(job.item) or None,
         collected=job.collected,
         notices=job.notices,
         activity=job.activity if job.state == State.RUNNING else None,

@@ -2,6 +2,7 @@
 
 import logging
 from collections import Counter
+from collections.abc import Callable
 
 from farhand.aio.backend import Backend
 from farhand.results.fit import Demand, could_take, why_none_could
@@ -21,7 +22,7 @@ log = logging.getLogger("farhand")
 
 
 async def plan_for_each_worker(
-    backend: Backend, command: Command | None, options: JobOptions
+    backend: Backend, command: Command | None, options: JobOptions, make_plan: Callable[..., Plan]
 ) -> Plan:
     if command is None:
         raise InvalidInput("each_worker (--each-worker) needs a command")
@@ -39,7 +40,7 @@ async def plan_for_each_worker(
     routes = [_route(demand, each, namesakes) for each in chosen]
     for each in left_out:
         log.warning("%s, so it gets no job", each)
-    return Plan(command, [each.name for each in chosen], None, options, routes)
+    return make_plan([each.name for each in chosen], None, options, routes)
 
 
 def _demand(options: JobOptions) -> Demand:

@@ -5,6 +5,8 @@ from collections.abc import AsyncGenerator, Iterable, Iterator, Mapping
 from contextlib import ExitStack, aclosing, suppress
 from itertools import islice
 
+from msgspec.structs import replace
+
 from farhand.aio.backend import Backend
 from farhand.aio.operations.hold import Holder
 from farhand.aio.operations.read_events import read_pages
@@ -13,6 +15,7 @@ from farhand_protocol.model.cursor import Cursor
 from farhand_protocol.model.errors import JobNotFound
 from farhand_protocol.model.events import Event, Output
 from farhand_protocol.model.status import JobStatus
+from farhand_protocol.model.submission import Hold
 from farhand_protocol.model.units import MIB
 
 _JOBS_AT_ONCE = 16
@@ -22,6 +25,11 @@ _MOST_WATCHED = 2000
 
 # Events, each with its job's id.
 News = list[tuple[str, Event]]
+
+
+def batch_hold(backend: Backend) -> Hold:
+    """Its id is always the same, so that a resumed batch takes over from a client that died."""
+    return replace(Holder(backend, None).hold, id="batch")
 
 
 class Follower:
@@ -35,11 +43,14 @@ class Follower:
         self._stack = ExitStack()
         self._watch = self._stack.enter_context(backend.watcher.watch("news", []))
 
-    def add(self, job_id: str, cursor: Cursor, holder: Holder | None = None) -> None:
+    def add(self, job_id: str, cursor: Cursor, hold: Hold | None = None) -> None:
+        """`hold` is stored already. It moves on as the job is read."""
         self.cursors[job_id] = cursor
         self._watch.add([job_id])
-        if holder:
-            self._holders[job_id] = holder
+        if hold:
+            holder = self._holders[job_id] = Holder(self._backend, None)
+            holder.hold = hold
+            holder.begin(job_id)
 
     def drop(self, job_id: str) -> None:
         if self.cursors.pop(job_id, None):

@@ -7,14 +7,12 @@ from functools import partial
 from typing import Any
 
 from farhand.aio.backend import Backend
-from farhand.aio.operations.follow_many import Follower, News
-from farhand.aio.operations.hold import Holder
+from farhand.aio.operations.follow_many import Follower, News, batch_hold
 from farhand.results.result import BatchResult
 from farhand.submission.plan import Task
 from farhand_protocol.model.cursor import Cursor
 from farhand_protocol.model.errors import InvalidInput
 from farhand_protocol.model.events import Event
-from farhand_protocol.model.submission import Hold
 
 OnEvent = Callable[[int, Event], object]
 # A result, or a call of `on_event` that the reader is to make in its own thread.
@@ -26,18 +24,14 @@ class LiveBatch:
         if not callable(on_event) or asyncio.iscoroutinefunction(on_event):
             raise InvalidInput("on_event must be a plain function of a job's number and an event")
         # It is stored with each job, or a quick one could lose output before it is followed.
-        self.hold: Hold = Holder(backend, None).hold
-        self._backend = backend
+        self.hold = batch_hold(backend)
         self._on_event = on_event
         self._follower = Follower(backend)
         self._shards: dict[str, int] = {}
 
     def follow(self, tasks: Mapping[str, Task]) -> None:
         for job_id, task in tasks.items():
-            holder = Holder(self._backend, None)
-            holder.hold = self.hold
-            holder.begin(job_id)
-            self._follower.add(job_id, Cursor(), holder)
+            self._follower.add(job_id, Cursor(), self.hold)
             self._shards[job_id] = task.shard
 
     def close(self) -> None:

@@ -10,6 +10,7 @@ from farhand.submission.plan import Plan, Task
 from farhand_protocol.model.states import State
 
 _SUCCEEDED, _UNFINISHED, _TO_RUN_AGAIN = range(3)
+_MOST_NAMED = 20
 
 _Ranked = tuple[int, str]  # One of those, and a job's id.
 
@@ -23,13 +24,19 @@ class Earlier:
         self.kept: dict[int, str] = {}  # By shard: jobs that have succeeded, or still may.
         self.unfinished: list[int] = []
         self.replaced: dict[int, str] = {}
+        self.spare: list[str] = []  # Further failures of items that have a job already.
+        self.trees: dict[str, str] = {}  # By job: the digest of the files that it was synced from.
         self.reserved: list[str] = []  # Each waits for a client that will never queue it.
         self.batch: str | None = None  # Of jobs that still count toward -j.
         self.last_to_queue: Task | None = None
+        self._others: list[_Ranked] = []
 
     async def find(self, backend: Backend, plan: Plan, tags: Mapping[str, str]) -> None:
         unmoved, jobs = _match_by_number(await self._read(backend, tags), plan)
+        listed = set()
         for task in plan.tasks():
+            if task.fingerprint in jobs:
+                listed.add(task.fingerprint)
             # Each job stands for one item, so an item that is listed twice still runs twice.
             same = unmoved.pop(task.shard, None) or jobs.get(task.fingerprint)
             rank, job_id = same.pop() if same else (None, "")
@@ -41,6 +48,14 @@ class Earlier:
                 self.unfinished.append(task.shard)
             elif rank == _TO_RUN_AGAIN:
                 self.replaced[task.shard] = job_id
+        for fingerprint, same in jobs.items():
+            for rank, job_id in same:
+                if rank == _TO_RUN_AGAIN and fingerprint in listed:
+                    self.spare.append(job_id)
+                else:
+                    self._others.append((rank, job_id))
+
+    def announce(self, plan: Plan, tags: Mapping[str, str]) -> None:
         log.warning(
             "resuming %s: %d succeeded, %d queued or running, %d to queue",
             show_pairs(tags),
@@ -48,9 +63,16 @@ class Earlier:
             len(self.unfinished),
             plan.total - len(self.kept),
         )
-        if others := sum(map(len, jobs.values())):
-            count = show_count(others, "job")
+        if self._others:
+            count = show_count(len(self._others), "job")
             log.warning("left alone: %s with this tag, but another command or item", count)
+        if failed := [job_id for rank, job_id in self._others if rank == _TO_RUN_AGAIN]:
+            log.warning(
+                "%d of those did not succeed, so `wait` and --after see the tag fail; "
+                "to drop them: farhand rm %s",
+                len(failed),
+                " ".join(failed[:_MOST_NAMED]) + " ..." * (len(failed) > _MOST_NAMED),
+            )
 
     async def _read(
         self, backend: Backend, tags: Mapping[str, str]
@@ -63,6 +85,8 @@ class Earlier:
                 rank = _UNFINISHED if is_unfinished else _TO_RUN_AGAIN
                 rank = _SUCCEEDED if job.state == State.SUCCEEDED else rank
                 jobs[job.fingerprint, job.shard].append((rank, job.id))
+                if job.tree_digest:
+                    self.trees[job.id] = job.tree_digest
                 if is_unfinished:
                     self.batch = self.batch or job.batch
                 if job.is_reserved and not job.state.final:

@@ -42,6 +42,8 @@ _EXAMPLES = (
 @click.option("--csv", "table", type=click.File("rb"), help="A job for each row; use {column}.")
 @click.option("--delimiter", metavar="CHAR", help="The separator of --csv, where it is in doubt.")
 @click.option("--path-parts", is_flag=True, help="Fill in {.}, {/}, {//} and {/.}.")
+@click.option("--fill", metavar="{X}", multiple=True, help="This is a placeholder, not text.")
+@click.option("--literal", metavar="{X}", multiple=True, help="This is text, not a placeholder.")
 @click.option("--shards", type=int, metavar="N", help="Run N jobs, in place of items.")
 @click.option("--each-worker", is_flag=True, help="Run one job on every worker that fits.")
 @click.option("-j", "--jobs", "concurrency", type=int, metavar="N", help="At most N at once.")
@@ -52,6 +54,7 @@ _EXAMPLES = (
 @junit_option
 @click.option("--dry-run", is_flag=True, help="Print the commands, and queue nothing.")
 @click.option("--resume", is_flag=True, help="Queue only what --tag batch=NAME still lacks.")
+@click.option("--allow-changes", is_flag=True, help="Resume although options or files changed.")
 @out_option
 @json_option
 @command_and_options("stdin", "idempotency_key", "askpass")
@@ -87,6 +90,7 @@ def run_batch(
         raise click.UsageError("--keep-order, --halt-on-error and --out do not go with --detach")
     command, items, source = choose_items(shell, argv, sources, null, table, delimiter, options)
     fleet, folder = connect(), choose_folder(out, options)
+    options["outputs"] = [path for path in (folder, junit) if path]
     with ending_on_signals(), fleet.batch(command, items, **options) as batch:
         if not batch.total:
             say(f"no items in {source}, so nothing is run")
