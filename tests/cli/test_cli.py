@@ -46,6 +46,7 @@ def test_submit_show_and_ps(cluster):
         "after": [],
         "after_any": [],
         "shard": None,
+        "item": None,
         "collected": 0,
         "notices": 0,
         "activity": None,
