@@ -18,7 +18,7 @@ x-farhand: &farhand
     context: .
     args:
       PYTHON_IMAGE: ${FARHAND_PYTHON_IMAGE:-python:3.13-slim}
-  # Jobs inherit every variable of their worker that does not begin with FARHAND_.
+  # Jobs inherit their worker's variables, but for FARHAND_* and any that holds the password.
   environment:
     FARHAND_URL: redis://:${FARHAND_REDIS_PASSWORD:-farhand-dev}@redis:6379
   depends_on:
@@ -64,8 +64,13 @@ services:
 
   worker: &worker
     <<: *farhand
+    # The worker is root and its jobs are `farhand`, so they can neither read its password nor kill
+    # it. It needs these to start them, stop them, keep their files and see what they wait for.
+    user: root
+    cap_add: [SETUID, SETGID, KILL, CHOWN, DAC_OVERRIDE, FOWNER, SYS_PTRACE]
     command:
       - worker
+      - --run-as=farhand
       - --slots=${FARHAND_SLOTS:-4}
       - --data=/var/lib/farhand
       - --lease=${FARHAND_LEASE:-30s}
@@ -90,8 +95,11 @@ services:
       - --data=/var/lib/farhand
       - --lease=${FARHAND_LEASE:-30s}
       - --drain-timeout=${FARHAND_DRAIN_TIMEOUT:-5m}
-    # It still has neither root nor a capability. Docker's defaults keep bubblewrap from making
-    # namespaces (seccomp), from mounting in them (AppArmor) and from mounting /proc (systempaths).
+    # Sandboxes keep its jobs from it, so it needs neither root nor a capability.
+    user: farhand
+    cap_add: []
+    # Docker's defaults keep bubblewrap from making namespaces (seccomp), from mounting in them
+    # (AppArmor) and from mounting /proc (systempaths).
     security_opt:
       - no-new-privileges:true
       - seccomp=unconfined

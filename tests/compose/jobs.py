@@ -29,7 +29,7 @@ def release(job, worker):
 
 def starts(stack):
     """How often each job's command has started, in all containers together."""
-    records = (worker.shell("touch /tmp/starts; cat /tmp/starts") for worker in stack.workers)
+    records = (worker.shell("[ ! -e /tmp/starts ] || cat /tmp/starts") for worker in stack.workers)
     return Counter(job_id for record in records for job_id in record.split())
 
 

@@ -11,10 +11,23 @@ def test_up_starts_redis_and_workers_but_no_producer(stack):
     assert counts == [1, WORKERS, 0]
 
 
-def test_nothing_runs_as_root(stack):
-    assert 0 not in [container.user_of_pid_1() for container in (stack.redis, *stack.workers)]
+def test_only_workers_run_as_root(stack):
+    assert stack.redis.user_of_pid_1() != 0
     job = stack.fleet.run("id -u; id -g; touch file-in-workdir", text=True, check=True)
     assert "0" not in job.stdout.split()
+    assert int(stack.fleet.run("grep CapPrm /proc/self/status").stdout.split()[1], 16) == 0
+
+
+@pytest.mark.parametrize(
+    "command", ["cat /proc/1/environ", "kill -0 1", "touch /var/lib/farhand/x"]
+)
+def test_a_job_cannot_reach_its_worker(stack, command):
+    assert stack.fleet.run(command).returncode == 1
+
+
+def test_a_worker_sees_what_its_jobs_wait_for(stack):
+    job = stack.fleet.submit(["cat"], stdin=True)
+    assert job.interact(wait=30).reason == "input"
 
 
 def test_jobs_inherit_no_password(stack):

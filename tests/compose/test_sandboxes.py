@@ -55,7 +55,8 @@ class TestSandboxWorker:
 
     def test_it_has_the_other_workers_options_and_a_volume_of_its_own(self, session_stack, worker):
         own, other = worker.inspect(), session_stack.workers[0].inspect()
-        assert set(own["Config"]["Cmd"]) == {*other["Config"]["Cmd"], "--require-sandbox"}
+        differences = set(own["Config"]["Cmd"]) ^ set(other["Config"]["Cmd"])
+        assert differences == {"--require-sandbox", "--run-as=farhand"}
         assert own["Mounts"][0]["Name"] != other["Mounts"][0]["Name"]
 
     def test_it_alone_offers_sandboxes_and_images(self, session_stack, worker):

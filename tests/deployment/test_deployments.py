@@ -196,15 +196,16 @@ def test_wrong_clock_on_a_worker_has_no_effect(cluster, tmp_path, minutes):
     assert wrong_time[:16] != other.log[:16]
 
 
-def test_systemd_unit_starts_a_worker_that_can_drain(cluster, tmp_path):
-    unit = dict(
-        line.split("=", 1)
-        for line in (ROOT / "examples/farhand-worker.service").read_text().splitlines()
-        if "=" in line and not line.startswith("#")
-    )
-    assert unit["KillMode"] == "mixed"
-    _, _, *options = shlex.split(unit["ExecStart"])
+@needs_root
+def test_systemd_unit_starts_a_worker_that_can_drain_and_is_not_its_jobs_user(cluster, tmp_path):
+    text = (ROOT / "examples/farhand-worker.service").read_text().replace("\\\n", " ")
+    unit = dict(re.findall(r"(?m)^(\w+)=(.*)$", text))
+    assert (unit["KillMode"], unit.keys() & {"User", "StateDirectory"}) == ("mixed", set())
+    here = {"farhand": "nobody", "/var/lib/farhand": "/", "/var/lib/farhand-worker": tmp_path / "d"}
+    _, _, *options = (here.get(word, word) for word in shlex.split(unit["ExecStart"]))
     worker = cluster.worker(*options)
+    job = cluster.fleet.run(f"id -un; kill -0 {worker.process.pid}")
+    assert (job.stdout, job.returncode) == (b"nobody\n", 1)
     worker.process.terminate()
     assert worker.process.wait() == 0
 

@@ -24,13 +24,16 @@ from farhand_worker.duties.shutdown import handle_signals, unless_aborted, wait_
 from farhand_worker.duties.trash import empty_trash
 from farhand_worker.duties.upkeep import keep_tidy
 from farhand_worker.logs import configure_logging, log
+from farhand_worker.password import hide_password
 from farhand_worker.services import Services
 from farhand_worker.settings import Settings
+from farhand_worker.workspaces.disk import take_from_jobs
 
 
 def run_worker(url: str, settings: Settings) -> None:
     """Return when the worker has been drained. Raises if Redis cannot be used at the start."""
     configure_logging(settings.log_format, settings.name)
+    hide_password(url)
     gc.freeze()
     gc.set_threshold(10_000)
     uvloop.run(_serve(Address(url), settings))
@@ -40,6 +43,8 @@ async def _serve(address: Address, settings: Settings) -> None:
     # The lease belongs to this start, so a worker that returns under its name inherits nothing.
     store = WorkerStore(address, f"{settings.name}.{new_id()}", settings.lease)
     services = Services(store, settings)
+    if settings.run_as and (disk := services.workspaces.disk):
+        take_from_jobs(disk.path.parent, settings.run_as.uid)
     containment = services.containment
     active = ActiveJobs(store, services, settings.slots)
     handle_signals(active)
@@ -68,6 +73,8 @@ async def _serve(address: Address, settings: Settings) -> None:
             "worker %s is ready: %d slots for %s on %s",
             *(store.worker_id, settings.slots, ", ".join(settings.queues), address),
         )
+        if settings.gpus:
+            log.info("it hands out the GPUs %s", ",".join(settings.gpus))
         async with asyncio.TaskGroup() as group:
             lease = partial(keep_lease, store, active, settings)
             running = [containment.keep_running("keep_lease", lease, renewal_interval(settings))]

@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+from contextlib import suppress
 from itertools import count
 from pathlib import Path
 from typing import NamedTuple
@@ -52,3 +53,20 @@ def _lock(folder: Path) -> Disk | None:
         os.write(descriptor, (disk_id := new_id()).encode())
         os.fsync(descriptor)
     return Disk(disk_id, folder.resolve())
+
+
+def take_from_jobs(data: Path, jobs_uid: int) -> None:
+    """For `--run-as`, where `data` may come from workers that had the jobs' own user.
+
+    A job could otherwise put links in place of the worker's folders, and have root follow them.
+    The workspaces in those folders stay the jobs'.
+    """
+    disks = [path.parent for path in data.glob("*/id") if not path.parent.is_symlink()]
+    own = [path for disk in disks for path in (disk, disk / "id", *disk.glob(".*"))]
+    # Not if it has anything else, as a user's home does.
+    if set(data.iterdir()) <= {*disks, data / "lost+found"}:
+        own.insert(0, data)
+    for path in own:
+        with suppress(FileNotFoundError):  # Another worker's scratch folder.
+            if path.lstat().st_uid == jobs_uid:
+                os.chown(path, 0, 0, follow_symlinks=False)
