@@ -29,7 +29,8 @@ class StandIn:
         self._disk = f"disk-{number}"
         self._description = Description(
             *(self.name, self.name, os.getpid(), "0", SLOTS, 16, ["default"]),
-            *({"worker": self.name}, 1000 * LEASE, 0, 0, format_amounts(self._free), '"/"'),
+            *({"worker": self.name}, 1000 * LEASE, 0, 0, format_amounts(self._free)),
+            *("", 0, '"/"'),
             disk=self._disk,
             data='"/"',
         )

@@ -8,10 +8,10 @@ import psutil
 import pytest
 
 from farhand import InvalidInput
-from farhand_worker.process.machine import find_cpus, find_gpus, find_memory
+from farhand_worker.machine import choose_gpus, find_cpus, find_memory
 from tests.support.cluster import gate
 from tests.support.namespaces import AS_TESTER, in_namespace, needs, open_python_to_all
-from tests.support.servers import free_port
+from tests.support.servers import Worker, free_port
 from tests.support.waiting import processes_of, until, wait_for_output, wait_for_state
 
 MIB = 1 << 20
@@ -21,6 +21,11 @@ V1 = (
     "31 25 0:27 {0} /cg/cpu\\040time rw - cgroup cgroup rw,cpu,cpuacct\n"
     "32 25 0:28 {0} /cg/memory rw - cgroup cgroup rw,memory\n"
 )
+ON_MANY_CORES = """
+import os, farhand.cli
+os.sched_getaffinity = lambda pid: set(range(64))
+farhand.cli.main()
+"""
 
 
 def make_root(root, groups, mounts, files):
@@ -72,24 +77,38 @@ class TestMachine:
         monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
         make_root(tmp_path, "", "", {"dev/nvidiactl": "", "dev/nvidia-uvm": ""})
         with pytest.raises(InvalidInput, match="shows a GPU"):
-            find_gpus(tmp_path)
+            choose_gpus("all", tmp_path)
         (tmp_path / "dev/nvidia3").touch()
-        assert find_gpus(tmp_path) == ("0",)
+        assert choose_gpus("all", tmp_path) == ("0",)
         listing = "GPU 0: A (UUID: GPU-a)\n  MIG 1g Device 0: (UUID: MIG-c)\nGPU 1: A (UUID: GPU-b)"
         (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\necho '{listing}'\n")
         (tmp_path / "nvidia-smi").chmod(0o755)
-        assert find_gpus(tmp_path) == ("0", "1")
+        assert choose_gpus("all", tmp_path) == ("0", "1")
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "GPU-b, 5")
-        assert find_gpus(tmp_path) == ("GPU-b", "5")
+        assert choose_gpus("all", tmp_path) == ("GPU-b", "5")
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
         with pytest.raises(InvalidInput, match="hides every GPU"):
-            find_gpus(tmp_path)
+            choose_gpus("all", tmp_path)
 
 
 def test_default_offer_follows_cpu_affinity(cluster):
     cluster.worker(preexec_fn=lambda: os.sched_setaffinity(0, [min(os.sched_getaffinity(0))]))
     [worker] = cluster.fleet.workers()
     assert worker.offered == {"cpus": min(1, find_cpus()), "memory": find_memory()}
+
+
+@pytest.mark.parametrize(("quota", "cores", "slots"), [(50_000, 0.5, 1), (150_000, 1.5, 2)])
+@needs()
+def test_default_slots_follow_a_cpu_quota(cluster, tmp_path, quota, cores, slots):
+    files = {"cg/a/cpu.max": f"{quota} 100000", "cg/a/b/cpu.max": "max 100000"}
+    mounts = V2.format("/").replace("/sys/fs/cgroup", str(tmp_path / "cg"))
+    own = make_root(tmp_path, "0::/a/b\n", mounts, files) / "proc/self"
+    script = "".join(f"mount --bind {own / name} /proc/$$/{name}\n" for name in os.listdir(own))
+    program = [sys.executable, "-c", ON_MANY_CORES]
+    worker = Worker(cluster.url, tmp_path / "w", prefix=in_namespace(script), program=program)
+    cluster.callback(worker.kill)
+    [status] = until(cluster.fleet.workers)
+    assert (status.offered["cpus"], status.slots) == (cores, slots)
 
 
 def test_default_slots_cover_the_given_cpus(cluster):

@@ -2,6 +2,7 @@
 
 import asyncio
 import signal
+import sys
 import uuid
 from pathlib import Path
 
@@ -123,6 +124,16 @@ def test_they_end_when_the_workspace_is_idle(cli, fleet, name, tmp_path):
     assert is_alive(left)
     (tmp_path / "go").touch()
     until(lambda: not is_alive(left))
+
+
+@pytest.mark.slow
+@also_sandboxed
+def test_they_are_not_idle_while_they_compute(fleet, name):
+    fleet.workspace(name, idle_expiry=2)
+    compute = "import time\nwhile time.process_time() < 3: pass\nopen('finished', 'w')"
+    left = leave(fleet, name, f'({sys.executable} -c "{compute}"; sleep 600) &')
+    until(lambda: not any(map(is_alive, left)), timeout=90)
+    assert fleet.run("ls", workspace=name).stdout == b"finished\n"
 
 
 @also_sandboxed

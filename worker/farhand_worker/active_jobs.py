@@ -3,22 +3,18 @@
 import asyncio
 from contextlib import nullcontext
 
-import psutil
-
 from farhand_protocol.model.units import MIB
 from farhand_protocol.store.worker import AttemptId, Claim, WorkerStore
 from farhand_worker.dispatch import dispatch
-from farhand_worker.faults.owner import NOBODY
 from farhand_worker.job import outcomes
 from farhand_worker.job.attempt import Attempt
-from farhand_worker.job.inventory import NOTHING, Booking
+from farhand_worker.job.inventory import NOTHING
 from farhand_worker.job.running import Running
 from farhand_worker.logs import log
 from farhand_worker.services import Services
 
 # Shared out among the slots, for output that is written while Redis is away.
 _OUTAGE_BUFFER = 512 * MIB
-_LOOK_FOR_SURVIVORS_EVERY = 0.5
 
 
 class ActiveJobs:
@@ -39,7 +35,7 @@ class ActiveJobs:
         self.claim_wanted = asyncio.Event()
         self.claim_answered = asyncio.Event()
         self.claim_answered.set()
-        self.health.on_change = self.claim_wanted.set
+        self.health.on_change = self.inventory.on_release = self.claim_wanted.set
 
     @property
     def free_slots(self) -> int:
@@ -102,10 +98,9 @@ class ActiveJobs:
             # Before the outcome is sent, so that the next claim shares its round trip.
             self._in_slots.discard(attempt.id)
             booking, attempt.booking = attempt.booking, NOTHING
-            if booking.amounts and attempt.survivors:
-                NOBODY.start_task(self._release_after(attempt.survivors, booking))
-            elif booking.amounts:
-                self.inventory.release(booking)
+            if booking is not NOTHING:
+                let_go = self.inventory.end_job if attempt.claim.needs else self.inventory.leave
+                let_go(booking, attempt.survivors)
             self.claim_wanted.set()
 
         try:
@@ -113,10 +108,3 @@ class ActiveJobs:
                 await dispatch(attempt, self._services, release)
         finally:
             del self.attempts[attempt.id], self._tasks[attempt.id]
-
-    async def _release_after(self, survivors: list[int], booking: Booking) -> None:
-        """A process that outlives SIGKILL, as in a hung driver, still has its memory and GPU."""
-        while survivors := list(filter(psutil.pid_exists, survivors)):
-            await asyncio.sleep(_LOOK_FOR_SURVIVORS_EVERY)
-        self.inventory.release(booking)
-        self.claim_wanted.set()

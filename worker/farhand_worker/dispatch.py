@@ -95,6 +95,8 @@ async def _run(attempt: Attempt, services: Services) -> Outcome:
         return await take_turn(session, attempt, spec)
     async with AsyncExitStack() as steps:
         spec, launch = await prepare(attempt, spec, home, services, steps)
+        if services.inventory.offered.get("gpus") and "CUDA_VISIBLE_DEVICES" in spec.env:
+            attempt.warn("its worker sets CUDA_VISIBLE_DEVICES, and ignores -e; ask with --gpus N")
         if session:
             return await session.host(spec, launch)
         execution = Execution(attempt, spec, services.pool)
@@ -102,6 +104,11 @@ async def _run(attempt: Attempt, services: Services) -> Outcome:
         if workspace and workspace.id and execution.leftovers:
             services.background.keep(workspace.id, execution.leftovers)
             services.saver.had_background.add(workspace.name)
+            if services.inventory.keep_for(attempt.booking, execution.leftovers):
+                attempt.warn(
+                    "its GPUs and resources stay booked until its background processes end; "
+                    f"`farhand workspace stop {workspace.name}` ends them"
+                )
         if spec.collect and outcome.reason != "worker_lost":
             outcome = await services.files.collect(attempt, spec, launch, outcome)
         return outcome

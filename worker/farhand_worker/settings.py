@@ -6,7 +6,7 @@ import re
 import socket
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from farhand_protocol.model.errors import InvalidInput
 from farhand_protocol.model.names import check_identifier, check_labels
@@ -14,18 +14,18 @@ from farhand_protocol.model.resources import Amounts, check_resources, parse_cpu
 from farhand_protocol.model.sandbox import parse_mounts
 from farhand_protocol.model.units import MIB, parse_count, parse_duration, parse_memory, parse_size
 from farhand_worker.account import Account, check_access, find_account
+from farhand_worker.machine import choose_gpus, find_cpus, find_memory
 
 MOST_SLOTS = 10_000
-_GPU_ID = re.compile(r"0|[1-9][0-9]{0,3}|(GPU|MIG)-[A-Za-z0-9/-]{1,80}")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     name: str
     slots: int
-    cpus: float | None  # None for what the machine has.
-    memory: int | None  # Likewise.
-    gpus: tuple[str, ...] | Literal["all"]
+    cpus: float
+    memory: int
+    gpus: tuple[str, ...]
     resources: Amounts
     sessions: int
     queues: tuple[str, ...]
@@ -60,15 +60,16 @@ class Settings:
             raise InvalidInput("--max-data: the size must be at least 1M")
         if account := None if given["run_as"] is None else find_account(given["run_as"]):
             check_access(account, os.path.abspath(workdir))
-        cpus = None if given["cpus"] is None else parse_cpus(given["cpus"], "--cpus")
+        usable_cpus, memory = find_cpus(), given["memory"]
+        cpus = usable_cpus if given["cpus"] is None else parse_cpus(given["cpus"], "--cpus")
         if slots is None:
-            slots = min(max(count_cores(), math.ceil(cpus or 0)), MOST_SLOTS)
+            slots = min(math.ceil(max(usable_cpus, cpus)), MOST_SLOTS)
         return cls(
             name=name,
             slots=parse_count(slots, "--slots", 1, MOST_SLOTS),
             cpus=cpus,
-            memory=None if given["memory"] is None else parse_memory(given["memory"], "--memory"),
-            gpus=_gpus(given["gpus"]),
+            memory=find_memory() if memory is None else parse_memory(memory, "--memory"),
+            gpus=() if given["gpus"] is None else choose_gpus(given["gpus"]),
             resources=check_resources(given["resources"], "--resource"),
             sessions=parse_count(given["sessions"], "--sessions", 0, MOST_SLOTS),
             queues=tuple({check_identifier(queue, "--queue"): None for queue in given["queues"]}),
@@ -90,22 +91,6 @@ class Settings:
             metrics=None if given["metrics"] is None else _endpoint(given["metrics"]),
             log_format=given["log_format"],
         )
-
-
-def parse_gpu_ids(text: str, what: str) -> tuple[str, ...]:
-    ids = tuple(each.strip() for each in text.split(","))
-    for gpu in ids:
-        if not _GPU_ID.fullmatch(gpu):
-            raise InvalidInput(f"{what}: {gpu!r:.60} is not a GPU's index or UUID (try 0,1)")
-        if ids.count(gpu) > 1:
-            raise InvalidInput(f"{what}: the GPU {gpu} is named twice")
-    return ids
-
-
-def _gpus(text: str | None) -> tuple[str, ...] | Literal["all"]:
-    if text is None:
-        return ()
-    return "all" if text == "all" else parse_gpu_ids(text, "--gpus")
 
 
 def _secrets(folder: str | None) -> Path | None:
@@ -138,9 +123,3 @@ def state_folder() -> Path:
 
 def _default_name() -> str:
     return re.sub(r"[^\w-]", "-", socket.gethostname().split(".")[0], flags=re.ASCII) or "worker"
-
-
-def count_cores() -> int:
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1

@@ -103,6 +103,8 @@ def _shortages(needs: Mapping[str, float], worker: WorkerStatus) -> list[str]:
         used, offered = worker.in_use.get(name, 0), worker.offered.get(name, 0)
         if round(used + amount, 3) > offered:
             in_use = f"{show_amount(name, used)} of {show_amount(name, offered)} in use"
+            if worker.background and name not in ("cpus", "memory"):
+                in_use += ", counting background processes, which `farhand workspace stop` ends"
             lacks.append(f"{show_needs({name: amount})} ({in_use})")
     return lacks
 

@@ -89,6 +89,7 @@ class WorkerStatus(Report, frozen=True, kw_only=True):
     memory_percent: float
     offered: dict[str, float] = {}
     in_use: dict[str, float] = {}
+    background: int = 0  # How many jobs have left processes that still run.
     problem: str | None = None
     sandbox: bool = False  # Whether it offers one.
     images: bool = False

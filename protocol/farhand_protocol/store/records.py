@@ -124,6 +124,7 @@ class _Worker(msgspec.Struct):
     memory_percent: _Percent = 0
     offers: str = ""
     in_use: str = ""
+    background: int = 0
     problem: str | None = None
     abilities: str = ""
     sandbox_problem: str | None = None
@@ -277,6 +278,7 @@ def worker_status(record: bytes) -> WorkerStatus:
         seen_at=from_milliseconds(worker.renewed_at),
         offered=in_user_units(read_amounts(worker.offers)),
         in_use=in_user_units(read_amounts(worker.in_use)),
+        background=worker.background,
         problem=worker.problem,
         sandbox=CAN_SANDBOX in abilities,
         images=CAN_PULL in abilities,

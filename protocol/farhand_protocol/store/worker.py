@@ -60,6 +60,8 @@ class Description(msgspec.Struct, frozen=True, omit_defaults=True):
     cpu_percent: float
     memory_percent: float
     offers: str  # See `format_amounts`.
+    kept: str  # Of those, what is still booked for jobs that have ended.
+    background: int  # How many jobs have left processes that still run.
     workdir: str  # As JSON.
     abilities: str = ""  # With spaces between them: see model/sandbox.py.
     sandbox_problem: str | None = None

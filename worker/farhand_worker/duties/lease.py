@@ -78,6 +78,8 @@ async def renew(store: WorkerStore, active: ActiveJobs, settings: Settings) -> N
         cpu_percent=cpu_percent,
         memory_percent=memory_percent,
         offers=format_amounts(active.inventory.offered),
+        kept=format_amounts(active.inventory.kept),
+        background=active.background.count(),
         workdir=_as_json(settings.workdir),
         disk=disk.id if disk else None,
         data=_as_json(disk.path) if disk else None,

@@ -13,6 +13,7 @@ from farhand_protocol.model.states import State
 from farhand_protocol.store.worker import AttemptId
 from farhand_worker.job import outcomes
 from farhand_worker.job.attempt import Attempt
+from farhand_worker.job.inventory import NOTHING
 
 _LOOK_EVERY = 0.02
 
@@ -38,9 +39,17 @@ async def find_surroundings(
         if other.cwd is not None:
             if not spec.operation:  # The job's variables could break the worker's Python.
                 spec = replace(spec, env=other.variables | spec.env, inherited=other.spec.inherited)
+                _share_gpus(attempt, other)
             return Surroundings(spec, os.fsdecode(other.cwd), other.booking.gpus, other)
         await asyncio.sleep(_LOOK_EVERY)
     raise outcomes.NotRun(attempt.stop_reason)
+
+
+def _share_gpus(attempt: Attempt, other: Attempt) -> None:
+    """It may outlast the other job, whose GPUs must then not go to a third."""
+    if other.booking.gpus and attempt.booking is NOTHING:
+        attempt.booking = other.booking
+        attempt.booking.users += 1
 
 
 def _find(job_id: str | None, attempts: Mapping[AttemptId, Attempt]) -> Attempt | None:

@@ -1,32 +1,53 @@
 """What a worker offers, and how much of it is free. Redis only repeats what is counted here."""
 
-from typing import NamedTuple
+import asyncio
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import psutil
 
 from farhand_protocol.model.resources import CORE, Amounts
-from farhand_worker.process.machine import find_cpus, find_gpus, find_memory
+from farhand_worker.faults.owner import NOBODY
+from farhand_worker.process.leftovers import Leftovers
 from farhand_worker.settings import Settings
 
+# These end with the job. A build tool's idle daemon must not keep the next build waiting for them.
+_NOT_FOR_BACKGROUND = "cpus", "memory"
+_LOOK_FOR_SURVIVORS_EVERY = 0.5
 
-class Booking(NamedTuple):
-    amounts: Amounts
-    gpus: tuple[str, ...]
+
+@dataclass(eq=False)
+class Booking:
+    """What one job has been given. The jobs that `exec` starts beside it have the same GPUs."""
+
+    amounts: Amounts = field(default_factory=dict)
+    gpus: tuple[str, ...] = ()
+    users: int = 1  # That job, each job beside it, and each one's background processes.
 
 
-NOTHING = Booking({}, ())
+NOTHING = Booking()
 
 
 class Inventory:
     def __init__(self, settings: Settings) -> None:
-        self._gpus = find_gpus() if settings.gpus == "all" else settings.gpus
+        self._gpus = settings.gpus
         self._booked_gpus: set[str] = set()
         offered = {
-            "cpus": round((settings.cpus or find_cpus()) * CORE),
-            "memory": settings.memory or find_memory(),
+            "cpus": round(settings.cpus * CORE),
+            "memory": settings.memory,
             "gpus": len(self._gpus),
             **settings.resources,
         }
         self.offered: Amounts = {name: amount for name, amount in offered.items() if amount}
         self.free = dict(self.offered)
+        self.on_release: Callable[[], None] = lambda: None
+        self._of_ended_jobs: set[Booking] = set()
+
+    @property
+    def kept(self) -> Amounts:
+        """What is still booked for jobs that have ended, and which Redis therefore cannot count."""
+        return sum((Counter(each.amounts) for each in self._of_ended_jobs), Counter())
 
     def book(self, needs: Amounts) -> Booking | None:
         """None if that much is not free."""
@@ -39,7 +60,36 @@ class Inventory:
         self._booked_gpus.update(gpus)
         return Booking(needs, tuple(gpus))
 
-    def release(self, booking: Booking) -> None:
-        for name, amount in booking.amounts.items():
-            self.free[name] += amount
-        self._booked_gpus.difference_update(booking.gpus)
+    def keep_for(self, booking: Booking, leftovers: Leftovers) -> bool:
+        """Keep its GPUs and named resources until these have gone. False if it has none."""
+        if booking.amounts.keys() <= set(_NOT_FOR_BACKGROUND):
+            return False
+        booking.users += 1
+        leftovers.gone.add_done_callback(lambda _: self.leave(booking, leftovers.survivors))
+        return True
+
+    def end_job(self, booking: Booking, survivors: list[int]) -> None:
+        """For the job that made the booking."""
+        self._of_ended_jobs.add(booking)
+        for name in () if survivors else booking.amounts.keys() & _NOT_FOR_BACKGROUND:
+            self.free[name] += booking.amounts.pop(name)
+        self.leave(booking, survivors)
+
+    def leave(self, booking: Booking, survivors: list[int]) -> None:
+        """One of its users has ended, but for the processes that could not be killed."""
+        if survivors:
+            NOBODY.start_task(self._leave_after(booking, survivors))
+            return
+        booking.users -= 1
+        if not booking.users:
+            for name, amount in booking.amounts.items():
+                self.free[name] += amount
+            self._booked_gpus.difference_update(booking.gpus)
+            self._of_ended_jobs.discard(booking)
+            self.on_release()
+
+    async def _leave_after(self, booking: Booking, survivors: list[int]) -> None:
+        """A process that outlives SIGKILL, as in a hung driver, still has its memory and GPU."""
+        while survivors := list(filter(psutil.pid_exists, survivors)):
+            await asyncio.sleep(_LOOK_FOR_SURVIVORS_EVERY)
+        self.leave(booking, [])

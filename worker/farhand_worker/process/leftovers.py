@@ -1,9 +1,13 @@
 """The processes that one job has left in the background, under the keeper that it had."""
 
 import asyncio
+from contextlib import suppress
+
+import psutil
 
 from farhand_worker.faults.owner import NOBODY
 from farhand_worker.keeper.channel import Ended
+from farhand_worker.keeper.linux import Family
 from farhand_worker.process.handle import Keeper, KeeperDied
 from farhand_worker.process.pool import Keepers
 from farhand_worker.process.strays import Strays
@@ -14,18 +18,30 @@ class Leftovers:
         self._keeper = keeper
         self._strays = strays
         self._grace = grace
-        self.survivors = 0  # How many could not be killed.
+        self.survivors: list[int] = []  # The pids of those that could not be killed.
         self.gone: asyncio.Task[None] = NOBODY.start_task(self._see_out(pool))
 
     def stop(self) -> None:
         """TERM, the job's grace, then KILL."""
         self._strays.note(lambda: self._keeper.stop(self._grace))
 
+    def cpu_seconds(self) -> float:
+        """A total that grows as they compute. It reads /proc, and so may hang."""
+        seconds = 0.0
+        with suppress(psutil.Error):
+            keeper = psutil.Process(self._keeper.pid)
+            for process in (keeper, *keeper.children(recursive=True)):
+                with suppress(psutil.Error):
+                    seconds += sum(process.cpu_times()[:4])  # With the children that it has reaped.
+        return seconds
+
     async def _see_out(self, pool: Keepers) -> None:
         assert self._keeper.background
         try:
             ending = await self._keeper.background
+            if isinstance(ending, Ended) and ending.survivors and self._keeper.pid:
+                with suppress(OSError):
+                    self.survivors = [each.pid for each in Family().descendants(self._keeper.pid)]
         finally:
             pool.give_back(self._keeper, reusable=False)
-        self.survivors = ending.survivors if isinstance(ending, Ended) else 0
         await self._strays.clear(keeper_died=isinstance(ending, KeeperDied))

@@ -6,9 +6,14 @@ from contextlib import contextmanager
 
 from farhand_protocol.model.entries import Outcome
 from farhand_protocol.model.states import State
+from farhand_worker.faults.owner import NOBODY
 from farhand_worker.job import outcomes
 from farhand_worker.job.attempt import Attempt
 from farhand_worker.process.leftovers import Leftovers
+from farhand_worker.process.proc_reader import ProcReader
+
+# More than the timers of a server or a file watcher that nobody uses.
+_IDLE_SHARE_OF_CORE = 0.05
 
 
 class _Running:
@@ -17,9 +22,23 @@ class _Running:
     def __init__(self) -> None:
         self.attempts: dict[Attempt, asyncio.Event] = {}  # Set once Redis has its outcome.
         self.leftovers: set[Leftovers] = set()
-        self.idle_timer: asyncio.TimerHandle | None = None
+        self.idle_timer: asyncio.Task[None] | None = None
 
-    def stop_leftovers(self) -> None:
+    async def stop_leftovers_when_idle(self, seconds: float) -> None:
+        """Not while they compute: a training run may go on for days with nobody looking."""
+        reader, window = ProcReader(), seconds / 2
+
+        async def measure() -> dict[Leftovers, float]:
+            watched = list(self.leftovers)
+            return await reader.read(None, lambda: {each: each.cpu_seconds() for each in watched})
+
+        while True:
+            await asyncio.sleep(window)
+            before = await measure()
+            await asyncio.sleep(window)
+            used = (total - before.get(each, 0) for each, total in (await measure()).items())
+            if sum(used) <= _IDLE_SHARE_OF_CORE * window:
+                break
         for each in self.leftovers:
             each.stop()
 
@@ -32,6 +51,10 @@ class _Running:
 class Background:
     def __init__(self) -> None:
         self._workspaces: dict[str, _Running] = {}  # By id. Only those in which something runs.
+
+    def count(self) -> int:
+        """How many jobs have left processes that still run."""
+        return sum(len(running.leftovers) for running in self._workspaces.values())
 
     @contextmanager
     def tracking(self, attempt: Attempt) -> Iterator[None]:
@@ -50,9 +73,8 @@ class Background:
             running.attempts.pop(attempt).set()
             is_idle = all(each.hosts_session for each in running.attempts)
             if running.leftovers and is_idle and not running.idle_timer:
-                running.idle_timer = asyncio.get_running_loop().call_later(
-                    claim.idle_expiry / 1000, running.stop_leftovers
-                )
+                waiting = running.stop_leftovers_when_idle(claim.idle_expiry / 1000)
+                running.idle_timer = NOBODY.start_task(waiting)
             self._forget_if_empty(claim.id)
 
     def keep(self, workspace_id: str, leftovers: Leftovers) -> None:
@@ -101,4 +123,4 @@ async def _end(leftovers: Iterable[Leftovers]) -> int:
         for each in ending:
             each.stop()
         await asyncio.wait([each.gone for each in ending])
-    return sum(each.survivors for each in ending)
+    return sum(len(each.survivors) for each in ending)

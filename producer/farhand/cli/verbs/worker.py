@@ -16,7 +16,7 @@ from farhand.cli.render.exit_status import OWN_FAILURE
     "FARHAND_URL=redis://redis.internal farhand worker --slots 8",
     "farhand worker --gpus all --label gpu=a100 -q training -q default",
 )
-@click.option("--slots", type=int, metavar="N", help="Jobs at once. Default: one for each core.")
+@click.option("--slots", type=int, metavar="N", help="Jobs at once. Default: one per usable core.")
 @click.option("--cpus", metavar="N", help="Cores to offer. Default: what it may use here.")
 @click.option("--memory", metavar="SIZE", help="Memory to offer. Default: what it may use here.")
 @click.option("--gpus", metavar="IDS", help="GPUs to offer: 0,1 or all. Default: none.")

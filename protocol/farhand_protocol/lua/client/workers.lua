@@ -17,7 +17,7 @@ for _, id in ipairs(call('ZRANGE', KEY.leases, 0, -1)) do
       worker.running = worker.running - (host and 1 or 0) - (turn and 1 or 0)
       worker.hosted = worker.hosted + 1
     end
-    local in_use = {}
+    local in_use = Amounts.add({}, worker.kept or '', 1)
     for _, job_id in ipairs(call('SMEMBERS', KEY.owned .. id)) do
       local job = redis.pcall('HMGET', KEY.job .. job_id, 'needs', 'session')
       if job[1] and not job[2] then Amounts.add(in_use, job[1], 1) end

@@ -5,19 +5,21 @@ import re
 import subprocess
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import takewhile
 from pathlib import Path
 
 import psutil
 
 from farhand_protocol.model.errors import InvalidInput
-from farhand_worker.settings import count_cores, parse_gpu_ids
 
 _ROOT = Path("/")
 _NVIDIA_SMI_TIMEOUT = 30
+_GPU_ID = re.compile(r"0|[1-9][0-9]{0,3}|(GPU|MIG)-[A-Za-z0-9/-]{1,80}")
 
 
 def find_cpus(root: Path = _ROOT) -> float:
-    quotas: list[float] = [count_cores()]
+    has_affinity = hasattr(os, "sched_getaffinity")
+    quotas: list[float] = [len(os.sched_getaffinity(0)) if has_affinity else os.cpu_count() or 1]
     for folder in _cgroups("cpu", root):
         words = _read(folder / "cpu.max").split() or [
             _read(folder / name).strip() for name in ("cpu.cfs_quota_us", "cpu.cfs_period_us")
@@ -40,11 +42,43 @@ def find_memory(root: Path = _ROOT) -> int:
     return min(limit for limit in limits if limit > 0)
 
 
-def find_gpus(root: Path = _ROOT) -> tuple[str, ...]:
-    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
-        if visible.strip() in ("", "-1"):
-            raise InvalidInput("--gpus all: the worker's CUDA_VISIBLE_DEVICES hides every GPU")
-        return parse_gpu_ids(visible, "--gpus all: CUDA_VISIBLE_DEVICES")
+def choose_gpus(option: str, root: Path = _ROOT) -> tuple[str, ...]:
+    """The GPUs that `--gpus` means, by the names that a job's CUDA_VISIBLE_DEVICES must use."""
+    named = () if option == "all" else _parse_gpus(option)
+    if (variable := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
+        return named or _find_gpus(root)
+    # CUDA ignores the first entry that is no GPU, such as -1, and all that follow it.
+    entries = (each.strip() for each in variable.split(","))
+    if not (visible := tuple(dict.fromkeys(takewhile(_GPU_ID.fullmatch, entries)))):
+        raise InvalidInput(
+            f"--gpus {option}: the worker's CUDA_VISIBLE_DEVICES hides every GPU; "
+            "start it without --gpus, or without that variable"
+        )
+    if set(named) <= set(visible):
+        return named or visible
+    # A program under that variable counts its GPUs from 0.
+    by_position = {str(position): gpu for position, gpu in enumerate(visible)}
+    # Under 1,2 two workers with `--gpus 0` and `--gpus 1` would both hand out GPU 1.
+    is_ambiguous = len(named) < len(visible) and not by_position.keys().isdisjoint(visible)
+    if is_ambiguous or not set(named) <= by_position.keys():
+        raise InvalidInput(
+            f"--gpus {option}: the worker's CUDA_VISIBLE_DEVICES allows only {','.join(visible)}; "
+            "name some of those, or give --gpus all"
+        )
+    return tuple(by_position[each] for each in named)
+
+
+def _parse_gpus(option: str) -> tuple[str, ...]:
+    ids = tuple(each.strip() for each in option.split(","))
+    for gpu in ids:
+        if not _GPU_ID.fullmatch(gpu):
+            raise InvalidInput(f"--gpus: {gpu!r:.60} is not a GPU's index or UUID (try 0,1)")
+        if ids.count(gpu) > 1:
+            raise InvalidInput(f"--gpus: the GPU {gpu} is named twice")
+    return ids
+
+
+def _find_gpus(root: Path) -> tuple[str, ...]:
     # CUDA counts from 0, also in a container whose only device is /dev/nvidia3.
     count = _count_listed_gpus() or len(list(root.glob("dev/nvidia[0-9]*")))
     if not count:
