@@ -25,7 +25,9 @@ class Cluster:
 
     def add_worker(self, *options: str) -> "farhand.WorkerStatus":
         """Start `farhand worker` with these options, and return when it takes jobs."""
-        command = [sys.executable, "-m", "farhand", "worker", "--url", self.url, *options]
+        command = [sys.executable, "-m", "farhand", "worker", "--url", self.url]
+        # By default it would take over the workspaces of this user's real workers.
+        command += ["--data", str(self._folder.with_name("workspaces")), *options]
         process = subprocess.Popen(command, cwd=self._folder, stdin=subprocess.DEVNULL)
         self._cleanup.enter_context(process)
         self._cleanup.callback(process.kill)  # Its keepers then kill its jobs.

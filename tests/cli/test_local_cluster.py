@@ -130,6 +130,16 @@ def test_it_exits_when_idle_and_keeps_its_jobs(cli, home):
 
 
 @pytest.mark.slow
+def test_background_process_keeps_it_from_being_idle(cli, home, tmp_path):
+    cli.env["FARHAND_LOCAL_IDLE"] = "2"
+    cli("workspace", "create", "w", check=True)
+    text = f"(sleep 5; touch {tmp_path}/finished) &"
+    cli("run", "-w", "w", "-c", text, check=True)
+    until(lambda: not home.is_locked(), "the cluster to exit")
+    assert (tmp_path / "finished").exists()
+
+
+@pytest.mark.slow
 def test_outdated_cluster_is_replaced_only_when_idle(cli, home):
     def pretend_outdated():
         home.write_facts(home.read_facts() | {"version": "0.0.1"})

@@ -93,6 +93,16 @@ def test_full_disk_is_named_and_a_running_job_outlasts_it(disk, tmp_path):
 
 
 @pytest.mark.slow
+def test_stop_on_a_full_disk_loses_nothing(disk):
+    assert disk.cli("run", "--name", "old", "echo", "kept")[0] == 0
+    disk.fill()
+    status, _, stderr = disk.cli("local", "stop")
+    assert (status, b"removed jobs may still be in its files" in stderr) == (0, True)
+    disk.filler.unlink()
+    assert disk.cli("logs", "old")[:2] == (0, b"kept\n")
+
+
+@pytest.mark.slow
 def test_it_starts_on_a_full_disk_once_there_is_room(disk):
     disk.fill()
     status, _, stderr = disk.cli("run", "true")
@@ -105,7 +115,9 @@ def stopped_with_a_job(cli, home):
     """Return the file that the server appends to, whichever its version."""
     assert cli("run", "--name", "old", "echo", "kept").returncode == 0
     cli("local", "stop")
-    return max(home.folder.rglob("appendonly*.aof"))
+    with (newest := max(home.folder.rglob("appendonly*.aof"))).open("ab") as data:
+        data.write((MULTI + SET + EXEC) * 100)  # A stop leaves it empty.
+    return newest
 
 
 @pytest.mark.slow
@@ -127,7 +139,7 @@ def test_unfinished_write_is_cut_kept_and_reported(cli, home, end):
 @pytest.mark.slow
 def test_single_file_of_an_older_server_is_repaired(cli, home):
     data = stopped_with_a_job(cli, home)
-    stored = data.read_bytes()
+    stored = b"".join(path.read_bytes() for path in sorted(data.parent.glob("appendonly*.aof")))
     if data.parent != home.folder:
         data.parent.rename(home.root / "aside")
     (home.folder / "appendonly.aof").write_bytes(stored + bytes(100))

@@ -48,7 +48,7 @@ def start(home: Home) -> None:
                 if spawned:
                     home.require_room()
                     raise _failure(home, "failed to start")
-                _spawn_supervisor(home, lock)
+                _spawn_supervisor(home, lock, "serve")
                 spawned = True
             finally:
                 os.close(lock)
@@ -61,8 +61,34 @@ def start(home: Home) -> None:
 def stop(home: Home) -> bool:
     """End its running jobs and return when it has gone. Return whether it was running."""
     home.require_access()
-    if not home.is_locked():
-        return False
+    if was_running := home.is_locked():
+        _stop_supervisor(home)
+    try:
+        _purge(home)
+    except (FarhandError, OSError) as error:
+        logging.getLogger("farhand").warning(
+            "the local cluster has stopped, but removed jobs may still be in its files: %s; "
+            "`farhand local stop` tries again",
+            error,
+        )
+    _show_notices(home)
+    return was_running
+
+
+def _purge(home: Home) -> None:
+    """After a crash, say. It starts the server alone, so no queued job runs."""
+    if home.is_purged() or (lock := home.try_lock()) is None:
+        return  # If another command has started the cluster again, its supervisor does this.
+    try:
+        _spawn_supervisor(home, lock, "purge")
+    finally:
+        os.close(lock)
+    _wait_until(lambda: not home.is_locked() or home.is_open(), _TIMEOUT)
+    if not (home.is_purged() or home.is_open()):
+        raise FarhandError(f"{home.last_log_line()} (see {home.log})")
+
+
+def _stop_supervisor(home: Home) -> None:
     # A supervisor that is just starting has not yet written down its pid.
     _wait_until(
         lambda: (
@@ -77,7 +103,6 @@ def stop(home: Home) -> bool:
         lambda: not home.is_locked() or home.read_facts().get("pid") != old_pid, _TIMEOUT
     ):
         raise _failure(home, "does not stop")
-    return True
 
 
 def _show_notices(home: Home) -> None:
@@ -85,15 +110,16 @@ def _show_notices(home: Home) -> None:
         logging.getLogger("farhand").warning("%s", notice)
 
 
-def _spawn_supervisor(home: Home, lock: int) -> None:
+def _spawn_supervisor(home: Home, lock: int, mode: str) -> None:
     server = find_server()
     with suppress(OSError):
         if home.log.stat().st_size > _LARGEST_LOG:
             home.log.replace(home.log.with_suffix(".old"))
     env = {k: v for k, v in os.environ.items() if k not in ("FARHAND_URL", "FARHAND_JOB_ID")}
+    arguments = str(home.root), server, str(lock), mode
     with home.log.open("ab") as log:
         subprocess.run(
-            [sys.executable, "-m", "farhand.local.supervisor", home.root, server, str(lock)],
+            [sys.executable, "-m", "farhand.local.supervisor", *arguments],
             env=env,
             cwd=home.folder,
             stdin=subprocess.DEVNULL,

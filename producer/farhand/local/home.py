@@ -148,6 +148,15 @@ class Home:
         draft.write_text(json.dumps(facts))
         draft.replace(self._facts)
 
+    def is_purged(self) -> bool:
+        """Whether its data was rewritten as it stopped, and so has nothing that was removed."""
+        return bool(self.read_facts().get("is_purged")) or not any(self.folder.glob("appendonly*"))
+
+    def remove_unfinished_rewrites(self) -> None:
+        """While no server runs. Redis never reads these files, and leaves them after a crash."""
+        for path in self.folder.glob("temp-rewriteaof-*"):
+            path.unlink(missing_ok=True)
+
     def last_log_line(self) -> str:
         with suppress(OSError, IndexError), self.log.open("rb") as log:
             log.seek(max(self.log.stat().st_size - 2000, 0))

@@ -32,5 +32,7 @@ def server_command(server: str, socket: Path) -> list[str]:
         *("--appendonly", "yes", "--appendfsync", "always", "--save", ""),
         # Or it would drop a torn write by itself, with no copy and no word to the user.
         *("--aof-load-truncated", "no"),
+        # A snapshot would keep deleted stream entries, and older servers could not read it.
+        *("--aof-use-rdb-preamble", "no"),
         *("--loglevel", "warning"),
     ]

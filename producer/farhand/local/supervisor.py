@@ -1,6 +1,10 @@
 """Keeps the local cluster's server and worker running until they are idle or told to stop.
 
-Arguments: the home, the server's program, and a descriptor that holds the home's lock.
+The server's append-only file has all that was ever written, removed jobs' variables included. So
+the supervisor has it rewritten after removals, and at every stop.
+
+Arguments: the home, the server's program, a descriptor that holds the home's lock, and `serve`, or
+`purge` to do only that rewrite.
 """
 
 import asyncio
@@ -24,9 +28,13 @@ from farhand_protocol.connection.faults import DiskFull
 from farhand_protocol.model.errors import FarhandError, RedisUnavailable
 from farhand_protocol.model.units import parse_duration
 from farhand_protocol.store.client import ClientStore
+from farhand_protocol.store.own_server import OwnServer
 
 _WORKER_NAME = "local"
 _PR_SET_PDEATHSIG = 1
+_LOOK_FOR_REMOVALS_EVERY = 2.0
+# However often jobs are removed, rewriting takes no more than this share of the time.
+_MOST_EFFORT = 0.01
 
 
 class Supervisor:
@@ -38,27 +46,60 @@ class Supervisor:
             os.environ.get("FARHAND_LOCAL_IDLE") or "10m", "FARHAND_LOCAL_IDLE"
         )
         self._store = ClientStore(Address(socket_url(home.server_socket)))
+        self._server = OwnServer(home.server_socket)
+        self._was_purged = home.is_purged()
         self._children: dict[str, subprocess.Popen[bytes]] = {}
         self._facts: dict[str, Any] = {"worker_pid": home.read_facts().get("worker_pid")}
         self._is_recorded = True
         self._signals: set[int] = set()
         self._wake = asyncio.Event()
 
-    async def serve(self) -> None:
+    async def run(self, *, only_purge: bool) -> None:
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGCHLD):
             asyncio.get_running_loop().add_signal_handler(number, self._note_signal, number)
         self._home.socket_path.unlink(missing_ok=True)
         self._record(pid=os.getpid(), version=__version__, refusals=0)
         try:
+            await (self._start_server() if only_purge else self._serve())
+            await self._purge_for_good()
+        finally:
+            self._stop("server")
+
+    async def _serve(self) -> None:
+        try:
+            await self._start_server()
+            purged = await self._server.count_removed() if self._was_purged else None
             await self._start_what_is_missing()
             self._publish_socket()
+            purging = asyncio.create_task(self._purge_after_removals(purged))
             await self._watch()
+            purging.cancel()
         finally:
             self._home.socket_path.unlink(missing_ok=True)
-            for name in ("worker", "server"):
-                if child := self._children.get(name):
-                    child.terminate()
-                    child.wait()
+            self._stop("worker")
+
+    async def _purge_after_removals(self, purged: int | None) -> None:
+        """`purged` is how many jobs had been removed at the last rewrite, if that is known."""
+        while True:
+            await asyncio.sleep(_LOOK_FOR_REMOVALS_EVERY)
+            with suppress(RedisUnavailable):  # The server has died, and `_watch` starts it again.
+                if (removed := await self._server.count_removed()) != purged:
+                    began = time.monotonic()
+                    if await self._server.rewrite():
+                        purged = removed
+                    await asyncio.sleep((time.monotonic() - began) / _MOST_EFFORT)
+
+    async def _purge_for_good(self) -> None:
+        """With the socket gone and every client disconnected, nothing is removed afterwards."""
+        await self._server.disconnect_others()
+        if not await self._server.rewrite():
+            raise FarhandError("its server could not rewrite its data; is the disk full?")
+        self._record(is_purged=True)
+
+    def _stop(self, name: str) -> None:
+        if child := self._children.get(name):
+            child.terminate()
+            child.wait()
 
     async def _watch(self) -> None:
         last_count, idle_since = -1, time.monotonic()
@@ -75,7 +116,9 @@ class Supervisor:
             with suppress(RedisUnavailable):
                 await self._start_what_is_missing()
                 count, busy = await self._store.activity()
-                if busy or count != last_count or len(await self._store.workers()) > 1:
+                workers = await self._store.workers()
+                busy = busy or any(worker.background for worker in workers)
+                if busy or count != last_count or len(workers) > 1:
                     last_count, idle_since = count, time.monotonic()
                 asked = signal.SIGUSR1 in self._signals
                 self._signals.discard(signal.SIGUSR1)
@@ -93,7 +136,7 @@ class Supervisor:
         self._home.socket_path.unlink()
         idle = False
         try:
-            await self._store.disconnect_others()
+            await self._server.disconnect_others()
             idle = await self._store.activity() == (count, False)
         finally:
             if not idle:
@@ -115,12 +158,13 @@ class Supervisor:
 
     async def _start_server(self) -> None:
         home, program = self._home, self._server_program
+        home.remove_unfinished_rewrites()
         home.require_room()
         command = server_command(program, home.server_socket)
         try:
             if ends_in_zeros(home):
                 repair(home, program)
-            while not await self._start("server", command, signal.SIGTERM, self._server_answers):
+            while not await self._start("server", command, signal.SIGTERM, self._server.answers):
                 if not repair(home, program):
                     self._give_up()
         except DiskFull:
@@ -161,9 +205,6 @@ class Supervisor:
             await asyncio.sleep(0.01)
         return False
 
-    async def _server_answers(self) -> bool:
-        return bool(await self._store.activity())
-
     async def _own_workers(self) -> list[str]:
         ours = _WORKER_NAME, self._facts["worker_pid"]
         return [each.id for each in await self._store.workers() if (each.name, each.pid) == ours]
@@ -193,7 +234,8 @@ def main() -> None:
         os._exit(0)
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
     try:
-        asyncio.run(Supervisor(Home(Path(sys.argv[1])), sys.argv[2], int(sys.argv[3])).serve())
+        supervisor = Supervisor(Home(Path(sys.argv[1])), sys.argv[2], int(sys.argv[3]))
+        asyncio.run(supervisor.run(only_purge=sys.argv[4] == "purge"))
     except FarhandError as error:
         sys.exit(f"farhand: {error}")
 

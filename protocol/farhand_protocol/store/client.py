@@ -366,10 +366,6 @@ class ClientStore:
         submitted = await self._control.call("GET", KEY["sequence"])
         return int(submitted or 0), bool(await self._control.call("EXISTS", *busy))
 
-    async def disconnect_others(self) -> None:
-        """Only for a server of our own."""
-        await self._control.call("CLIENT", "KILL", "TYPE", "normal", "SKIPME", "yes")
-
 
 def _limits(rows: list[list[Any]]) -> list[LimitStatus]:
     return [

@@ -41,7 +41,7 @@ def status(as_json: bool) -> None:
 
 @local.command(epilog="\b\nExample:\n  farhand local stop")
 def stop() -> None:
-    """End its running jobs and stop it. Ended and queued jobs are kept."""
+    """End its running jobs and stop it. Ended and queued jobs are kept, removed ones erased."""
     from farhand.local import cluster
     from farhand.local.home import Home
 
