@@ -11,6 +11,7 @@ import pytest
 import redis
 
 from farhand.local.home import Home
+from tests.releases.installs import COMMITS, released
 from tests.support.cluster import Cli
 from tests.support.waiting import is_alive, until
 
@@ -120,6 +121,23 @@ def test_stop_after_a_crash_erases_it_and_runs_no_job(cli, home, tmp_path):
     assert (is_on_disk(home), home.is_locked()) == (False, False)
     assert home.log.read_text().count("is ready") == starts
     assert json.loads(cli("show", "queued", "--json").stdout)["state"] == "waiting"
+
+
+@pytest.mark.parametrize("commit", COMMITS)
+@pytest.mark.parametrize("is_running", [True, False])
+def test_stop_erases_what_a_release_left(home, commit, is_running):
+    with ExitStack() as stack:
+        old = released(commit).cli(stack, FARHAND_HOME=str(home.root))
+        new = Cli(stack, FARHAND_HOME=str(home.root))
+        stack.callback(new, "local", "stop")
+        old("run", "--name", "other", "echo", "kept", check=True)
+        run_with_token(old, home)
+        old("rm", "secret", check=True)
+        if not is_running:
+            old("local", "stop", check=True)
+        new("local", "stop", check=True)
+        assert not is_on_disk(home)
+        assert new("logs", "other").stdout == b"kept\n"
 
 
 def test_next_command_after_a_crash_erases_it(cli, home):
