@@ -6,13 +6,14 @@ import uuid
 from pathlib import Path
 
 LINES = "".join(f"line {number}\n" for number in range(20))
+ROT13 = "tr a-zA-Z n-za-mN-ZA-M"
 
 
-def git(folder, *arguments, input=None, who="Caller"):
+def git(folder, *arguments, input=None, who="Caller", fine=(0,)):
     identity = ["-c", f"user.name={who}", "-c", f"user.email={who}@example.com"]
     command = ["git", "-C", folder, *identity, *arguments]
     done = subprocess.run(command, input=input, capture_output=True)
-    assert done.returncode == 0, done.stderr
+    assert done.returncode in fine, done.stderr
     return os.fsdecode(done.stdout).strip()
 
 
@@ -39,6 +40,18 @@ def repository(folder, files):
     git(write(folder, files), "init", "-qb", "main")
     commit(folder, "First")
     return folder
+
+
+def encrypting(folder, clean=ROT13, smudge=ROT13):
+    """Gives the repository's `*.key` files the filter `hide`."""
+    git(folder, "config", "filter.hide.clean", clean)
+    git(folder, "config", "filter.hide.smudge", smudge)
+    return write(folder, {".gitattributes": "*.key filter=hide\n"})
+
+
+def all_objects(folder):
+    """The content of all that its object store has, reachable or not."""
+    return os.fsencode(git(folder, "cat-file", "--batch-all-objects", "--batch"))
 
 
 def snapshot(folder):

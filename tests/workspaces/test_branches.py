@@ -1,5 +1,7 @@
 """`apply --branch`, on repositories as people have them."""
 
+import json
+
 import pytest
 
 from farhand import FarhandError, InvalidInput, RequestRefused
@@ -88,9 +90,9 @@ def test_detached_linked_worktree_of_a_shallow_clone(fleet, tmp_path):
     assert space.apply(here, branch="fix") == space.apply(here) == ["a"]
     assert git(here, "rev-parse", "fix", "HEAD").split() == [tip, head]
     with pytest.raises(RequestRefused, match="lacks the commit"):
-        space.apply(repository(tmp_path / "other", {"z": ""}), branch="fix")
+        space.apply(repository(tmp_path / "other", {"a": "other"}), branch="fix")
     with pytest.raises(RequestRefused, match="needs a git repository"):
-        space.apply(tmp_path, branch="fix")
+        space.apply(write(tmp_path / "plain", {"a": "1"}), branch="fix")
 
 
 @pytest.mark.slow
@@ -171,3 +173,45 @@ def test_odd_changes_in_a_sha256_repository_that_is_synced_again(fleet, tmp_path
     assert git(here, "rev-parse", "fix~2") == git(here, "rev-parse", "main")
     git(here, "checkout", "fix")
     assert snapshot(here) == snapshot(there)
+
+
+@pytest.mark.slow
+def test_other_branches_and_stashes_are_named_and_can_be_fetched(fleet, cli, tmp_path):
+    here = repository(tmp_path / "here", {"a": "1", "b": "1"})
+    space, there = synced(fleet, here)
+    git(there, "checkout", "-b", "feature")
+    feature = commit(write(there, {"a": "2"}), "Feature")
+    git(there, "checkout", "--orphan", "pages"), git(there, "rm", "-rf", ".")
+    pages = commit(write(there, {"index": ""}), "Pages")
+    git(there, "checkout", "main"), git(write(there, {"b": "2", "new": "2"}), "stash", "-u")
+
+    def apply(*options):
+        return cli("apply", space.name, *options, cwd=here)
+
+    for options in ((), ("--branch", "fix"), ("--branch", "fix")):
+        said = apply(*options).stderr.decode()
+        assert "commits on 'feature', 'pages', 'stash@{0}'" in said
+        assert "every change" not in said
+    write(there, {"b": "uncommitted"})
+    report = json.loads(apply("--branch", "feature", "--json").stdout)
+    assert (report["changed"], report["not_fetched"]) == (["a"], ["pages", "stash@{0}"])
+    assert space.apply(here, branch="site", source="pages") == ["index"]
+    assert git(here, "rev-parse", "feature", "site").split() == [feature, pages]
+    assert b"changes to 'b'" in apply("--branch", "kept", "--from", "stash@{0}").stderr
+    assert apply("--branch", "fix").stderr == b""
+    git(here, "stash", "apply", "kept")
+    assert [(here / name).read_text() for name in ("b", "new")] == ["2", "2"]
+    with pytest.raises(RequestRefused, match="no branch, tag or stash 'featur'; --from takes 'fea"):
+        space.apply(here, branch="x", source="featur")
+    with pytest.raises(InvalidInput, match="give --branch too"):
+        space.apply(here, source="feature")
+
+
+@pytest.mark.slow
+def test_commits_that_do_not_stand_on_the_synced_one_keep_their_ids(fleet, tmp_path):
+    here = repository(tmp_path / "here", {"a": "1", "b": "1"})
+    commit(write(here, {"a": "2"}), "Second")
+    space, there = synced(fleet, here)
+    git(write(there, {"a": "3"}), "commit", "--amend", "-am", "Amended")
+    space.apply(here, branch="fix")
+    assert git(here, "rev-parse", "fix") == git(there, "rev-parse", "HEAD")

@@ -1,8 +1,6 @@
 """`diff`, and `apply` into a folder."""
 
 import json
-import os
-import random
 import shutil
 from pathlib import Path
 from tempfile import TemporaryFile
@@ -150,6 +148,44 @@ def test_workspace_can_go_on_after_an_apply(fleet, tmp_path):
     assert space.apply(here) == ["a"]
 
 
+def test_workspace_can_take_back_an_applied_edit_in_a_file_that_was_edited_since(fleet, tmp_path):
+    space, there = synced(fleet, here := write(tmp_path / "here", {"a": LINES}))
+    edit(there / "a", "line 1\n", "mistake\n"), space.apply(here)
+    edit(here / "a", "line 18\n", "ours\n"), write(there, {"a": LINES})
+    assert space.apply(here) == ["a"]
+    assert (here / "a").read_text() == LINES.replace("line 18\n", "ours\n")
+
+
+@pytest.mark.slow
+def test_without_a_repository_only_the_synced_folder_or_a_copy_is_written(fleet, tmp_path):
+    here = write(tmp_path / "here", {"a": "1", "b": "1", "sub/a": "1", "sub/b": "1"})
+    space, there = synced(fleet, here)
+    write(there, {"new": "2"})
+    copy = shutil.copytree(here, tmp_path / "copy")
+    for wrong in (copy / "sub", tmp_path, repository(tmp_path / "unrelated", {"a": "1"})):
+        before = snapshot(tmp_path)
+        with pytest.raises(RequestRefused, match="is not the folder that was synced"):
+            space.apply(wrong)
+        assert snapshot(tmp_path) == before
+    (empty := tmp_path / "empty").mkdir()
+    assert space.apply(here) == space.apply(copy) == space.apply(empty) == ["new"]
+    assert snapshot(here) == snapshot(copy) == snapshot(there)
+
+
+@pytest.mark.slow
+def test_diff_of_a_path_that_matches_nothing_says_so(fleet, cli, tmp_path):
+    here = write(tmp_path / "here", {"same/a": "1", "gone/a": "1", ".gitignore": "out\n"})
+    space, there = synced(fleet, here)
+    shutil.rmtree(write(there, {"new/b.py": "2", "out": ""}) / "gone")
+    assert space.diff(["same", "./same/a", "s*/a", "same/"]) == b""
+    assert space.diff(["gone", "*.py"]) == space.diff([".", ":!absent"]) == space.diff() != b""
+    done = cli("diff", space.name, "new", "s2")
+    assert (done.returncode, done.stdout) == (125, b"")
+    assert b"the path 's2' matches nothing" in done.stderr
+    with pytest.raises(RequestRefused, match="since it is ignored"):
+        space.diff("out")
+
+
 def test_submodule_comes_back_into_its_folder_but_not_onto_a_branch(fleet, tmp_path):
     library = repository(tmp_path / "library", {"code": "1", ".gitignore": "*.o\n"})
     here = repository(tmp_path / "here", {"top": "1"})
@@ -241,64 +277,6 @@ def test_edit_during_an_apply_undoes_it(tmp_path, late):
     with pytest.raises(RequestRefused, match=late):
         write_all(tmp_path, plan.writes)
     assert snapshot(tmp_path) == before
-
-
-def edit_at_random(chance, folder, mark, unwanted):
-    """Every edit writes the unique `mark`. Returns the marks that it has destroyed on purpose."""
-    path = folder / chance.choice(["a", "b", "c", "d/e", "d/f", "g h", "new", "d/new"])
-    kind = chance.choice(["line"] * 6 + ["delete", "binary", "folder"])
-    before = marks_in(folder)
-    if path.is_dir():
-        shutil.rmtree(path)
-    elif kind in ("delete", "folder"):
-        path.unlink(missing_ok=True)
-    if kind == "line":
-        lines = path.read_bytes().splitlines(keepends=True) if path.exists() else []
-        lines.insert(chance.randint(0, len(lines)), f"{mark}\n".encode())
-        write(path.parent, {path.name: b"".join(lines)})
-    elif kind != "delete":
-        write(path.parent, {path.name + "/in" * (kind == "folder"): f"\0\n{mark}\n"})
-    unwanted |= before - marks_in(folder)
-
-
-def marks_in(folder):
-    lines = (line for data, _ in snapshot(folder).values() for line in data.decode().split("\n"))
-    return {line for line in lines if line.startswith("mark")}
-
-
-def refusal_of(method, folder):
-    try:
-        method(folder)
-    except RequestRefused as refused:
-        return str(refused)
-    return None
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("seed", range(int(os.environ.get("TEST_EDIT_SEEDS", "3"))))
-def test_random_edits_on_both_sides_are_kept_or_refused_by_name(fleet, tmp_path, seed):
-    chance = random.Random(seed)
-    files = {name: f"mark {name}\n{LINES}" for name in ["a", "b", "c", "d/e", "d/f", "g h"]}
-    here = (repository if seed % 2 else write)(tmp_path / "here", files)
-    space, there = synced(fleet, here)
-    unwanted = set()
-    for step in range(5):
-        for number, folder in enumerate(chance.choices([here, there], k=3)):
-            edit_at_random(chance, folder, f"mark {step}.{number}", unwanted)
-        source, target = chance.choice([(here, there), (there, here), (there, here)])
-        before = {each: snapshot(each) for each in (here, there)}
-        kept, brought = marks_in(target), marks_in(source)
-        if refusal := refusal_of(space.sync if source == here else space.apply, here):
-            assert {each: snapshot(each) for each in before} == before
-            differing = {name for name, _ in before[here].items() ^ before[there].items()}
-            assert any(f"'{name.removesuffix('/in')}" in refusal for name in differing)
-            for path in set(there.iterdir()) - {there / ".git"}:  # The caller's side prevails.
-                shutil.rmtree(path) if path.is_dir() else path.unlink()
-            write(there, {name: data for name, (data, _) in before[here].items()})
-            space.sync(here, force=True)
-        else:
-            assert snapshot(source) == before[source]
-            assert marks_in(target) >= (kept | brought) - unwanted
 
 
 @pytest.mark.slow

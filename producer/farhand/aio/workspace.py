@@ -4,7 +4,7 @@ import builtins
 from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from functools import partial
-from typing import Any, Literal, Protocol, TypeVar, Unpack, cast, overload
+from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeVar, Unpack, cast, overload
 
 from farhand.aio.backend import Backend
 from farhand.aio.feed import feed_and_read
@@ -31,11 +31,14 @@ from farhand.submission.keywords import (
 from farhand.submission.options import Command, as_list
 from farhand.submission.sessions import define_agent, define_shell
 from farhand_protocol.model.errors import InvalidInput, RequestRefused
-from farhand_protocol.model.names import check_identifier, check_text
+from farhand_protocol.model.names import check_identifier
 from farhand_protocol.model.option import parse_switch
 from farhand_protocol.model.spec import Word
 from farhand_protocol.model.status import WorkspaceStatus
 from farhand_protocol.model.units import LARGEST, Size, parse_size
+
+if TYPE_CHECKING:
+    from farhand.aio.workspaces.apply import Applied
 
 Options = TypeVar("Options", bound=Mapping[str, Any])
 
@@ -183,13 +186,19 @@ class AsyncWorkspace:
         return await diff(self._backend, self.name, wanted, stat=stat)
 
     async def apply(
-        self, folder: Word | None = None, *, branch: str | None = None
+        self, folder: Word | None = None, *, branch: str | None = None, source: str | None = None
     ) -> builtins.list[str]:
         """Merge its changes into `folder`, chosen as for `sync`. Returns the changed paths."""
+        return (await self._apply(folder, branch, source)).changed
+
+    async def _apply(
+        self, folder: Word | None, branch: str | None, source: str | None
+    ) -> "Applied":
+        """The command line also prints the rest of the result."""
         from farhand.aio.workspaces.apply import apply  # Slow to import.
 
-        branch = None if branch is None else check_text(branch, "the branch")
-        return await apply(self._backend, self.name, self._choose(folder), branch=branch)
+        chosen = self._choose(folder)
+        return await apply(self._backend, self.name, chosen, branch=branch, source=source)
 
     async def fork(self, name: str) -> "AsyncWorkspace":
         """A new workspace on the same worker, with a copy of all that this one holds now."""

@@ -3,7 +3,7 @@
 import builtins
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, Literal, Unpack, overload
+from typing import TYPE_CHECKING, Any, Literal, Unpack, overload
 
 from farhand.aio.client import AsyncClient
 from farhand.aio.scope import Scope
@@ -19,6 +19,9 @@ from farhand.submission.sessions import define_agent, define_shell
 from farhand_protocol.model.spec import Word
 from farhand_protocol.model.status import WorkspaceStatus
 from farhand_protocol.model.units import Size
+
+if TYPE_CHECKING:
+    from farhand.aio.workspaces.apply import Applied
 
 
 class Workspace:
@@ -123,9 +126,14 @@ class Workspace:
         """A git patch of all that it has changed since it was synced, or only of these paths."""
         return self._call(lambda space: space.diff(paths, stat=stat))
 
-    def apply(self, folder: Word | None = None, *, branch: str | None = None) -> builtins.list[str]:
+    def apply(
+        self, folder: Word | None = None, *, branch: str | None = None, source: str | None = None
+    ) -> builtins.list[str]:
         """Merge its changes into `folder`, chosen as for `sync`. Returns the changed paths."""
-        return self._call(lambda space: space.apply(folder, branch=branch))
+        return self._call(lambda space: space.apply(folder, branch=branch, source=source))
+
+    def _apply(self, folder: Word | None, branch: str | None, source: str | None) -> "Applied":
+        return self._call(lambda space: space._apply(folder, branch, source))
 
     def fork(self, name: str) -> "Workspace":
         """A new workspace on the same worker, with a copy of all that this one holds now."""

@@ -64,9 +64,28 @@ class Export(Struct):
     changes: list[Change]
     prefix: bytes  # The synced folder inside the caller's repository, with a final slash.
     head: ObjectId | None  # The caller's commit at the last sync.
-    is_checkout: bool  # It was synced, and has a repository.
-    tip: ObjectId | None = None  # Its own HEAD, if commits were asked for and it has made some.
-    tip_prefix: bytes = b""  # Where the top of its own repository lies in the caller's.
+    is_checkout: bool  # A sync made its repository, as a copy of the caller's.
+    folder: str = ""  # The `folder_id` of the synced folder, if it is known.
+    landmarks: list[bytes] = []  # Some synced files, by which a copy of that folder is recognised.
+    position: ObjectId | None = None  # Its HEAD, or the commit that was asked for instead.
+    # The rest is for a branch.
+    tip: ObjectId | None = None  # That position, if the workspace made the commit.
+    bases: list[ObjectId] = []  # The caller's commits on which those stand.
+    is_other: bool = False  # They are not what it has checked out, so its files do not count.
+    large: dict[ObjectId, ObjectId] = {}  # From an LFS pointer in them to the blob of its content.
+    filters: dict[str, bytes] = {}  # The clean command of each filter that it has configured.
+
+    def blobs(self) -> set[str]:
+        return {*self.large.values(), *(blob for each in self.changes for blob in each.blobs())}
+
+
+class Delivery(Struct):
+    """What an apply has brought back."""
+
+    id: str  # The workspace's.
+    changes: list[Change] | None  # All that it had. None if only commits were fetched.
+    commit: ObjectId | None
+    left_out: set[bytes] = set()  # Those of the changes that a branch could not take.
 
 
 class Work(Struct):

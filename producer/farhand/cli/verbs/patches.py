@@ -29,18 +29,28 @@ def diff(name: str, paths: tuple[str, ...], stat: bool, as_json: bool) -> None:
 @verb("farhand apply try-1 --branch fix")
 @click.argument("name", shell_complete=completer("workspace"))
 @single_option("--branch", metavar="B", help="Make this branch, and leave your files alone.")
+@single_option(
+    "--from",
+    "source",
+    metavar="REF",
+    help="Make the branch of this other branch, tag or stash of the workspace.",
+)
 @json_option
-def apply(name: str, branch: str | None, as_json: bool) -> None:
+def apply(name: str, branch: str | None, source: str | None, as_json: bool) -> None:
     """Merge a workspace's changes into the repository or folder that you are in."""
-    changed = connect()._workspace(name).apply(branch=branch)
+    from farhand.cli.render.batch_report import ending_on_signals  # Slow to import.
+
+    with ending_on_signals():
+        changed, others, is_all = connect()._workspace(name)._apply(None, branch, source)
     if as_json:
-        emit_json({"workspace": name, "branch": branch, "changed": changed})
+        emit_json({"workspace": name, "branch": branch, "changed": changed, "not_fetched": others})
         return
     for path in changed:
         emit_line(path)
     if not changed:
         place = "this folder" if branch is None else f"the branch {branch}"
-        say(f"no file changed: {place} already has every change from workspace {name}")
+        reason = f": {place} already has every change from workspace {name}"
+        say(f"no file changed{reason if is_all else ''}")
 
 
 VERBS = (diff, apply)

@@ -8,16 +8,16 @@ from contextlib import contextmanager
 from functools import cache, partial
 
 from farhand_protocol.changes.export import EXECUTABLE, FILE, LINK, Change, Version
-from farhand_protocol.changes.git import Git, scratch_git
+from farhand_protocol.changes.git import ON_WORKER, Git, as_records, scratch_git
 from farhand_worker.workspaces.baseline import Manifest
-from farhand_worker.workspaces.changes.listing import SIDE, is_real_folder, list_paths
+from farhand_worker.workspaces.changes.listing import is_real_folder, list_paths
 from farhand_worker.workspaces.home import Home
 
 
 @contextmanager
 def baseline_git(home: Home) -> Iterator[Git]:
     """A temporary repository that can read the baseline's blobs."""
-    with scratch_git(SIDE) as git:
+    with scratch_git(ON_WORKER) as git:
         if (objects := home.baseline / "objects").is_dir():
             (git.folder / "objects/info/alternates").write_bytes(bytes(objects) + b"\n")
         yield git
@@ -79,9 +79,9 @@ def _record(git: Git, home: Home, paths: list[bytes]) -> dict[bytes, Version]:
     if not paths:
         return {}
     git = git.using(home.files, GIT_WORK_TREE=home.files, GIT_INDEX_FILE=git.folder / "found")
-    git.update_index("--remove", "--stdin", stdin=b"\0".join(paths) + b"\0")
+    git.update_index("--remove", "--stdin", stdin=as_records(paths))
     versions = {}
-    for entry in git("ls-files", "-z", "--stage").split(b"\0")[:-1]:
+    for entry in git.records("ls-files", "-z", "--stage"):
         details, _, path = entry.partition(b"\t")
         mode, blob, _ = details.split()
         versions[path] = Version(int(mode, 8), blob.decode())

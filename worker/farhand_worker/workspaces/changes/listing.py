@@ -4,20 +4,17 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from farhand_protocol.changes.git import Git, complaint, plain_git
+from farhand_protocol.changes.git import ON_WORKER, Git, complaint, plain_git, repository_git
 from farhand_protocol.model.errors import FarhandError
-
-SIDE = "on the worker"
 
 
 def open_repository(folder: Path) -> Git | None:
     """The one whose top is this folder. Git may not look higher, where another's may lie."""
     if not os.path.lexists(folder / ".git"):
         return None
-    git = plain_git(folder, SIDE)
-    if git.run("rev-parse", "--resolve-git-dir", ".git").returncode:
+    if plain_git(folder, ON_WORKER).run("rev-parse", "--resolve-git-dir", ".git").returncode:
         return None
-    return git.using(GIT_DIR=folder / ".git", GIT_WORK_TREE=folder)
+    return repository_git(folder, ON_WORKER)
 
 
 def list_paths(scratch: Git, root: Path) -> Iterator[bytes]:

@@ -5,7 +5,9 @@ from collections.abc import Iterable, Mapping
 
 from farhand_protocol.changes.export import SUBMODULE, Change, Work
 from farhand_protocol.changes.git import Git, as_lines
+from farhand_protocol.changes.trees import parse_changes
 from farhand_worker.workspaces.baseline import Manifest
+from farhand_worker.workspaces.changes.comparison import old_version
 from farhand_worker.workspaces.changes.listing import open_repository
 from farhand_worker.workspaces.changes.receipts import Applied
 from farhand_worker.workspaces.home import Home
@@ -63,16 +65,13 @@ def _only_staged(
 ) -> list[bytes]:
     """It compares the bytes itself, since git would run the workspace's filters to do so."""
     tree = "HEAD" if has_head else repository.line("hash-object", "-t", "tree", "--stdin")
-    fields = repository("diff-index", "--cached", "-z", "--diff-filter=AMT", tree, "--").split(
-        b"\0"
-    )
-    staged = {}
-    for details, path in zip(fields[::2], fields[1::2], strict=False):
-        _, mode, _, blob, _ = details.decode().split()
-        entry = manifest.files.get(path)
-        if path not in changes and int(mode, 8) != SUBMODULE and not (entry and entry.blob == blob):
-            staged[path] = blob
-    return [path for path, blob in staged.items() if not _is_on_disk(repository, path, blob)]
+    fields = repository.records("diff-index", "--cached", "-z", "--diff-filter=AMT", tree, "--")
+    return [
+        path
+        for path, staged in parse_changes(fields)
+        if staged and staged.mode != SUBMODULE and path not in changes
+        if staged != old_version(manifest, path) and not _is_on_disk(repository, path, staged.blob)
+    ]
 
 
 def _is_on_disk(repository: Git, path: bytes, blob: str) -> bool:

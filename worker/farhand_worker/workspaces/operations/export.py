@@ -1,8 +1,7 @@
 """The worker's side of `apply`.
 
-It sends an `Export`, a pack of its blobs and, for a branch, one of commits. The client sends its
-receipts before it writes, and the paths that it left out once it has succeeded. The answer to that
-is the `Work` that remains.
+It sends an `Export`, a pack of its blobs and, for a branch, one of commits. The client answers with
+its receipts.
 """
 
 from tempfile import TemporaryFile
@@ -11,7 +10,10 @@ import msgspec
 
 from farhand_protocol.changes.export import Change, Export, Receipt
 from farhand_protocol.changes.git import Git, as_lines
-from farhand_worker.workspaces.baseline import read_manifest
+from farhand_protocol.changes.trees import files_of
+from farhand_protocol.model.errors import FarhandError
+from farhand_worker.workspaces.baseline import Manifest, read_manifest
+from farhand_worker.workspaces.changes.commits import add_commits, choose_other, lfs_contents
 from farhand_worker.workspaces.changes.comparison import baseline_git, find_changes, old_version
 from farhand_worker.workspaces.changes.listing import open_repository
 from farhand_worker.workspaces.changes.receipts import (
@@ -20,57 +22,57 @@ from farhand_worker.workspaces.changes.receipts import (
     read_applied,
     write_applied,
 )
-from farhand_worker.workspaces.changes.work import find_work
+from farhand_worker.workspaces.changes.work import synced_commits
 from farhand_worker.workspaces.channel import Channel
 from farhand_worker.workspaces.home import Home
 
 ALONE = True
 
+_LANDMARKS = 32
 
-def run(home: Home, channel: Channel, commits: bool) -> None:
+
+def run(home: Home, channel: Channel, branch: str | None, source: str | None) -> None:
     manifest = read_manifest(home)
+    applied, synced = read_applied(home, manifest), synced_commits(manifest)
+    export = Export(home.lasting_id, [], manifest.prefix, manifest.head, bool(manifest.repository))
     repository = open_repository(home.files)
-    is_checkout = bool(repository and manifest.files)
-    export = Export(home.lasting_id, [], manifest.prefix, manifest.head, is_checkout)
+    tip = repository.find_commit("HEAD") if repository else None
+    if branch and repository:
+        other = choose_other(repository, [*synced, *filter(None, [tip])], branch, source)
+        tip, export.is_other = other or tip, bool(other)
+    own = add_commits(export, repository, tip, synced) if branch and repository and tip else []
+    if source and not own:
+        raise FarhandError(f"it has made no commit on {source!r}; apply without --from")
     with baseline_git(home) as git:
-        applied, head = read_applied(home, manifest), repository and repository.find_commit("HEAD")
-        changes = dict(found := find_changes(git, home, manifest))
-        own = _own_commits(repository, manifest.head) if commits and repository else []
+        found = find_changes(git, home, manifest)
+        changes = {} if export.is_other else dict(found)
         if own and repository:
-            export.tip, export.tip_prefix = own[0], manifest.prefix
-            for path in _committed_paths(repository, own) - changes.keys():
-                old = old_version(manifest, path)
-                changes[path] = Change(path, old, old)
-        if not commits:
+            committed = files_of(repository, own)
+            for pointer, file in lfs_contents(repository, {b for _, b in committed if b}):
+                export.large[pointer] = git.line("hash-object", "-w", "--no-filters", file)
+            # A stash must stay on the commit that it was made on, or git cannot apply it.
+            if "stash" not in (source or "").partition("@")[0].split("/"):
+                for path in {path for path, _ in committed} - changes.keys():
+                    old = old_version(manifest, path)
+                    changes[path] = Change(path, old, old)
+        if not branch:
             add_receipts(git, applied, changes)
-        export.changes = list(changes.values())
+        export.changes, export.landmarks = list(changes.values()), _landmarks(manifest, found)
+        export.position = tip
         channel.send(export)
-        blobs = {blob for each in export.changes for blob in each.blobs()}
-        _send_pack(channel, git, sorted(blobs), "--window=0")
+        _send_pack(channel, git, sorted(export.blobs()), "--window=0")
         if own and repository:
-            _send_pack(channel, repository, own, "--revs")
+            _send_pack(channel, repository, [*own, *(f"^{c}" for c in export.bases)], "--revs")
         if latest := msgspec.convert(channel.receive(), dict[bytes, Receipt]):
             note_receipts(git, applied, changes.values(), latest)
             write_applied(home, applied)
-    left_out = set(channel.receive())
-    applied.delivered = [each for each in found.values() if each.path not in left_out]
-    applied.tips = sorted({*applied.tips, *([head] if head else [])})
-    write_applied(home, applied)
-    channel.send(find_work(home, manifest, found, applied))
 
 
-def _own_commits(repository: Git, synced: str | None) -> list[str]:
-    """As a range for git: the newest, and what to leave out. Empty if there are none."""
-    tip = repository.find_commit("HEAD")
-    if tip and synced and repository.find_commit(synced):
-        return [] if repository.is_ancestor(tip, synced) else [tip, f"^{synced}"]
-    return [tip] if tip else []
-
-
-def _committed_paths(repository: Git, own: list[str]) -> set[bytes]:
-    options = "--stdin", "-r", "-m", "--root", "-z", "--name-only", "--no-commit-id"
-    names = repository("diff-tree", *options, stdin=repository("rev-list", *own))
-    return set(names.split(b"\0")) - {b""}
+def _landmarks(manifest: Manifest, changes: dict[bytes, Change]) -> list[bytes]:
+    """Without the deleted files, which an earlier apply may have removed from the caller's too."""
+    deleted = {path for path, each in changes.items() if not each.new}
+    paths = sorted(manifest.files.keys() - deleted)
+    return paths[:: len(paths) // _LANDMARKS + 1]
 
 
 def _send_pack(channel: Channel, git: Git, wanted: list[str], option: str) -> None:

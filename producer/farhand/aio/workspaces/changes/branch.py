@@ -1,21 +1,23 @@
-"""Makes a branch of a workspace's work. It has up to three parts, in this order:
+"""Adds a workspace's work to the caller's repository, as a branch.
 
-1. a commit of the caller's own synced changes, in those files that the workspace went on to change;
-2. the workspace's commits;
-3. a commit of what the workspace has not committed.
+The workspace's commits may hold the plain text of encrypted files. So they are received and
+rewritten in a temporary object store, and only what the finished branch needs is copied from it.
 """
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Set
+from contextlib import contextmanager
 from pathlib import Path
-from tempfile import TemporaryDirectory
+from tempfile import TemporaryDirectory, TemporaryFile
 from typing import IO
 
-from farhand.aio.workspaces.changes.history import Entries, History
-from farhand.aio.workspaces.changes.receiving import parents, refusal
-from farhand.aio.workspaces.changes.target import Target, callers_git
-from farhand_protocol.changes.export import SUBMODULE, Export, Version
-from farhand_protocol.changes.git import Git
+from farhand.aio.workspaces.changes.building import Builder
+from farhand.aio.workspaces.changes.filters import Filters
+from farhand.aio.workspaces.changes.history import History
+from farhand.aio.workspaces.changes.receiving import refusal
+from farhand.aio.workspaces.changes.target import Target
+from farhand_protocol.changes.export import Export
+from farhand_protocol.changes.git import Git, as_lines, callers_git
 from farhand_protocol.model.errors import InvalidInput
 
 _OTHER_NAME = "give another name"
@@ -38,150 +40,60 @@ def make_branch(
     export: Export,
     blobs: Mapping[str, bytes],
     commits: IO[bytes],
-) -> list[bytes]:
-    """Returns the paths that changed on the branch."""
+    ignored: Set[bytes],
+) -> tuple[list[bytes], set[bytes]]:
+    """Returns the paths that changed on the branch, and those of `ignored` that stayed off it."""
     if (git := target.repository) is None:
         raise refusal(f"--branch needs a git repository, and {target.folder} is in none")
-    if export.head and not git.find_commit(export.head):
-        raise refusal(f"this repository lacks the commit {export.head:.12}, which was synced")
-    if export.tip:
-        git("index-pack", "--stdin", "--strict", stdin=commits)
-        git("rev-list", "--quiet", "--objects", f"{export.tip}^{{commit}}", "--not", "--all")
-    inside = os.fsencode(target.folder.relative_to(git.folder))
-    prefix = b"" if inside == b"." else inside + b"/"
+    synced = [each for each in (export.head, *export.bases) if each]
+    if lacking := [each for each in synced if not git.find_commit(each)]:
+        raise refusal(
+            f"this repository lacks the commit {lacking[0]:.12}, which was synced",
+            advice="fetch it, or apply without --branch",
+        )
     existing = git.find_commit(f"refs/heads/{name}")
-    with TemporaryDirectory(prefix="farhand-index-") as folder:
-        history = History(git, Path(folder, "index").absolute())
-        builder = _Builder(git, history, workspace, export, blobs, prefix, existing)
-        base, tip = builder.build()
+    with quarantine(git) as history:
+        if export.tip:
+            history.git("index-pack", "--stdin", "--strict", stdin=commits)
+            history.git("rev-list", "--quiet", "--objects", export.tip, "--not", *synced)
+        filters = Filters(git, history, export, existing)
+        builder = Builder(history, filters, workspace, export, blobs, target.prefix, ignored)
+        base, tip = builder.build(existing)
         if tip is None:
             raise refusal("there is no commit and no change to make a branch of")
-        if existing and git.is_ancestor(tip, existing):
-            return []
+        if existing and history.git.is_ancestor(tip, existing):
+            return [], builder.left_out
+        if existing and not history.git.is_ancestor(existing, tip):
+            raise refusal(f"the branch {name} has commits that would be lost", advice=_OTHER_NAME)
+        _check_not_in_use(git, name, existing)
         changed = history.difference(existing or base, tip)
-    _move_branch(git, name, existing, tip, workspace)
-    return [path.removeprefix(prefix) for path in changed]
-
-
-def _move_branch(git: Git, name: str, existing: str | None, tip: str, workspace: str) -> None:
+        with TemporaryFile() as pack:
+            wanted = as_lines([tip, *(f"^{each}" for each in synced)])
+            options = "--revs", "--local", "--quiet", "--stdout"
+            history.git("pack-objects", *options, stdin=wanted, stdout=pack)
+            pack.seek(0)
+            git("index-pack", "--stdin", stdin=pack)
     ref = f"refs/heads/{name}"
-    if existing and not git.is_ancestor(existing, tip):
-        raise refusal(f"the branch {name} has commits that would be lost", advice=_OTHER_NAME)
+    git("update-ref", "--no-deref", "-m", f"farhand apply {workspace}", ref, tip, existing or "")
+    return [path.removeprefix(target.prefix) for path in changed], builder.left_out
+
+
+@contextmanager
+def quarantine(git: Git) -> Iterator[History]:
+    """It reads the repository's objects, and writes new ones to a temporary folder."""
+    with TemporaryDirectory(prefix="farhand-objects-") as name:
+        folder = Path(name).absolute()
+        for part in ("info", "pack"):
+            (folder / part).mkdir()
+        objects = git.folder / git.line("rev-parse", "--git-path", "objects")
+        (folder / "info/alternates").write_bytes(bytes(objects) + b"\n")
+        yield History(git.using(GIT_OBJECT_DIRECTORY=folder), folder / "index")
+
+
+def _check_not_in_use(git: Git, name: str, existing: str | None) -> None:
     worktrees = git("worktree", "list", "--porcelain").split(b"\n")
     # Git will not even set a branch to where it stands while a rebase or a bisection is using it.
-    if os.fsencode(f"branch {ref}") in worktrees or (
+    if os.fsencode(f"branch refs/heads/{name}") in worktrees or (
         existing and git.run("branch", "--force", "--no-track", name, existing).returncode
     ):
         raise refusal(f"the branch {name} is checked out", advice=_OTHER_NAME)
-    git("update-ref", "--no-deref", "-m", f"farhand apply {workspace}", ref, tip, existing or "")
-
-
-class _Builder:
-    def __init__(
-        self,
-        git: Git,
-        history: History,
-        workspace: str,
-        export: Export,
-        blobs: Mapping[str, bytes],
-        prefix: bytes,
-        existing: str | None,
-    ) -> None:
-        self._git, self._history, self._export, self._blobs = git, history, export, blobs
-        self._workspace, self._prefix = workspace, prefix
-        self._not_synced = [f"^{export.head}"] if export.head else []
-        # What earlier applies of this workspace put on the branch, newest first.
-        self._earlier: list[tuple[str, str, list[str], str]] = []
-        if existing:
-            form = "--format=%H%x00%T%x00%P%x00%(trailers:key=Farhand,valueonly,separator=%x2C)"
-            listing = git.line("rev-list", "--topo-order", form, existing, *self._not_synced)
-            for line in listing.split("\n"):
-                match line.split("\0"):
-                    case [commit, tree, above, mark] if mark:
-                        self._earlier.append((commit, tree, above.split(), mark))
-
-    def build(self) -> tuple[str | None, str | None]:
-        """The commit on which the workspace's own work stands, and the last of that work."""
-        start = self._export.head
-        if start and self._export.tip:
-            start = self._git.run("merge-base", start, self._export.tip).stdout.decode().strip()
-            start = start or self._export.head
-        base = self._commit_callers_changes(start)
-        return base, self._commit_the_rest(self._replay(start, base))
-
-    def _commit_callers_changes(self, start: str | None) -> str | None:
-        synced = {self._prefix + each.path: each.old for each in self._export.changes}
-        if not (entries := self._entries(start, synced)):
-            return start
-        tree, above = self._history.tree(start, entries), [start] if start else []
-        mark = self._mark("synced", tree)
-        for commit, *details in self._earlier:
-            if details == [tree, above, mark]:
-                return commit
-        message = (
-            f"Your own changes, as synced to workspace {self._workspace}\n\n"
-            f"The workspace did not make these. Its work builds on them.\n\nFarhand: {mark}\n"
-        )
-        return self._history.commit(tree, above, message)
-
-    def _replay(self, start: str | None, base: str | None) -> str | None:
-        """Puts the workspace's commits on `base`. Those that stand there keep their ids."""
-        if not (tip := self._export.tip):
-            return base
-        prefix = self._prefix if self._export.tip_prefix == self._export.prefix else b""
-        moved = {start: base} if start and base else {}
-        order = "--reverse", "--topo-order", "--parents"
-        for line in self._git.line("rev-list", *order, tip, *self._not_synced).splitlines():
-            commit, *old = line.split()
-            new = [moved.get(each, each) for each in old] or ([base] if base else [])
-            if new != old or prefix:
-                changes = self._history.difference(old[0] if old else None, commit)
-                entries = {prefix + path: each for path, each in changes.items()}
-                tree = self._history.tree(new[0] if new else None, entries)
-                moved[commit] = self._history.copy_commit(commit, tree, new)
-        return moved.get(tip, tip)
-
-    def _commit_the_rest(self, tip: str | None) -> str | None:
-        files = {self._prefix + each.path: each.new for each in self._export.changes}
-        entries = self._entries(tip, files)
-        tree, above = self._history.tree(tip, entries), [tip] if tip else []
-        # An earlier commit of this kind may not be discarded, so the new one follows it. Its mark
-        # holds its tree, which tells whether somebody has amended it.
-        for commit, its_tree, _, mark in self._earlier:
-            if mark == self._mark("uncommitted", its_tree):
-                above = [each for each in above if not self._git.is_ancestor(each, commit)]
-                if its_tree == tree and not above:
-                    return commit
-                above.insert(0, commit)
-                break
-        else:
-            if not entries:
-                return tip
-        subject = "Uncommitted changes in" if entries else "Catch up with"
-        mark = self._mark("uncommitted", tree)
-        message = f"{subject} workspace {self._workspace}\n\nFarhand: {mark}\n"
-        return self._history.commit(tree, above, message)
-
-    def _mark(self, kind: str, tree: str) -> str:
-        return f"{kind} {self._export.id} {tree:.12}"
-
-    def _entries(self, commit: str | None, files: Entries) -> Entries:
-        """What must change in the commit's tree for it to hold these files."""
-        known = self._history.difference(None, commit)
-        submodules = {path for path, each in known.items() if each and each.mode == SUBMODULE}
-        if inside := [path for path in files if not submodules.isdisjoint(parents(path))]:
-            raise refusal(
-                "a branch cannot hold changes inside a submodule", inside, "apply without --branch"
-            )
-        entries: dict[bytes, Version | None] = {}
-        for path, file in files.items():
-            before = known.get(path)
-            if path in submodules:
-                if file is None:  # A submodule is a folder, so it is never among the files.
-                    continue
-                before = None
-            if file:
-                file = self._history.store_file(path, file.mode, self._blobs[file.blob], before)
-            if file != before:
-                entries[path] = file
-        return entries

@@ -3,6 +3,7 @@
 import os
 import stat
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -24,17 +25,24 @@ class _Conflict(Exception):
 
 
 def plan_merge(
-    scratch: Git, folder: Path, changes: list[Change], blobs: Mapping[str, bytes]
+    scratch: Git,
+    folder: Path,
+    changes: list[Change],
+    blobs: Mapping[str, bytes],
+    plain: Mapping[tuple[bytes, str], bytes] = {},
 ) -> Plan:
+    """`plain` has the content to use in place of a blob at a path."""
+    blobs = {**blobs, **{Version.of(FILE, data).blob: data for data in plain.values()}}
     root = os.path.join(bytes(folder), b"")
     plan, conflicts = Plan([], {}), []
-    for change in changes:
+    for sent in changes:
+        change = _with_plain_forms(sent, plain)
         found = None if _file_above(root, change.path) else look_at(root + change.path)
         if found and stat.S_ISDIR(found.st_mode):
             found = None
         try:
             ours, data = _read(root + change.path, found)
-            base = next((r.merged for r in change.receipts if r.result == ours), change.old)
+            base = _find_base(scratch, change, ours, data, blobs)
             match who_changed(base, ours, change.new):
                 case Changed.REMOTE:
                     result, data = change.new, blobs[change.new.blob] if change.new else b""
@@ -47,7 +55,7 @@ def plan_merge(
             continue
         if result != ours:
             plan.writes.append(Write(change.path, found, result.mode if result else None, data))
-            plan.receipts[change.path] = Receipt(change.new, result)
+            plan.receipts[change.path] = Receipt(sent.new, result)
     deleted = {each.path for each in plan.writes if each.mode is None}
     for write in plan.writes:
         if write.mode is not None:
@@ -59,6 +67,31 @@ def plan_merge(
             "move yours aside, or use --branch and merge with git",
         )
     return plan
+
+
+def _with_plain_forms(change: Change, plain: Mapping[tuple[bytes, str], bytes]) -> Change:
+    def convert(version: Version | None) -> Version | None:
+        if version and (data := plain.get((change.path, version.blob))) is not None:
+            return Version.of(version.mode, data)
+        return version
+
+    receipts = tuple(Receipt(convert(each.merged), each.result) for each in change.receipts)
+    return Change(change.path, change.old, convert(change.new), receipts)
+
+
+def _find_base(
+    scratch: Git, change: Change, ours: Version | None, data: bytes, blobs: Mapping[str, bytes]
+) -> Version | None:
+    """The last version of the workspace's that the caller's file has taken in."""
+    for receipt in change.receipts:
+        if receipt.result == ours:
+            return receipt.merged
+    # The caller has edited the file since. It holds a version if merging that again adds nothing.
+    for receipt in change.receipts if ours != change.old else ():
+        with suppress(_Conflict):
+            if _merge(scratch, change.old, ours, data, receipt.merged, blobs)[0] == ours:
+                return receipt.merged
+    return change.old
 
 
 def _merge(

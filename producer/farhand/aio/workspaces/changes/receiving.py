@@ -47,12 +47,10 @@ async def receive_as(channel: Channel, kind: type[T]) -> T:
 
 def check_export(export: Export) -> None:
     paths = [each.path for each in export.changes]
+    unsafe = [each for each in paths if not is_safe(each)]
     # A prefix is empty or ends with a slash, so a name can follow it.
-    unsafe = [each for each in paths if not is_safe(each)] + [
-        each
-        for each in (export.prefix, export.tip_prefix)
-        if each and not (each.endswith(b"/") and is_safe(each[:-1]))
-    ]
+    if (prefix := export.prefix) and not (prefix.endswith(b"/") and is_safe(prefix[:-1])):
+        unsafe.append(prefix)
     if unsafe:
         raise refusal("these paths lead out of the folder or into .git", unsafe)
     files = {each.path for each in export.changes if each.new}
@@ -73,7 +71,7 @@ def parents(path: bytes) -> list[bytes]:
 def read_blobs(scratch: Git, pack: IO[bytes], export: Export, limit: int) -> dict[str, bytes]:
     """Git works out each blob's id anew, so none can pass for another."""
     scratch("index-pack", "--stdin", "--strict", stdin=pack)
-    wanted = as_lines({blob for each in export.changes for blob in each.blobs()})
+    wanted = as_lines(export.blobs())
     found = [
         each.split() for each in scratch("cat-file", "--batch-check", stdin=wanted).split(b"\n")
     ]

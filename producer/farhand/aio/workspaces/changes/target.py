@@ -6,26 +6,20 @@ from pathlib import Path
 from typing import NamedTuple
 
 from farhand.aio.workspaces.changes.receiving import parents, refusal
-from farhand_protocol.changes.export import Export
-from farhand_protocol.changes.git import Git
-
-SIDE = "on this machine"
-
-# In a git hook these name the hook's repository, whichever folder is asked about.
-_REPOSITORY_VARIABLES = {
-    *("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_COMMON_DIR", "GIT_PREFIX"),
-    *("GIT_OBJECT_DIRECTORY", "GIT_ALTERNATE_OBJECT_DIRECTORIES", "GIT_QUARANTINE_PATH"),
-}
+from farhand.submission.synced import folder_id
+from farhand_protocol.changes.export import Export, is_safe
+from farhand_protocol.changes.git import Git, as_records, callers_git, is_repository
 
 
 class Target(NamedTuple):
     folder: Path
     repository: Git | None  # It runs at the top of the working tree.
 
-
-def callers_git(folder: Path) -> Git:
-    env = {name: value for name, value in os.environ.items() if name not in _REPOSITORY_VARIABLES}
-    return Git(folder, env, SIDE)
+    @property
+    def prefix(self) -> bytes:
+        """The folder inside the repository, with a final slash."""
+        top = self.repository.folder if self.repository else self.folder
+        return b"".join(os.fsencode(part) + b"/" for part in self.folder.relative_to(top).parts)
 
 
 def find_target(start: Path, export: Export) -> Target:
@@ -36,47 +30,65 @@ def find_target(start: Path, export: Export) -> Target:
     return target
 
 
-def drop_ignored(target: Target, export: Export) -> list[bytes]:
-    """A synced subfolder arrives without the ignore rules above it, so they are applied here."""
-    new = [each.path for each in export.changes if each.new and not each.old]
-    if not (new and export.prefix and target.repository) or export.is_checkout:
-        return []
-    asked = b"".join(b"./%s\0" % path for path in new)  # So that none is taken for a pattern.
+def ignored_here(target: Target, export: Export) -> set[bytes]:
+    """The changed paths that the synced repository ignores, and does not track."""
+    if not (target.repository and (export.head or export.prefix or export.is_checkout)):
+        return set()
     git = target.repository.using(target.folder)
-    answer = git.run("check-ignore", "-z", "--stdin", stdin=asked).stdout
-    ignored = {each.removeprefix(b"./") for each in answer.split(b"\0")[:-1]}
-    export.changes = [each for each in export.changes if each.path not in ignored]
-    return sorted(ignored)
+    paths = {each.path for each in export.changes} - set(git.records("ls-files", "-z"))
+    # Git fails for a path behind a link. With `./` none is taken for a pattern.
+    asked = as_records(
+        b"./" + path
+        for path in paths
+        if not any((target.folder / os.fsdecode(each)).is_symlink() for each in parents(path))
+    )
+    answer = git.records("check-ignore", "--no-index", "-z", "--stdin", stdin=asked, fine=(0, 1))
+    return {each.removeprefix(b"./") for each in answer}
 
 
 def _choose(start: Path, repositories: list[Git], export: Export) -> Target:
-    if not repositories:
-        return Target(start, None)
-    nearest, prefix = repositories[0], os.fsdecode(export.prefix)
-    if export.head:
-        # The caller may stand in a submodule of what was synced.
-        known = next((git for git in repositories if git.find_commit(export.head)), None)
-    elif export.is_checkout or prefix:
-        known = None if nearest.find_commit("HEAD") else nearest
-    else:  # No repository was synced, so one that happens to lie around the folder says nothing.
-        return Target(start, nearest)
-    git = known or nearest
-    if not known and start not in (git.folder, git.folder / prefix):
-        raise refusal(
-            f"the workspace may not come from the repository at {git.folder}",
-            advice="apply at the top of the synced folder",
-        )
-    for parent in parents(export.prefix):
-        if (path := git.folder / os.fsdecode(parent)).is_symlink() or not path.is_dir():
-            raise refusal("the synced folder has gone, or has become a link", [parent])
-    return Target(git.folder / prefix, git)
+    # The nearest may be a submodule of what was synced.
+    git = next((g for g in repositories if export.head and g.find_commit(export.head)), None)
+    is_unborn = not export.head and (export.is_checkout or export.prefix)
+    if is_unborn and repositories and not repositories[0].find_commit("HEAD"):
+        git = repositories[0]
+    if git:
+        for parent in parents(export.prefix):
+            if (path := git.folder / os.fsdecode(parent)).is_symlink() or not path.is_dir():
+                raise refusal("the synced folder has gone, or has become a link", [parent])
+        return Target(git.folder / os.fsdecode(export.prefix), git)
+    folder = _recognise(start, export)
+    return Target(folder, next((g for g in repositories if folder.is_relative_to(g.folder)), None))
+
+
+def _recognise(start: Path, export: Export) -> Path:
+    """Without a commit to go by: the synced folder itself, a copy of it, or an empty folder."""
+    for folder in (start, *start.parents):
+        if folder_id(str(folder)) == export.folder:
+            return folder
+    if not (names := [os.fsdecode(path) for path in export.landmarks if is_safe(path)]):
+        return start
+
+    def share(folder: Path) -> float:
+        return sum(os.path.lexists(folder / name) for name in names) / len(names)
+
+    best = max((start, *start.parents), key=share)
+    if share(best) > 0.5:
+        if best == start:
+            return start
+        advice = f"if that is {best}, apply there"
+    elif os.listdir(start):
+        advice = "apply in that folder, in a copy of it, or in an empty one"
+    else:
+        return start
+    raise refusal(f"{start} is not the folder that was synced", advice=advice)
 
 
 def _repositories_around(start: Path) -> Iterator[Git]:
     """The nearest comes first. An error in that one is raised: ignoring it would misplace files."""
     is_nearest = True
     for folder in (start, *start.parents):
-        if os.path.isfile(folder / ".git") or os.path.isfile(folder / ".git/HEAD"):
+        if is_repository(folder):
             git = callers_git(folder)
             if is_nearest:
                 git("rev-parse", "--git-dir")
