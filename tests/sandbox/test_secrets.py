@@ -1,3 +1,4 @@
+import json
 import uuid
 
 import pytest
@@ -7,7 +8,9 @@ from hypothesis import strategies as st
 from farhand import InvalidInput
 from farhand_worker.streams.masking import Masker
 from tests.sandbox.conftest import SECRETS
+from tests.support.agents import failure, question_of
 from tests.support.cluster import Cluster, child
+from tests.support.stored import everything_in
 from tests.support.waiting import until, wait_for_output
 
 KEY = SECRETS["API_KEY"]
@@ -52,6 +55,27 @@ def test_terminals_shells_probes_and_agents(vault):
     deltas = []
     agent = fleet.session("a", child("fake_claude"), secrets="API_KEY")
     assert agent.ask("env API_KEY", on_delta=deltas.append).text == "".join(deltas) == "***"
+
+
+def test_every_field_that_an_agent_fills(vault, place):
+    use = {"type": "tool_use", "id": KEY, "name": KEY, "input": {KEY: [KEY]}}
+    used = {"type": "tool_result", "tool_use_id": KEY, "content": KEY}
+    request = {"subtype": "can_use_tool", "tool_name": KEY, "input": {"command": KEY}}
+    result = {"is_error": True, "errors": [{"a": KEY}], "usage": {KEY: KEY}, "stop_reason": KEY}
+    messages = [
+        {"type": "assistant", "message": {"content": [use]}},
+        {"type": "user", "message": {"content": [used]}},
+        {"type": "control_request", "request_id": "r", "request": request},
+    ]
+    (place / "question").write_text("\n".join(map(json.dumps, messages)))
+    (place / "result").write_text(json.dumps(result)[1:-1])
+    agent = vault.fleet.session("fields", child("fake_claude"), secrets="API_KEY", cwd=place)
+    job = agent.submit("asks question")
+    assert (question_of(agent).tool, KEY.encode() in everything_in(vault.redis)) == ("***", False)
+    agent.approve()
+    assert "***" in job.turn().text
+    assert failure(agent, "ends result").turn.usage == {"***": "***"}
+    assert KEY.encode() not in everything_in(vault.redis)
 
 
 def test_a_workspace_gives_its_own_to_every_job(vault):

@@ -81,8 +81,8 @@ def test_what_restarts_the_process(fleet, key, words, options, restarts):
     first = fleet.session(key, FAKE).ask("a")
     changed = fleet.session(key, [*FAKE, *words], **options)
     second = changed.ask("history")
-    assert (second.pid != first.pid, second.text) == (restarts, "" if restarts else "a")
-    assert second.context_lost == (restarts and "fresh" not in options)
+    assert (second.pid != first.pid, second.text) == (restarts, "" if "fresh" in options else "a")
+    assert not second.context_lost
     assert psutil.pid_exists(first.pid) != restarts
     assert changed.ask("b").pid == second.pid
 

@@ -81,17 +81,61 @@ def test_status_counts_for_more_than_a_word_in_passing(text, status, reason):
 
 
 class TestMemory:
-    def test_a_new_key_keeps_the_conversation_if_asked(self, fleet, key, tmp_path):
+    def test_a_new_key_keeps_the_conversation(self, fleet, key, tmp_path):
         def with_key(value, **options):
             return fleet.session(key, FAKE, cwd=tmp_path, env={"KEY": value}, **options)
 
         first = with_key("1").ask("one")
         with pytest.raises(RequestRefused, match="give --keep-context"):
-            with_key("2").ask("never", require_context=True)
-        turn = with_key("2", keep_context=True, require_context=True).ask("history")
+            with_key("2", keep_context=False).ask("never", require_context=True)
+        turn = with_key("2").ask("history")
         assert (turn.text, turn.context_lost, turn.pid != first.pid) == ("one", False, True)
         assert fleet.session(key).ask("env KEY").text == "2"
-        assert with_key("3").ask("history").context_lost
+        assert with_key("3").ask("history", keep_context=False).context_lost
+
+    def test_a_changed_variable_at_the_command_line(self, cli, key, tmp_path):
+        def ask(text, *options):
+            return cli("session", "ask", key, text, "--cwd", tmp_path, *options, "--", *FAKE).stdout
+
+        ask("one", "-e", "A=1")
+        assert ask("history", "-e", "A=2") == b"one\n"
+        assert ask("history", "-e", "A=3", "--no-keep-context") == b""
+
+    @pytest.mark.parametrize(("command", "dialect"), [(FAKE, "claude"), (ACP, "acp")])
+    def test_a_set_up_that_cannot_resume_it_is_undone(self, fleet, key, tmp_path, command, dialect):
+        (tmp_path / "other").mkdir()
+        fleet.session(key, command, dialect=dialect, cwd=tmp_path).ask("one")
+        moved = fleet.session(key, command, dialect=dialect, cwd=tmp_path / "other")
+        error = failure(moved, "never")
+        assert (error.reason, "--fresh" in str(error)) == ("session_expired", True)
+        turn = fleet.session(key).ask("history")
+        assert ("one" in turn.text, "never" in turn.text, turn.context_lost) == (True, False, False)
+        assert "one" not in moved.ask("history", fresh=True).text
+
+    def test_an_agent_that_can_never_resume_goes_on(self, fleet, key, tmp_path):
+        for value in "12":
+            env = {"WAY_BACK": "none", "KEY": value}
+            turn = fleet.session(key, ACP, dialect="acp", cwd=tmp_path, env=env).ask(value)
+        assert (turn.text, turn.context_lost) == ("so far: 2", True)
+
+    def test_a_new_command_may_name_its_conversation(self, agent, fleet, tmp_path):
+        agent.ask("one")
+        (tmp_path / "old.transcript").write_text("pineapple\n")
+        named = fleet.session(agent.key, [*FAKE, "--model=m", "--resume", "old"], cwd=tmp_path)
+        assert named.ask("history").text == "pineapple"
+
+    @pytest.mark.parametrize("options", [{"sandbox": True}, {"dialect": "acp"}])
+    def test_a_set_up_that_it_cannot_follow_is_refused(self, agent, fleet, options):
+        pid = agent.ask("one").pid
+        with pytest.raises(RequestRefused, match="give --fresh"):
+            fleet.session(agent.key, FAKE, **options).ask("two")
+        assert fleet.session(agent.key).ask("history").pid == pid
+
+    def test_a_command_that_hangs_costs_one_turn(self, agent, fleet):
+        agent.ask("one")
+        hangs = fleet.session(agent.key, ["sh", "-c", "sleep 300"])
+        assert failure(hangs, "two", timeout=0.1, grace=0).reason == "timeout"
+        assert fleet.session(agent.key).ask("history").text == "one"
 
     @pytest.mark.parametrize("kind", ["agent", "acp"])
     def test_required_context_fails_and_is_not_given_up(self, request, kind, fleet, tmp_path):
@@ -120,13 +164,13 @@ class TestMemory:
         agent = request.getfixturevalue(kind)
         agent.ask("one")
         typo = fleet.session(agent.key, ["false"], cwd=tmp_path, dialect=dialect)
-        failure(typo, "two", keep_context=True)
+        failure(typo, "two")
         assert "one" in fleet.session(agent.key).ask("history").text
 
     def test_a_set_up_that_has_worked_outlasts_a_crash(self, agent, fleet, tmp_path):
         agent.ask("one")
         rekeyed = fleet.session(agent.key, FAKE, cwd=tmp_path, env={"KEY": "2"})
-        failure(rekeyed, "exit 1", keep_context=True)
+        failure(rekeyed, "exit 1")
         assert fleet.session(agent.key).ask("env KEY").text == "2"
 
     @pytest.mark.slow
@@ -143,9 +187,8 @@ class TestMemory:
 
     def test_a_sandbox_that_was_asked_for_is_not_undone(self, agent, fleet):
         agent.ask("one")
-        assert (
-            failure(fleet.session(agent.key, ["clade"], sandbox=True), "two").reason == "not_found"
-        )
+        typo = fleet.session(agent.key, ["clade"], sandbox=True)
+        assert failure(typo, "two", fresh=True).reason == "not_found"
         assert failure(fleet.session(agent.key), "three").reason == "not_found"
 
     def test_a_typo_in_the_first_turn_leaves_no_session(self, fleet, key):

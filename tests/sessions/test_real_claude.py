@@ -18,6 +18,7 @@ from tests.support.agents import failure
 from tests.support.cluster import Cluster
 from tests.support.mock_api import MockApi
 from tests.support.servers import FARHAND
+from tests.support.stored import everything_in
 from tests.support.waiting import until, wait_for_output
 
 ROOT = Path(__file__).parents[2]
@@ -36,6 +37,8 @@ SIOCSIFFLAGS, IFF_UP = 0x8914, 1
         "work_in_a_sandbox",
         "steer",
         "stop_early",
+        "change_the_set_up",
+        "print_a_secret",
     ],
 )
 def test_in_isolation(scenario, tmp_path):
@@ -118,9 +121,7 @@ def steer(cluster, api, home):
     psutil.Process(job.turn().pid).kill()
     host.wait()
     with pytest.raises(TurnError) as stopped:
-        with_key("second").ask(
-            "loop", keep_context=True, permissions="allow", max_cost=one_call * 8
-        )
+        with_key("second").ask("loop", permissions="allow", max_cost=one_call * 8)
     assert (stopped.value.reason, stopped.value.turn.context_lost) == ("max_cost", False)
     assert one_call * 8 <= agent.status().cost <= one_call * len(api.requests) * 1.001
     assert agent.status().cost >= one_call * (len(api.requests) - 1) * 0.999
@@ -138,6 +139,73 @@ def stop_early(cluster, api, home):
         agent = cluster.fleet.session(reason, [CLAUDE, *flags], permissions="allow")
         assert failure(agent, text).reason == reason
         agent.close()
+
+
+def change_the_set_up(cluster, api, home):
+    (home / "other").mkdir()
+    cluster.fleet.session("real", [CLAUDE], system_prompt="Be a walrus.").ask("pineapple")
+    changed = cluster.fleet.session(
+        "real", [CLAUDE, "--model", "m"], system_prompt="Be an otter.", cwd=home / "other"
+    )
+    turn = changed.ask("recall pineapple")
+    assert (turn.text, turn.context_lost, api.requests[-1]["model"]) == ("yes", False, "m")
+    assert [word in str(api.requests[-1]) for word in ("walrus", "otter")] == [False, True]
+
+
+def print_a_secret(cluster, api, home):
+    """It is rotated, the worker is killed in mid-turn, and the conversation moves."""
+    (secrets := home / "secrets").mkdir()
+    (secrets / "TOKEN").write_text('first-"päss\\/marmot')
+
+    def start(name):
+        (home / name).mkdir(exist_ok=True)
+        env = settings_for(api) | {"HOME": str(home / name)}
+        options = ("-q", "agents", "--lease", "2", "--data", home / name, "--secrets", secrets)
+        workers.append(cluster.worker(*options, env=env))
+
+    def kill_worker():
+        workers[-1].kill()
+        until(lambda: len(cluster.fleet.workers()) == 1)
+
+    def check(saved):
+        space.checkpoint()
+        stored = everything_in(cluster.redis) + "".join(each.log for each in workers).encode()
+        assert b"marmot" not in stored
+        assert saved in stored
+
+    workers, command = [], [CLAUDE, "--permission-mode", "default"]
+    start("a")
+    space = cluster.fleet.workspace("w", queue="agents", move_after="1", setup="mkdir -p sub")
+    agent = space.session("real", command, secrets="TOKEN", permissions="allow")
+    agent.ask("run printenv TOKEN")
+    agent.ask("run for i in $(seq 5000); do printenv TOKEN; done")  # Too long for the transcript.
+    assert "marmot" in str(api.requests[-1])
+    check(b"/tool-results/")
+
+    (secrets / "TOKEN").write_text("second-marmot")
+    agent = space.session("real", command, secrets="TOKEN", permissions="allow", cwd="sub")
+    agent.submit("run printenv TOKEN; echo looping")
+    until(
+        lambda: any(
+            b"second-marmot" in it.read_bytes() for it in home.glob("a/.claude/*/*/*.jsonl")
+        )
+    )
+    kill_worker()
+    start("a")
+    space.run("true")
+    check(b'"content":"***\\nlooping"')
+
+    kill_worker()
+    start("b")
+    again = agent.ask("recall printenv")
+    assert (again.text, again.context_lost) == ("yes", False)
+    check(b'"content":"recall printenv"')
+
+    # Claude's own folder lies among the workspace's files.
+    env = {"CLAUDE_CONFIG_DIR": "inside"}
+    inside = space.session("in", command, secrets="TOKEN", permissions="allow", env=env)
+    inside.ask("run printenv TOKEN #inside")
+    check(b'"content":"run printenv TOKEN #inside"')
 
 
 def drive_with_the_sdk(cluster, api, home):

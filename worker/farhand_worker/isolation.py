@@ -79,4 +79,6 @@ def _choose(
             return sandboxes.for_tools(home.root, fork_source(spec))
         return sandboxes.for_workspace(chosen, home.files, claim.idle_expiry / 1000, attempt.warn)
     chosen = sandboxes.choose(spec.asked_sandbox, None)
+    if chosen and (seat := attempt.claim.seat) and seat.folder:
+        return sandboxes.for_session(chosen, seat.folder, attempt.warn)
     return sandboxes.for_job(chosen, attempt.warn) if chosen else None

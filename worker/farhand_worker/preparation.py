@@ -15,7 +15,6 @@ from farhand_worker.job.variables import choose_terminal, expand
 from farhand_worker.keeper.channel import Launch
 from farhand_worker.sandbox.places import FOLDER, WORKSPACES
 from farhand_worker.services import Services
-from farhand_worker.workspaces.checkpoints.conversations import find_transcripts
 from farhand_worker.workspaces.home import Home
 from farhand_worker.workspaces.launching import launch_operation, needs_tools
 
@@ -99,8 +98,6 @@ async def _for_workspace(
     env = launch.env if spec.verbatim else claim.variables | launch.env
     launch = launch._replace(scratch=None, env=env, background=not spec.hosting)
     if spec.hosting and spec.hosting.dialect == "claude":
-        transcripts = find_transcripts(launch, home, in_sandbox=bool(sandbox))
-        services.saver.transcripts[home.root.name].add(transcripts)
         # Even without a move: a replaced container keeps its data volume, but not its home.
-        await services.restorer.bring_conversations(attempt, claim, home, transcripts)
+        await services.restorer.bring_conversations(attempt, claim, home, launch)
     return launch

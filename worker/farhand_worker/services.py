@@ -35,8 +35,9 @@ class Services:
         )
         self.workspaces = WorkspaceFolders(disk, self.launcher, self.sandboxes)
         self.background = Background()
-        self.restorer = Restorer(tools := Tools(self.files, self.sandboxes))
+        tools = Tools(self.files, self.sandboxes)
         self.saver = Saver(store, tools, disk, settings, self._stop_workspace)
+        self.restorer = Restorer(tools, self.saver.conversations)
         self.health = Health(settings.workdir, self.launcher, self.pool, self.files.empty_cache)
         self.containment = Containment(store, settings.name)
         self.attempts: dict[AttemptId, Attempt] = {}

@@ -19,7 +19,7 @@ from farhand.submission.keywords import (
 )
 from farhand.submission.limits import Limits
 from farhand.submission.options import Caller, anchor, build_spec, build_submissions, refuse_unknown
-from farhand_protocol.model.agent_flags import without_flags
+from farhand_protocol.model.agent_flags import has_flag, with_long_flags, without_flags
 from farhand_protocol.model.errors import InvalidInput
 from farhand_protocol.model.names import check_identifier, check_text
 from farhand_protocol.model.option import parse_switch
@@ -64,7 +64,7 @@ class Process(NamedTuple):
 class _Agent(NamedTuple):
     permissions: Permissions = "ask"
     max_cost: float | None = None
-    keep_context: bool = False
+    keep_context: bool = True
     require_context: bool = False
 
 
@@ -107,7 +107,8 @@ def build_turn(
         raise InvalidInput(f"a turn's text must be a string, not {type(text).__name__}")
     if not isinstance(wait := options.get("wait", True), bool):
         raise InvalidInput("wait must be True or False; queue_timeout limits the wait")
-    agent = _read_agent_options(definition.options, options)
+    keeps = not _names_conversation(process.setup)
+    agent = _read_agent_options({"keep_context": keeps}, definition.options, options)
     bounds = limits.agent_line, limits.turn
     asked = TurnSpec(text, definition.is_shell, *bounds, agent.permissions, agent.require_context)
     job_options = _job_options(
@@ -132,10 +133,19 @@ def build_turn(
     return replace(turn, record=record, session=replace(setup, if_idle=not wait), session_data=data)
 
 
-def _read_agent_options(of_session: Mapping[str, Any], of_turn: Mapping[str, Any]) -> _Agent:
+def _names_conversation(setup: SessionSetup) -> bool:
+    """Whether a new process goes on with the conversation of the command's own `--resume`."""
+    command = with_long_flags(json.loads(setup.command or "[]"))
+    is_named = has_flag(command, "--resume") and not has_flag(command, "--fork-session")
+    return is_named and setup.dialect == "claude"
+
+
+def _read_agent_options(
+    defaults: Mapping[str, Any], of_session: Mapping[str, Any], of_turn: Mapping[str, Any]
+) -> _Agent:
     given = {
         name: value
-        for options in (of_session, of_turn)
+        for options in (defaults, of_session, of_turn)
         for name, value in options.items()
         if name in _Agent._fields and value is not None
     }

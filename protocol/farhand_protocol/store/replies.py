@@ -57,6 +57,11 @@ def accepted_id(job: Submission, verdict: bytes, subject: bytes) -> str:
             f"session {job.record.session!r} has another set-up, and this one would start it "
             "afresh; give --keep-context, or leave out --require-context"
         )
+    if verdict == b"elsewhere":
+        raise RequestRefused(
+            f"the conversation of session {job.record.session!r} cannot follow it to another "
+            "sandbox or dialect; ask with its earlier set-up, or give --fresh to start a new one"
+        )
     if verdict == b"busy":
         raise SessionBusy(f"session {job.record.session!r} is busy with job {from_bytes(subject)}")
     if verdict == b"undefined":

@@ -101,6 +101,8 @@ class Seat(msgspec.Struct, frozen=True):
     fresh: bool = False  # Ignore at least the folder's latest conversation.
     spent: Annotated[float, msgspec.Meta(ge=0, le=1e15)] = 0  # By all its turns so far.
     max_cost: Annotated[float, msgspec.Meta(ge=0, le=1e15)] | None = None
+    folder: str | None = None  # Names the files of its sandbox, if it has one and no workspace.
+    is_new_setup: bool = False  # The session returns to its earlier one if this cannot start.
 
 
 class WorkspaceClaim(msgspec.Struct, frozen=True):

@@ -3,6 +3,7 @@
 No job sees such a folder itself, only its parts, so none can put a link in a part's place.
 """
 
+import hashlib
 import os
 import tempfile
 from collections.abc import Iterator
@@ -20,6 +21,7 @@ HOME, TMP = "home", "tmp"
 FROM_WORKER = "run"  # What the worker gives its jobs to read.
 UPPER, WORK = "upper", "work"  # What has been written over its image, and overlayfs's own.
 IMAGE_KEY = "image"  # A file. The cache keeps the image that it names.
+_LAST_IMAGE = "last-image"  # A file, for a session. A digest of the --image that it last had.
 
 
 class SandboxFolders:
@@ -40,6 +42,20 @@ class SandboxFolders:
             self._of_workspaces.mkdir(0o700, exist_ok=True)
             folder.mkdir(0o700, exist_ok=True)
             self._fill(folder)
+        return folder
+
+    def make_for_session(self, name: str, image: str | None) -> Path:
+        """It lies among those of workspaces, and is deleted in the same way."""
+        self.make_part(folder := self.make_for_workspace(name), FILES)
+        # What was written over one image does not fit another, so it is put aside until it does.
+        wanted = hashlib.sha256((image or "").encode()).hexdigest()[:16]
+        if (last := folder / _LAST_IMAGE).exists() and (had := last.read_text()) != wanted:
+            for part in (IMAGE_KEY, UPPER):
+                with suppress(FileNotFoundError):
+                    (folder / part).rename(folder / f"{part}.{had}")
+                with suppress(FileNotFoundError):
+                    (folder / f"{part}.{wanted}").rename(folder / part)
+        last.write_text(wanted)
         return folder
 
     def make_for_job(self) -> Path:

@@ -38,6 +38,7 @@ class Sandbox:
         self.variables: dict[bytes, bytes] = {}
         self.shell = b""
         self.terminals = -1  # A descriptor of its /dev/pts.
+        self.began_empty = False  # For a session's: no earlier process has used its folder.
         self.on_unused: Callable[[], Awaitable[None]] = self.close
         self._proxy: Proxy | None = None
         self._users = 0

@@ -1,4 +1,4 @@
-"""A worker's sandboxes: one for each job that asks, and a lasting one for each workspace."""
+"""A worker's sandboxes: one for each job or session that asks, and one for each workspace."""
 
 import asyncio
 import os
@@ -23,6 +23,8 @@ from farhand_worker.sandbox.trial import explain_refusal, find_bubblewrap, try_c
 from farhand_worker.settings import Settings
 
 _LOOK_AGAIN_AFTER = 1.0
+# Tells Redis that every session here has a sandbox, whose folder must be deleted with it.
+_ONLY_SANDBOXES = "~only_sandboxes"
 
 
 class Sandboxes:
@@ -40,6 +42,7 @@ class Sandboxes:
         self._folders = SandboxFolders(disk, pool, self.user) if disk else None
         self._builder: Builder | None = None
         self.open: dict[str, Sandbox] = {}  # By the workspace's id.
+        self._of_sessions = WeakValueDictionary[str, Sandbox]()  # By the name of the folder.
         self._locks = WeakValueDictionary[str, asyncio.Lock]()
         self._idle_timers: dict[str, asyncio.TimerHandle] = {}
 
@@ -51,6 +54,8 @@ class Sandboxes:
             self.problem = str(error)
             return
         self.abilities = [CAN_SANDBOX]
+        if self._settings.require_sandbox:
+            self.abilities.append(_ONLY_SANDBOXES)
         if missing := missing_tools():
             self.problem = f"install {' and '.join(missing)}, and start the worker again"
         else:
@@ -85,6 +90,23 @@ class Sandboxes:
             remove_folder(str(folder))
             raise
         sandbox.on_unused = partial(_close_and_remove, sandbox)
+        async with sandbox.used_by(notify):
+            yield sandbox
+
+    @asynccontextmanager
+    async def for_session(
+        self, spec: SandboxSpec, name: str, notify: Notify
+    ) -> AsyncIterator[Sandbox]:
+        """For the process of a session without a workspace. Its files stay for the next one."""
+        builder, folders = self._parts(spec)
+        # An `exec` may have kept the last one open, and an overlay must not be mounted twice.
+        if last := self._of_sessions.pop(name, None):
+            await last.close()
+        is_new = not self._has_folder(name)
+        folder = folders.make_for_session(name, spec.image)
+        image = await builder.fetch_image(spec, folder, notify)
+        sandbox = await builder.open_for_jobs(spec, folder, folder / FILES, image)
+        self._of_sessions[name], sandbox.began_empty = sandbox, is_new
         async with sandbox.used_by(notify):
             yield sandbox
 

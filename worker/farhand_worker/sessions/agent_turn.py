@@ -37,17 +37,22 @@ _STDERR_THAT_COUNTS = 2000
 _CONTEXT_GONE = Outcome(
     State.FAILED, "session_expired", "its conversation cannot be resumed (--require-context)", 1
 )
+_CONTEXT_ELSEWHERE = replace(
+    _CONTEXT_GONE,
+    message="its conversation cannot be resumed under the new set-up; "
+    "ask with the earlier set-up, or give --fresh to start a new conversation",
+)
 
 
 class AgentTurn(Turn):
     def __init__(self, session: HostedSession, attempt: Attempt, spec: Spec) -> None:
         super().__init__(session, attempt, spec)
         assert attempt.claim.seat
-        self._max_cost = attempt.claim.seat.max_cost
+        self._seat = attempt.claim.seat
+        self._max_cost = self._seat.max_cost
         self._bytes = 0
-        self._activity = Activity(attempt, spec.max_output, attempt.claim.seat.spent)
+        self._activity = Activity(attempt, spec.max_output, self._seat.spent)
         self._questions = Questions(session, attempt, self._asked.permissions, self._activity)
-        self._refusal: Outcome | None = None  # Why the agent was never given the text.
 
     @property
     def subject(self) -> Subject:
@@ -93,9 +98,14 @@ class AgentTurn(Turn):
                 super().on_action(action)
 
     def may_lose_context(self) -> bool:
+        seat = self._seat
         if self._asked.require_context:
             self._refusal = _CONTEXT_GONE
-        return not self._asked.require_context
+        elif seat.is_new_setup and seat.agent_id and self._session.dialect.can_resume:
+            self._refusal = _CONTEXT_ELSEWHERE
+        else:
+            return True
+        return False
 
     def apply(self, order: Order, answer: Reply) -> None:
         match order:

@@ -34,6 +34,7 @@ class Turn(Running):
         self._timers: list[asyncio.TimerHandle] = []
         self._pause_signal: int | None = None
         self._is_stopping = False
+        self._refusal: Outcome | None = None  # Why the process was never given the text.
 
     async def run(self) -> Outcome:
         session = self._session
@@ -56,11 +57,7 @@ class Turn(Running):
             session.turn = None
             self._end()
         outcome = self._outcome(done)
-        if (
-            session.context_lost
-            and not self._asked.require_context
-            and outcome.reason != "max_cost"
-        ):
+        if session.context_lost and not self._refusal and outcome.reason != "max_cost":
             session.context_lost = False
             self.warn(self._describe_loss())
             outcome = replace(outcome, context_lost=1)

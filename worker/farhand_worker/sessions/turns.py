@@ -39,6 +39,8 @@ async def take_turn(session: HostedSession, attempt: Attempt, spec: Spec) -> Out
         turn: Turn = ShellTurn(session, attempt, spec, earlier)
     else:
         turn = AgentTurn(session, attempt, spec)
-    sandbox = session.attempt.sandbox
+    sandbox, seat = session.attempt.sandbox, attempt.claim.seat
+    if is_first and sandbox and sandbox.began_empty and seat and seat.had_context:
+        attempt.warn("its sandbox starts empty: this worker has none of its earlier files")
     with sandbox.telling(attempt.warn) if sandbox else nullcontext():
         return await turn.run()

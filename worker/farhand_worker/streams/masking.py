@@ -14,6 +14,12 @@ T = TypeVar("T")
 
 MASK = b"***"
 _SHORTEST = 4  # Anything shorter is all over ordinary output.
+_LONG_LINE = 16  # A line of a secret that has this many bytes is masked by itself too.
+_MORE_ESCAPES: list[dict[int, str]] = [
+    {},
+    {ord("/"): "\\/"},
+    {ord(each): f"\\u{ord(each):04x}" for each in "<>&"},
+]
 
 
 class Masker:
@@ -53,10 +59,12 @@ class Masker:
         return text if masked == raw else masked.decode(errors="replace")
 
     def hide_in(self, value: Any) -> Any:
-        """In all the text of JSON's kinds of value."""
+        """In all the text of JSON's kinds of value, and in place of a number that is a secret."""
         match value:
             case str():
                 return self.hide(value)
+            case int() if type(value) is int and self._pattern.fullmatch(b"%d" % value):
+                return MASK.decode()
             case list():
                 return [self.hide_in(each) for each in value]
             case dict():
@@ -81,8 +89,16 @@ class Masker:
 
 
 def _forms(secret: bytes) -> set[bytes]:
-    """As it is, as a terminal shows it, on one line, and inside a JSON string."""
-    forms = {secret, secret.replace(b"\n", b"\r\n"), b" ".join(secret.split())}
-    for is_ascii in (True, False):
-        forms.add(to_bytes(json.dumps(from_bytes(secret), ensure_ascii=is_ascii)[1:-1]))
+    """As it is, as a terminal shows it, on one line, and inside one or two JSON strings."""
+    once = _in_json(secret)
+    forms = {secret, secret.replace(b"\n", b"\r\n"), b" ".join(secret.split()), *once}
+    forms.update(*map(_in_json, once))
+    # A tool that numbers or indents the lines of a key would otherwise show all of it.
+    forms.update(line for line in map(bytes.strip, secret.splitlines()) if len(line) >= _LONG_LINE)
     return {form for form in forms if len(form) >= _SHORTEST}
+
+
+def _in_json(secret: bytes) -> set[bytes]:
+    """With the escapes that JSON needs, and with those that the encoders of PHP and Go add."""
+    usual = [json.dumps(from_bytes(secret), ensure_ascii=each)[1:-1] for each in (True, False)]
+    return {to_bytes(text.translate(more)) for text in usual for more in _MORE_ESCAPES}

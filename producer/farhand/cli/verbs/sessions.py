@@ -108,7 +108,11 @@ class _AskCommand(click.Command):
 )
 @click.option("--steer", is_flag=True, help="Add TEXT to the running turn, if there is one.")
 @click.option("--max-cost", type=float, metavar="USD", help="Stop the session at this budget.")
-@click.option("--keep-context", is_flag=True, help="Keep the conversation if the set-up changes.")
+@click.option(
+    "--keep-context/--no-keep-context",
+    default=None,
+    help="If the set-up changes, keep the conversation (the default), or start anew.",
+)
 @click.option("--require-context", is_flag=True, help="Fail rather than start afresh.")
 @_turn_options
 @json_option

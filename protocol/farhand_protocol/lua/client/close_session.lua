@@ -3,6 +3,7 @@
 -- Out: nil if there is no such session; 'again' while it has more waiting turns to kill; else the
 --      ids of the jobs that have yet to end.
 local Attempt = require 'job/attempt'
+local Folder = require 'sessions/folder'
 local Inbox = require 'workers/inbox'
 local Job = require 'job/record'
 local Lease = require 'workers/lease'
@@ -34,6 +35,7 @@ if call('ZCARD', KEY.line .. key) > PAGE then
 end
 local waiting, ending = call('ZRANGE', KEY.line .. key, 0, -1), {}
 call('DEL', KEY.line .. key)
+Folder.discard(key)
 call('HDEL', KEY.session .. key, 'dialect', 'setup', 'data', 'agent_id', 'cost',
   'had_context', 'turns', 'needs', 'limits', 'workspace', 'spent', 'max_cost')
 for _, id in ipairs({session.turn or '', session.job or ''}) do

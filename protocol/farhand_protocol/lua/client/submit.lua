@@ -5,7 +5,7 @@
 --      {'conflict', id} if the idempotency key belongs to a different job;
 --      {'full', the limit in bytes}; {'orphan', a parent that does not exist}; {'no_tree', ''};
 --      {'no_limit', a limit that was never set}; or for a turn {'busy', the turn ahead},
---      {'undefined', ''}, {'dialect', the session's}, {'other_setup', ''} or
+--      {'undefined', ''}, {'dialect', the session's}, {'other_setup', ''}, {'elsewhere', ''} or
 --      {'sandboxed', ''}; or in a workspace {'other_queue', its queue},
 --      {'no_workspace', its name} or {'workspace_away', its worker}; or for one beside
 --      another {'not_running', its state} or {'silent_neighbour', worker}.

@@ -6,6 +6,7 @@ local Archives = require 'storage/archives'
 local Budget = require 'storage/budget'
 local Catchup = require 'scheduling/catchup'
 local Faults = require 'job/faults'
+local Folder = require 'sessions/folder'
 local Lease = require 'workers/lease'
 local Load = require 'job/load'
 local Output = require 'storage/output'
@@ -52,6 +53,7 @@ if math.abs(now - (swept_at or 0)) >= 900 then
     Archives.end_upload(id)
   end
   for _, key in ipairs(call('ZRANGEBYSCORE', KEY.sessions, 0, now - keep, 'LIMIT', 0, PAGE)) do
+    Folder.discard(key)
     call('DEL', KEY.session .. key)
     call('ZREM', KEY.sessions, key)
   end

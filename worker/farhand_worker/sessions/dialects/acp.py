@@ -131,6 +131,7 @@ class Acp(Dialect):
         elif field(field(abilities, "sessionCapabilities", dict), "resume", dict) is not None:
             method, self._has_replayed = "session/resume", True  # It replays nothing.
         else:
+            self.can_resume = False
             return self._start_afresh()
         if not self.session_id:
             return self._start_afresh()

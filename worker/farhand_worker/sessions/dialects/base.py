@@ -85,6 +85,7 @@ Action = (
 class Dialect(ABC):
     session_id: str | None = None
     total_cost: float | None = None
+    can_resume = True  # False once the agent has said that it cannot resume any conversation.
     other_currency: str | None = None  # Set once it has reported a cost that is not in US dollars.
 
     @property

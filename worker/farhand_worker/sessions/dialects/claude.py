@@ -102,6 +102,10 @@ class Claude(Dialect):
 
     def open(self) -> list[Action]:
         actions: list[Action] = [ContextLost()] if self._lost_context else []
+        # Otherwise it resumes with the conversation's first system prompt, and ignores a new one.
+        # Not by its flag, at which versions without such snapshots would exit.
+        if self._start == _Start.RESUMING:
+            actions.append(_request("farhand-hello", "initialize", systemPromptSnapshot=False))
         # It resumes with the total of its last clean exit, which may be above or below ours.
         actions += [_request(_FIRST_COST, "get_usage")] if self._resumes else []
         return [*actions, *map(send, self._unanswered.values())]

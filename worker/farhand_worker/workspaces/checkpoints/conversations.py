@@ -3,11 +3,15 @@
 import os
 import re
 import shutil
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 from farhand_worker.keeper.channel import Launch
 from farhand_worker.sandbox.places import FOLDER
+from farhand_worker.streams.masking import Masker
+from farhand_worker.workspaces.checkpoints.transcripts import write_masked
 from farhand_worker.workspaces.home import Home
 
 DRAFT = ".farhand-"
@@ -20,35 +24,44 @@ class Transcripts(NamedTuple):
     name: str
 
 
-def find_transcripts(launch: Launch, home: Home, *, in_sandbox: bool) -> Transcripts:
+def find_transcripts(launch: Launch, home: Home, *, in_sandbox: bool) -> set[Transcripts]:
+    """Those of its directory, and of the others in the workspace: a session may have changed it."""
     env, cwd = launch.base_env | launch.env, os.fsdecode(launch.cwd)
     cwd = os.path.normpath(cwd) if in_sandbox else os.path.realpath(cwd)
-    below = os.path.relpath(cwd, FOLDER if in_sandbox else home.files)
+    top = FOLDER if in_sandbox else os.path.realpath(home.files)
     config = env.get(b"CLAUDE_CONFIG_DIR") or env.get(b"HOME", b"") + b"/.claude"
-    folder = os.path.join(cwd, os.fsdecode(config), "projects", _as_name(cwd))
-    return Transcripts(folder, _as_name(os.path.normpath(f"{home.files.name}/{below}")))
+    projects, files = os.path.join(cwd, os.fsdecode(config), "projects"), home.files.name
+    own = _as_name(os.path.normpath(f"{files}/{os.path.relpath(cwd, top)}"))
+    folders = {own: _as_name(cwd)}
+    with suppress(OSError):
+        for name in os.listdir(home.conversations):
+            if name.startswith(files):
+                folders[name] = _as_name(top + name.removeprefix(files))
+    return {Transcripts(f"{projects}/{folder}", name) for name, folder in folders.items()}
 
 
 def _as_name(path: str) -> str:
     return re.sub("[^A-Za-z0-9]", "-", path)
 
 
-def copy_newer(source: Path, target: Path) -> None:
+def copy_newer(source: Path, target: Path, masker: Masker | None = None) -> None:
     if source.is_dir():
-        drafts = shutil.ignore_patterns(f"{DRAFT}*")
-        shutil.copytree(
-            source, target, ignore=drafts, copy_function=_copy_if_newer, dirs_exist_ok=True
-        )
+        drafts, copy = shutil.ignore_patterns(f"{DRAFT}*"), partial(_copy_if_newer, masker=masker)
+        shutil.copytree(source, target, ignore=drafts, copy_function=copy, dirs_exist_ok=True)
 
 
-def _copy_if_newer(source: str, target: str) -> None:
-    """Whole, and with the time from before it was read: no part may pass for the newer version."""
+def _copy_if_newer(source: str, target: str, masker: Masker | None) -> None:
+    """Copy atomically, with the source's earlier mtime, so a partial copy never looks current."""
     found = os.stat(source)
     if os.path.exists(target) and found.st_mtime_ns <= os.stat(target).st_mtime_ns:
         return
     draft = Path(target).with_name(DRAFT + os.urandom(6).hex())
     try:
-        shutil.copy(source, draft)
+        if masker:
+            write_masked(Path(source), Path(target), draft, masker)
+            shutil.copymode(source, draft)
+        else:
+            shutil.copy(source, draft)
         os.utime(draft, ns=(found.st_atime_ns, found.st_mtime_ns))
         draft.replace(target)
     finally:

@@ -16,6 +16,7 @@ from farhand_protocol.archive.unpacking import unpack
 from farhand_protocol.model.errors import FarhandError
 from farhand_worker.files.helper import perform
 from farhand_worker.keeper.folders import remove_folder
+from farhand_worker.streams.masking import Masker
 from farhand_worker.workspaces.checkpoints.contents import digest_of, list_contents
 from farhand_worker.workspaces.checkpoints.conversations import copy_newer
 from farhand_worker.workspaces.home import Home
@@ -29,9 +30,11 @@ def _save(home: Home, order: dict[str, Any]) -> Report:
     """Packs it to stdout, unless it has the digest that is given or there is no limit."""
     os.nice(10)
     fcntl.flock(os.open(home.root, os.O_RDONLY), fcntl.LOCK_SH)  # No sync may be half done.
-    for folder, name in order["transcripts"]:
-        copy_newer(Path(folder), home.conversations / name)
-    digest = digest_of(members := list_contents(home))
+    # Claude's own folder may lie among the files. Only the masked copy of it is saved.
+    unmasked = tuple(f"{os.path.realpath(folder)}/" for folder in order["unmasked"])
+    root = os.path.realpath(home.root)
+    members = [it for it in list_contents(home) if not f"{root}/{it.name}".startswith(unmasked)]
+    digest = digest_of(members)
     if digest != order["digest"] and order["limit"]:
         notes = (Note(name, found.st_mtime_ns) for name, _, found in members)
         pack(members, sys.stdout.buffer, Limit(order["limit"], "worker --max-data"), notes=notes)
@@ -63,10 +66,19 @@ def _set_up(home: Home, order: dict[str, Any]) -> Report:
     return {}
 
 
+def _keep_conversations(home: Home, order: dict[str, Any]) -> Report:
+    """Its stdin has the secrets to mask, with a NUL between them."""
+    os.nice(10)
+    masker = Masker(sys.stdin.buffer.read().split(b"\0"))
+    for folder, name in order["transcripts"]:
+        copy_newer(Path(folder), home.conversations / name, masker)
+    return {}
+
+
 def _bring_conversations(home: Home, order: dict[str, Any]) -> Report:
-    folder, name = order["transcripts"]
     try:
-        copy_newer(home.conversations / name, Path(folder))
+        for folder, name in order["transcripts"]:
+            copy_newer(home.conversations / name, Path(folder))
     except OSError as error:
         raise FarhandError(f"Claude's conversations cannot be copied: {error!s:.300}") from None
     return {}
@@ -76,6 +88,7 @@ _STEPS = {
     "save": _save,
     "restore": _restore,
     "set_up": _set_up,
+    "keep_conversations": _keep_conversations,
     "bring_conversations": _bring_conversations,
 }
 

@@ -15,7 +15,8 @@ from farhand_protocol.store.worker import WorkspaceClaim
 from farhand_worker.job import outcomes
 from farhand_worker.job.attempt import Attempt
 from farhand_worker.keeper.channel import Launch
-from farhand_worker.workspaces.checkpoints.conversations import Transcripts
+from farhand_worker.workspaces.checkpoints.conversation_keeper import ConversationKeeper
+from farhand_worker.workspaces.checkpoints.conversations import find_transcripts
 from farhand_worker.workspaces.home import Home
 from farhand_worker.workspaces.tools import CHECKPOINT_HELPER, Tools
 
@@ -23,8 +24,9 @@ from farhand_worker.workspaces.tools import CHECKPOINT_HELPER, Tools
 class Restorer:
     """Its steps raise NotRun."""
 
-    def __init__(self, tools: Tools) -> None:
+    def __init__(self, tools: Tools, conversations: ConversationKeeper) -> None:
         self._tools = tools
+        self._conversations = conversations
         self._locks = WeakValueDictionary[str, asyncio.Lock]()
 
     async def restore_files(
@@ -48,15 +50,11 @@ class Restorer:
             await _prepare(attempt, claim, self._set_up(attempt, home, like))
 
     async def bring_conversations(
-        self, attempt: Attempt, claim: WorkspaceClaim, home: Home, transcripts: Transcripts
+        self, attempt: Attempt, claim: WorkspaceClaim, home: Home, launch: Launch
     ) -> None:
-        if (home.conversations / transcripts.name).exists():
-            await _prepare(attempt, claim, self._bring(home, transcripts))
-
-    async def _bring(self, home: Home, transcripts: Transcripts) -> None:
-        # Or a slow copy could replace a transcript that another session has begun to add to.
-        async with self._locks.setdefault(f"conversations {home.root.name}", asyncio.Lock()):
-            await self._tools.run_step("bring_conversations", home, transcripts=transcripts)
+        """Call before Claude starts. From then on its conversations are saved too."""
+        found = find_transcripts(launch, home, in_sandbox=bool(attempt.sandbox))
+        await _prepare(attempt, claim, self._conversations.add(home, found, attempt.secrets))
 
     async def _unpack(self, claim: WorkspaceClaim, home: Home) -> None:
         async with self._locks.setdefault(f"files {claim.id}", asyncio.Lock()):

@@ -3,7 +3,6 @@
 import asyncio
 import tempfile
 import time
-from collections import defaultdict
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Any
@@ -15,7 +14,7 @@ from farhand_protocol.store.worker import WorkerStore
 from farhand_worker.logs import log
 from farhand_worker.settings import Settings
 from farhand_worker.workspaces.changes.retention import Retention
-from farhand_worker.workspaces.checkpoints.conversations import Transcripts
+from farhand_worker.workspaces.checkpoints.conversation_keeper import ConversationKeeper
 from farhand_worker.workspaces.disk import Disk
 from farhand_worker.workspaces.home import Home
 from farhand_worker.workspaces.tools import Tools
@@ -43,7 +42,7 @@ class Saver:
         self._limit = settings.max_data // _SHARE
         self._retention = Retention(store.retention, tools, settings.keep)
         self._rests_until: dict[str, float] = {}
-        self.transcripts = defaultdict[str, set[Transcripts]](set)  # By the workspace's id.
+        self.conversations = ConversationKeeper(tools, settings.secrets)
         self.had_background: set[str] = set()  # By name. Such a process writes after its job.
         self.wanted = asyncio.Event()
 
@@ -89,9 +88,9 @@ class Saver:
         if not home.files.exists() or (space.restoring and not home.restored.exists()):
             return await record(space)
         details: dict[str, Any] = {"digest": space.digest, "limit": self._limit}
-        details["transcripts"] = list(self.transcripts.get(space.id, ()))
         upload = ""
         try:
+            details["unmasked"] = await self.conversations.copy(home)
             with tempfile.TemporaryFile() as file:
                 found = await self._tools.run_step("save", home, file, **details)
                 if found["digest"] != space.digest:
@@ -107,7 +106,8 @@ class Saver:
         if not home.files.exists():
             return ""
         with suppress(FarhandError, OSError):
-            found = await self._tools.run_step("save", home, digest="", limit=0, transcripts=[])
+            unmasked = await self.conversations.copy(home)
+            found = await self._tools.run_step("save", home, digest="", limit=0, unmasked=unmasked)
             if found["digest"] == copy.digest:
                 return ""
         message = (

@@ -1,6 +1,7 @@
 -- A session's turns wait in a line, in the state `waiting`. The first is offered to the session's
 -- worker, whose claim starts it, and with it the job that hosts the process if there is none.
 local Fleet = require 'workers/fleet'
+local Folder = require 'sessions/folder'
 local Inbox = require 'workers/inbox'
 local Job = require 'job/record'
 local Queue = require 'scheduling/queue'
@@ -30,6 +31,7 @@ function Line.first(key)
 end
 
 function Line.forget(key)
+  Folder.discard(key)
   call('DEL', KEY.session .. key)
   call('ZREM', KEY.sessions, key)
 end
@@ -144,8 +146,8 @@ end
 local function end_turn(session, turn, reason)
   Seats.update_session(session, {turn = false, used_at = now})
   if not session.dialect or reason == 'session_gone' then return end
-  -- An agent that exits without naming a conversation has been given a wrong flag, say.
-  local is_stillborn = NEVER_BEGAN[reason] or turn.state == 'failed' and not session.job
+  -- An agent that exits or hangs without naming a conversation has been given a wrong flag, say.
+  local is_stillborn = NEVER_BEGAN[reason] or turn.state ~= 'succeeded' and not session.job
     and session.dialect ~= 'shell' and turn.tries_setup
   local is_undone = is_stillborn and not session.job
   if turn.tries_setup then Setup.settle(session.key, not is_undone) end

@@ -16,12 +16,12 @@ local EVICT_AFTER = 128
 function Seats.read_session(key)
   local fields = call('HMGET', KEY.session .. key,
     'dialect', 'setup', 'worker', 'home', 'job', 'turn', 'closing', 'agent_id', 'evicting',
-    'waits_in', 'needs', 'limits', 'workspace')
+    'waits_in', 'needs', 'limits', 'workspace', 'folder')
   if not (fields[1] or fields[3]) then return nil end
   return {key = key, dialect = fields[1], setup = fields[2], worker = fields[3], home = fields[4],
     job = fields[5], turn = fields[6], closing = fields[7], agent_id = fields[8],
     evicting = fields[9], waits_in = fields[10], needs = fields[11], limits = fields[12],
-    workspace = fields[13]}
+    workspace = fields[13], folder = fields[14]}
 end
 
 -- A value of false removes its field.
@@ -78,8 +78,10 @@ function Seats.drops_context(session, turn)
   return Seats.needs_restart(session, turn)
 end
 
+-- Whether its conversation or its files are on its last worker.
 function Seats.is_bound_home(session, turn)
   return session.agent_id and not Seats.drops_context(session, turn)
+    or session.folder and not turn.fresh
 end
 
 function Seats.is_evicting(session)
@@ -108,7 +110,7 @@ local function hosts(session, turn, name)
   end
 end
 
--- Only the worker that has the conversation on its disk, if that one is there.
+-- Only the worker that it is bound to, if that one is there.
 local function candidates(session, turn)
   local home = Seats.is_bound_home(session, turn) and session.home
   return hosts(session, turn, home and hosts(session, turn, home)() and home)

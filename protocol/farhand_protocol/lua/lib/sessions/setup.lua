@@ -34,13 +34,24 @@ end
 local function has_sandbox(route)
   return route and (route:find('~sandbox=') or route:find('~images='))
 end
+Setup.has_sandbox = has_sandbox
 
--- Whether the set-up of this turn, which has yet to be created, lacks its session's sandbox.
+-- Whether a session has a sandbox, and whether the set-up of a turn that is being submitted has.
+local function sandboxes(record)
+  return has_sandbox(call('HGET', KEY.session .. record.session, 'route')),
+    has_sandbox(record.route)
+    or record.workspace and call('HEXISTS', KEY.workspace .. record.workspace, 'sandbox') == 1
+end
+
 function Setup.drops_sandbox(record)
-  return has_sandbox(call('HGET', KEY.session .. record.session, 'route'))
-    and not has_sandbox(record.route)
-    and not (record.workspace
-      and call('HEXISTS', KEY.workspace .. record.workspace, 'sandbox') == 1)
+  local had, has = sandboxes(record)
+  return had and not has
+end
+
+-- An agent keeps its conversation in its HOME, and each sandbox has its own.
+function Setup.enters_other_sandbox(record, session)
+  local had, has = sandboxes(record)
+  return has and ((record.workspace or false) ~= session.workspace or not (had or record.workspace))
 end
 
 -- Later turns must never fall back from a sandbox that was asked for. A workspace's stays the same.

@@ -2,6 +2,7 @@
 local Amounts = require 'scheduling/amounts'
 local Faults = require 'job/faults'
 local Flow = require 'scheduling/flow'
+local Folder = require 'sessions/folder'
 local Job = require 'job/record'
 local Limits = require 'scheduling/limits'
 local Line = require 'sessions/line'
@@ -31,6 +32,10 @@ function Turns.refuse(record, setup, data)
   if session.dialect and data ~= '' and not (setup.if_new or record.fresh)
       and Setup.drops_sandbox(record) then
     return {'sandboxed', ''}
+  end
+  if session.agent_id and data ~= '' and record.keep_context
+      and (setup.dialect ~= session.dialect or Setup.enters_other_sandbox(record, session)) then
+    return {'elsewhere', ''}
   end
   local ahead = session.turn or call('ZRANGE', KEY.line .. key, 0, 0)[1]
   if setup.if_idle and ahead then return {'busy', ahead} end
@@ -128,6 +133,8 @@ local function take(worker, key)
     Job.unset(turn, 'setup')
   end
   local host = not session.job and create_host(session, turn, afresh)
+  if turn.fresh then Folder.discard(key) end
+  if host and not turn.workspace then Folder.note(key, host, worker) end
   Seats.update_session(session,
     {turn = turn.id, job = host and host.id or session.job, home = worker.name})
   local number = call('HINCRBY', KEY.session .. key, 'turns', 1)
@@ -163,9 +170,11 @@ function Turns.describe_seat(job)
     KEY.session .. key, 'job', 'turn', 'had_context', 'agent_id', 'cost', 'spent', 'max_cost'))
   if job.id ~= host and job.id ~= turn then return '' end  -- RQ has requeued it.
   local ended = job.hosts and call('HGET', KEY.session .. key, 'ended') or nil
+  local folder, old_setup = unpack(call('HMGET', KEY.session .. key, 'folder', 'old setup'))
   return cjson.encode({ended = ended, host = host or '', had_context = had_context or nil,
     agent_id = agent_id or nil, cost = cost or nil, afresh = job.afresh, fresh = job.fresh,
-    spent = spent or nil, max_cost = max_cost or nil})
+    spent = spent or nil, max_cost = max_cost or nil, folder = folder or nil,
+    is_new_setup = old_setup and true or nil})
 end
 
 return Turns
