@@ -176,16 +176,15 @@ def test_no_commit_yet(tmp_path, sync, options):
 def test_excluded_file_does_not_count_as_deleted(sync):
     there = sync(exclude="a")
     assert (sh(there, "git status --porcelain"), (there / "a").exists()) == ("", False)
-    assert sh(sync(), "echo y >> a; git status --porcelain") == "M a"
+    assert sh(sync(include="a"), "echo y >> a; git status --porcelain") == "M a"
 
 
-def test_submodules_and_lfs_arrive_as_files_with_a_notice(here, sync, tmp_path, caplog):
+def test_submodules_arrive_as_files_with_a_notice(here, sync, tmp_path, caplog):
     commit(init(tmp_path / "library"), "inner")
     sh(here, "git -c protocol.file.allow=always submodule -q add ../library lib")
-    sh(here, "echo 'c filter=lfs' > .gitattributes; git add .gitattributes; git commit -qm more")
+    sh(here, "git commit -qm more")
     assert sh(sync(), "cat lib/inner; git status --porcelain") == "x"
     assert "without their history: 'lib'" in caplog.text
-    assert "for a change: 'c'" in caplog.text
 
 
 def test_subfolder_arrives_without_git_and_is_not_mixed_up_with_the_top(here, sync, caplog):

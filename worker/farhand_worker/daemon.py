@@ -68,6 +68,7 @@ async def _serve(address: Address, settings: Settings) -> None:
             metrics = Metrics(settings.metrics, active, services, settings.slots)
             duties.append(partial(metrics.read_store, store))
         await _try_sandbox(services, address, settings)
+        await services.tools.roll_back_killed_syncs(services.workspaces.disk)
         await renew(store, active, settings)
         log.info(
             "worker %s is ready: %d slots for %s on %s",

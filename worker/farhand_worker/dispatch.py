@@ -90,6 +90,8 @@ async def _run(attempt: Attempt, services: Services) -> Outcome:
     check_fits_workspace(attempt, spec, services.sandboxes)
     if workspace and home and workspace.has_moved:
         await services.restorer.restore_files(attempt, spec, workspace, home)
+    if home:
+        await services.tools.roll_back_killed_sync(home)
     session = _find_session(attempt, spec, services)
     if session and spec.turn:
         return await take_turn(session, attempt, spec)

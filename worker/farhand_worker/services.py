@@ -35,7 +35,7 @@ class Services:
         )
         self.workspaces = WorkspaceFolders(disk, self.launcher, self.sandboxes)
         self.background = Background()
-        tools = Tools(self.files, self.sandboxes)
+        self.tools = tools = Tools(self.files, self.sandboxes)
         self.saver = Saver(store, tools, disk, settings, self._stop_workspace)
         self.restorer = Restorer(tools, self.saver.conversations)
         self.health = Health(settings.workdir, self.launcher, self.pool, self.files.empty_cache)

@@ -27,7 +27,7 @@ class Synced(msgspec.Struct, frozen=True, omit_defaults=True):
 
     @classmethod
     def decode(cls, stored: bytes | None) -> "Synced":
-        """A client of an earlier release stores none."""
+        """A job that was submitted without `sync` has none."""
         with suppress(ValueError, RecursionError):
             return msgspec.convert(json.loads(stored or b"{}"), cls)
         return cls()
@@ -44,13 +44,13 @@ def pack(
     from farhand.submission.tree import pack_tree  # Slow to import.
 
     include, exclude = list(synced.include), list(synced.exclude)
-    packing = partial(pack_tree, root, file, limit, include, exclude, collects=bool(collect))
-    if not (depth := synced.git_depth):
+    packing = partial(pack_tree, root, file, limit, include, exclude)
+    if not synced.git_depth:
         return packing()
     from farhand.submission.git_folder import build_git_folder
 
     patterns = [to_local(each) for each in collect]
     with tempfile.TemporaryDirectory() as scratch:
         return packing(
-            more=partial(build_git_folder, root, depth, scratch, patterns, to_local(cwd))
+            more=partial(build_git_folder, root, synced, limit, scratch, patterns, to_local(cwd))
         )

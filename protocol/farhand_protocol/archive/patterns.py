@@ -4,7 +4,9 @@ A name is a path from the root, and "" is the root itself. A folder stands for a
 """
 
 import os
-from collections.abc import Iterable, Iterator, Sequence, Set
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Sequence, Set
+from typing import Any, NamedTuple
 
 import bracex
 from wcmatch import fnmatch
@@ -133,3 +135,45 @@ def _alternatives(pattern: str) -> set[str]:
             f"the braces in {pattern!r:.80} give more than {_MOST_ALTERNATIVES} patterns"
         ) from None
     return {each for each in (pattern, *expanded) if not each.startswith("/")}
+
+
+class _Listed(NamedTuple):
+    name: str
+    has_entries: bool
+
+    def is_dir(self, *, follow_symlinks: bool) -> bool:
+        return self.has_entries
+
+    def is_symlink(self) -> bool:
+        return False
+
+    def __fspath__(self) -> str:
+        return os.devnull
+
+
+class _ListFinder(Finder):
+    """Looks in a list of files, which need not be on any disk."""
+
+    def __init__(self, names: Iterable[str]) -> None:
+        super().__init__(os.devnull)
+        self._folders = defaultdict[str, set[_Listed]](set)
+        for name in names:
+            has_entries = False
+            while name:
+                name, _, last = name.rpartition("/")
+                self._folders[name].add(_Listed(last, has_entries))
+                has_entries = True
+
+    def matches(self, patterns: Sequence[str]) -> set[str]:
+        return {name for pattern in patterns for name in self._match(pattern, hidden=True)}
+
+    def _list(self, folder: str) -> list[Any]:
+        return list(self._folders[folder])
+
+
+def excluded_among(paths: Collection[bytes], patterns: Sequence[str]) -> set[bytes]:
+    """Those that `Finder.exclude` would leave out if they were files."""
+    if not patterns:
+        return set()
+    matched = _ListFinder(map(os.fsdecode, paths)).matches(patterns)
+    return {path for path in paths if is_within(os.fsdecode(path), matched)}

@@ -110,6 +110,16 @@ class Git:
         answers = self.line("cat-file", "--batch-check=%(objectname)", stdin=as_lines(ids))
         return {line for line in answers.splitlines() if " " not in line}
 
+    def rev_list(self, *options: str, of: Iterable[str], missing: str = "allow-any") -> list[bytes]:
+        """It skips ids that the repository lacks, and does not make a partial clone fetch them."""
+        quietly = (f"--missing={missing}", "--ignore-missing")
+        return self("rev-list", *quietly, *options, "--stdin", stdin=as_lines(of)).split(b"\n")[:-1]
+
+    def files_of(self, commit: str) -> dict[bytes, str]:
+        """The blob at each path."""
+        entries = (each.partition(b"\t") for each in self.records("ls-tree", "-rz", commit))
+        return {path: head.split()[2].decode() for head, _, path in entries if b" blob " in head}
+
     def find_commit(self, name: str) -> str | None:
         found = self.run("rev-parse", "--quiet", "--verify", f"{name}^{{commit}}")
         return found.stdout.decode().strip() or None
@@ -164,6 +174,7 @@ def plain_git(folder: Path, side: str) -> Git:
     """With no settings from the user, the system or the environment, and with no network."""
     env = {name: os.environ[name] for name in ("PATH", "LD_LIBRARY_PATH") if name in os.environ}
     env |= {"GIT_CONFIG_NOSYSTEM": "1", "GIT_ATTR_NOSYSTEM": "1", "GIT_ALLOW_PROTOCOL": ""}
+    env |= {"GIT_NO_LAZY_FETCH": "1"}
     return Git(folder, env, side)
 
 

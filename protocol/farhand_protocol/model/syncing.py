@@ -55,6 +55,21 @@ def parse_git_depth(depth: object) -> int | None:
     raise InvalidInput(f"git depth (--git-depth) must be 0 or more, or all, not {depth!r:.60}")
 
 
+class Origin(Struct, frozen=True):
+    """Tells the folder that was synced, and its repository, from others."""
+
+    folder: str = ""  # A digest of its path.
+    remotes: list[str] = []  # Digests of the repository's URLs.
+    commits: list[str] = []  # Another clone is likely to have one of these.
+
+
+class Remembered(Struct, frozen=True):
+    """What the earlier syncs left. The worker opens the conversation with it."""
+
+    origin: Origin = Origin()
+    exclude: list[bytes] = []
+
+
 class Repository(Struct, frozen=True):
     """The caller's. Objects are named by their ids, and refs in full."""
 
@@ -64,6 +79,16 @@ class Repository(Struct, frozen=True):
     object_format: str = "sha1"
     tags: dict[bytes, tuple[str, str]] = {}  # The tag's own object, and what it leads to.
     settings: dict[str, bytes] = {}
+    others: dict[bytes, str] = {}  # The default branch and the upstream, local and remote.
+    aliases: dict[bytes, bytes] = {}  # Symbolic refs that lead to those, such as origin/HEAD.
+    upstream: bytes | None = None
+    ignored: bytes = b""  # The ignore rules that are in no file of the synced folder.
+    attributes: bytes = b""  # Its `info/attributes`.
+    global_attributes: bytes = b""
+    filtered: list[bytes] = []  # Tracked files that go through a filter, such as Git LFS.
+    unwatched: list[
+        bytes
+    ] = []  # Files that are on disk, but whose changes git is told to overlook.
 
 
 class Offer(Struct, frozen=True):
@@ -71,23 +96,39 @@ class Offer(Struct, frozen=True):
     folders: dict[bytes, int]  # Their modes.
     repository: Repository | None = None
     git_depth: int | None = None  # None for the same as last time.
+    origin: Origin = Origin()
+    exclude: list[bytes] = []  # To be remembered.
 
 
 class History(Struct, frozen=True):
-    """Asks for the commits that a workspace lacks."""
+    """Asks for the commits that a checkout lacks."""
 
     depth: int
-    tips: list[str]  # It has these, and their ancestors as far as `shallow`.
-    shallow: list[str]
+    tips: list[str] = []  # It has these, and their ancestors as far as `shallow`.
+    shallow: list[str] = []
+    lacking: list[str] = []  # Objects of those commits that it was never sent.
+    tags: list[bytes] = []  # The caller's tags whose own objects it lacks.
 
 
 class Request(Struct, frozen=True):
-    """After `history`, the worker asks for the tags that it lacks. It ends with its notices."""
+    """Unless it is empty, an `Answer`, the files and the history follow it.
+
+    The worker ends the conversation with its notices.
+    """
 
     files: list[bytes] = []  # To be sent.
-    missing: list[bytes] = []  # No longer offered. The client answers with those it has deleted.
+    missing: list[bytes] = []  # No longer offered.
     history: History | None = None
     is_first: bool = False  # Nothing has been synced yet.
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.files or self.missing or self.history)
+
+
+class Answer(Struct, frozen=True):
+    deleted: list[bytes] = []  # Of the missing files. The others are only left out.
+    waiting: str | None = None  # A job that has yet to start on the tree of an earlier sync.
 
 
 class Commits(Struct, frozen=True):
@@ -95,3 +136,6 @@ class Commits(Struct, frozen=True):
 
     shallow: list[str] = []  # Those whose parents may have been left out.
     left_out: list[bytes] = []  # Tracked files that are neither synced nor deleted.
+    is_partial: bool = False  # The pack lacks the content of some files.
+    stored: dict[bytes, str] = {}  # The blob that HEAD has for each filtered file.
+    smudged: dict[bytes, bytes] = {}  # What that blob is on disk, for those that have been edited.

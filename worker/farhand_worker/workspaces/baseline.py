@@ -4,12 +4,9 @@ The folder holds a manifest, and in `objects` each file's bytes as a loose git b
 no git, while a diff can hand those objects to git.
 """
 
-import os
-from collections.abc import Iterator
-from contextlib import contextmanager
-
 import msgspec
 
+from farhand_protocol.changes.transaction import Transaction
 from farhand_protocol.model.syncing import Repository
 from farhand_worker.workspaces.home import Home
 
@@ -30,7 +27,13 @@ class Manifest(msgspec.Struct):
     git_depth: int | None = None  # As last given.
     repository: Repository | None = None  # What the checkout was last made to match.
     tips: dict[bytes, str] = {}  # Where a sync last put each branch.
-    skipped: list[bytes] = []  # Tracked but never sent, so marked in the index as not checked out.
+    skipped: list[bytes] = []  # Tracked files that the index is told to overlook.
+    exclude: list[bytes] = []  # The patterns that each sync leaves out.
+    ignored: bytes = b""  # The caller's ignore rules that are in none of the synced files.
+    # These three are the `Origin` of the last sync.
+    folder: str = ""
+    remotes: list[str] = []
+    ancestors: list[str] = []
 
 
 def read_manifest(home: Home) -> Manifest:
@@ -40,13 +43,5 @@ def read_manifest(home: Home) -> Manifest:
         return Manifest()
 
 
-@contextmanager
-def replacing_manifest(home: Home, manifest: Manifest) -> Iterator[None]:
-    """It is written before the block, so that a full disk cannot fail it after."""
-    draft = home.root / "manifest.new"
-    try:
-        draft.write_bytes(msgspec.msgpack.encode(manifest))
-        yield
-        os.replace(draft, home.baseline / "manifest")
-    finally:
-        draft.unlink(missing_ok=True)
+def write_manifest(home: Home, manifest: Manifest, changes: Transaction) -> None:
+    changes.write(bytes(home.baseline / "manifest"), msgspec.msgpack.encode(manifest))

@@ -26,10 +26,12 @@ def main() -> None:
     except ModuleNotFoundError:
         sys.exit(f"its worker is too old for the operation {name}")
     home = Home(Path(root)) if root else SandboxHome()
+    if is_alone := getattr(operation, "ALONE", False):  # It reads or changes the baseline.
+        from farhand_worker.workspaces.syncing.journal import lock_whole  # Slow to import.
     try:
         take_jobs_rights()
-        if getattr(operation, "ALONE", False):  # It reads or changes the baseline.
-            fcntl.flock(os.open(home.root, os.O_RDONLY), fcntl.LOCK_EX)
+        if is_alone:
+            lock_whole(home, fcntl.LOCK_EX)
         operation.run(home, Channel(), **json.loads(keywords))
     except FarhandError as error:
         sys.exit(str(error))

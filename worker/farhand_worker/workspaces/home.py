@@ -14,6 +14,7 @@ class Home:
         self.drafts: str | None = str(root)  # Where a file lies until it is whole.
         self.scripts = root / "scripts"  # Shell text that is too long for an argument.
         self.baseline = root / "baseline"  # What was last synced: see baseline.py.
+        self.incoming = root / "incoming"  # The journal of a sync that has not ended.
         self.applied = root / "applied"  # What each `apply` produced: see changes/receipts.py.
         self.setup = root / "setup"  # Its shell text, for when the workspace is restored.
         self.conversations = root / "conversations"  # Copies of its agents' transcripts.

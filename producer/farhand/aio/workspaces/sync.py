@@ -7,35 +7,43 @@ import stat
 import tempfile
 import time
 from collections.abc import Sequence
-from typing import IO, TypeVar
+from functools import partial
+from typing import IO, NamedTuple, TypeVar
 
 import msgspec
 
 from farhand.aio.backend import Backend
 from farhand.aio.workspaces.channel import Channel, operation
+from farhand.aio.workspaces.sync_guards import find_waiting, refuse_other_origin, refuse_other_user
 from farhand.results.text import printable
-from farhand.submission.history import pack_commits, pack_tags
-from farhand.submission.repository import caveats, left_out, read_repository
-from farhand.submission.tree import explained, list_members
+from farhand.submission.history import Packer
+from farhand.submission.repository import caveats, read_origin, read_repository
+from farhand.submission.tree import explained, link_targets, list_members
 from farhand_protocol.archive.chunks import Spool
 from farhand_protocol.archive.packing import Limit, Member, pack
-from farhand_protocol.model.errors import FarhandError, InvalidInput
+from farhand_protocol.model.errors import FarhandError
 from farhand_protocol.model.frames import PIECE
 from farhand_protocol.model.syncing import (
+    Answer,
     Commits,
     History,
     Offer,
+    Remembered,
     Repository,
     Request,
     is_inside,
     pack_stamp,
     parse_git_depth,
 )
-from farhand_protocol.model.units import format_size
 
 T = TypeVar("T")
 
 log = logging.getLogger("farhand")
+
+
+class _Survey(NamedTuple):
+    members: dict[bytes, Member]
+    offer: Offer
 
 
 async def sync_folder(
@@ -49,53 +57,53 @@ async def sync_folder(
     exclude: Sequence[str] = (),
 ) -> None:
     """The workspace must exist."""
-    depth = parse_git_depth(git_depth)
+    survey = partial(_survey, folder, parse_git_depth(git_depth), include)
+    if not force:
+        await refuse_other_user(backend, workspace)
     # The worker's side starts while the folder is looked at.
-    async with operation(backend, workspace, "sync", force=force) as channel:
-        members, offer = await asyncio.to_thread(_survey, folder, depth, include, exclude)
-        notices = await _Sync(channel, folder, members, offer, backend.limits.sync).run()
+    async with operation(backend, workspace, "sync", title=workspace, force=force) as channel:
+        found = await asyncio.to_thread(survey, exclude)
+        remembered = await _receive(channel, Remembered)
+        if not force:
+            origins = remembered.origin, found.offer.origin
+            await asyncio.to_thread(refuse_other_origin, workspace, folder, *origins)
+        if kept := set(map(os.fsdecode, remembered.exclude)) - {*include, *exclude}:
+            found = await asyncio.to_thread(survey, [*exclude, *kept])
+        notices = await _Sync(backend, workspace, channel, folder, found).run()
     for notice in notices:
         log.warning("workspace %s: %s", workspace, printable(notice))
 
 
 class _Sync:
     def __init__(
-        self, channel: Channel, folder: str, members: dict[bytes, Member], offer: Offer, limit: int
+        self, backend: Backend, workspace: str, channel: Channel, folder: str, found: _Survey
     ) -> None:
-        self._channel = channel
+        self._backend, self._workspace, self._channel = backend, workspace, channel
         self._folder = folder
-        self._members = members
-        self._offer = offer
-        self._limit = limit
-        self._sent = 0
+        self._members, self._offer = found
+        self._room = backend.limits.sync
 
     async def run(self) -> list[str]:
         """Return what the caller should be told."""
         await self._channel.send(self._offer)
-        request = await self._receive(Request)
-        if request.missing:
+        request = await _receive(self._channel, Request)
+        if not request.is_empty:
             deleted = await asyncio.to_thread(_deleted, self._folder, request.missing)
-            await self._channel.send(deleted)
+            waiting = (
+                None if request.is_first else await find_waiting(self._backend, self._workspace)
+            )
+            await self._channel.send(Answer(deleted, waiting))
         if request.files:
             await self._send_files(request.files)
         notices, repository = [], self._offer.repository
         if repository and request.history:
-            await self._send_history(repository, request.history)
-            if not request.history.tips:
-                found = caveats(self._folder, repository, request.history.depth)
-                notices = await asyncio.to_thread(list, found)
+            notices = await self._send_history(repository, request.history)
         elif repository and repository.prefix and request.is_first and self._offer.git_depth != 0:
             notices.append(
                 f"{os.fsdecode(repository.prefix)!r} is a subfolder of its repository, so it "
                 "arrives without git; for a checkout, sync the top folder and use --cwd"
             )
-        return notices + await self._receive(list[str])
-
-    async def _receive(self, kind: type[T]) -> T:
-        try:
-            return msgspec.convert(await self._channel.receive(), kind)
-        except msgspec.ValidationError as error:
-            raise FarhandError(f"the worker's answer to the sync is damaged: {error}") from None
+        return notices + await _receive(self._channel, list[str])
 
     async def _send_files(self, names: list[bytes]) -> None:
         if not self._members.keys() >= set(names):
@@ -103,44 +111,44 @@ class _Sync:
         members = [self._members[name] for name in names]
         with tempfile.TemporaryFile() as file:
             with explained(self._folder):
-                await asyncio.to_thread(pack, members, file, Limit(self._limit, "FARHAND_MAX_SYNC"))
-            self._sent = file.tell()
+                targets = link_targets(os.path.realpath(self._folder), members)
+                most = Limit(self._room, "FARHAND_MAX_SYNC")
+                await asyncio.to_thread(pack, members, file, most, targets=targets)
+            self._room -= file.tell()
             spool = Spool(file)
             for chunk in map(spool.read, spool.digests):
                 for start in range(0, len(chunk), PIECE):
                     await self._channel.send(chunk[start : start + PIECE])
             await self._channel.send(None)
 
-    async def _send_history(self, repository: Repository, wanted: History) -> None:
-        folder = self._folder
+    async def _send_history(self, repository: Repository, asked: History) -> list[str]:
         with tempfile.TemporaryFile() as file:
-            with explained(folder):
-                shallow = await asyncio.to_thread(pack_commits, folder, repository, wanted, file)
-                absent = await asyncio.to_thread(left_out, folder, self._members.keys())
-            await self._channel.send(Commits(shallow, absent))
-            await self._send_pack(file)
-        if names := set(await self._receive(list[bytes])):
-            tags = [ids for name, ids in repository.tags.items() if name in names]
-            with tempfile.TemporaryFile() as file:
-                with explained(folder):
-                    await asyncio.to_thread(pack_tags, folder, tags, file)
-                await self._send_pack(file)
+            commits, notices = await asyncio.to_thread(self._pack_history, repository, asked, file)
+            await self._channel.send(commits)
+            await self._channel.send_file(file)
+        return notices
 
-    async def _send_pack(self, file: IO[bytes]) -> None:
-        self._sent += (size := file.seek(0, os.SEEK_END))
-        if self._sent > self._limit:
-            raise InvalidInput(
-                f"cannot sync {self._folder!r}: with {format_size(size)} of git history it takes "
-                f"more than {format_size(self._limit)} (FARHAND_MAX_SYNC); "
-                "lower --git-depth, or give 0 for the files alone"
-            )
-        file.seek(0)
-        await self._channel.send_file(file)
+    def _pack_history(
+        self, repository: Repository, asked: History, file: IO[bytes]
+    ) -> tuple[Commits, list[str]]:
+        exclude = [os.fsdecode(each) for each in self._offer.exclude]
+        with explained(self._folder):
+            packer = Packer(self._folder, repository, self._members.keys(), exclude)
+            commits = packer.pack(asked, file, self._room)
+            once = [] if asked.tips else caveats(self._folder, repository, asked.depth)
+            return commits, [*once, *packer.notices]
+
+
+async def _receive(channel: Channel, kind: type[T]) -> T:
+    try:
+        return msgspec.convert(await channel.receive(), kind)
+    except msgspec.ValidationError as error:
+        raise FarhandError(f"the worker's answer to the sync is damaged: {error}") from None
 
 
 def _survey(
     folder: str, depth: int | None, include: Sequence[str], exclude: Sequence[str]
-) -> tuple[dict[bytes, Member], Offer]:
+) -> _Survey:
     now = time.time_ns()
     members, folders = {}, {}
     for member in list_members(folder, include, exclude):
@@ -150,7 +158,9 @@ def _survey(
             members[os.fsencode(member.name)] = member
     stamps = {name: pack_stamp(member.found, now) for name, member in members.items()}
     with explained(folder):
-        return members, Offer(stamps, folders, read_repository(folder), depth)
+        origin = read_origin(folder, repository := read_repository(folder))
+    patterns = sorted(set(map(os.fsencode, exclude)))
+    return _Survey(members, Offer(stamps, folders, repository, depth, origin, patterns))
 
 
 def _deleted(folder: str, names: list[bytes]) -> list[bytes]:

@@ -20,6 +20,7 @@ from farhand_worker.streams.masking import Masker
 from farhand_worker.workspaces.checkpoints.contents import digest_of, list_contents
 from farhand_worker.workspaces.checkpoints.conversations import copy_newer
 from farhand_worker.workspaces.home import Home
+from farhand_worker.workspaces.syncing.journal import lock_whole
 
 Report = dict[str, Any]
 
@@ -29,7 +30,7 @@ _OUTPUT_SHOWN = 300
 def _save(home: Home, order: dict[str, Any]) -> Report:
     """Packs it to stdout, unless it has the digest that is given or there is no limit."""
     os.nice(10)
-    fcntl.flock(os.open(home.root, os.O_RDONLY), fcntl.LOCK_SH)  # No sync may be half done.
+    lock_whole(home, fcntl.LOCK_SH)
     # Claude's own folder may lie among the files. Only the masked copy of it is saved.
     unmasked = tuple(f"{os.path.realpath(folder)}/" for folder in order["unmasked"])
     root = os.path.realpath(home.root)

@@ -10,6 +10,7 @@ from farhand_protocol.model.errors import FarhandError
 from farhand_worker.sandbox.places import WORKSPACES
 from farhand_worker.workspaces.channel import Channel
 from farhand_worker.workspaces.home import Home
+from farhand_worker.workspaces.syncing.journal import lock_whole
 
 # Where the file system can, GNU cp shares the blocks until either side writes.
 _COPY = ["cp", "-a", "--reflink=auto"] if sys.platform == "linux" else ["cp", "-a"]
@@ -19,7 +20,7 @@ def run(home: Home, channel: Channel, source: str) -> None:
     other = Home(home.root.with_name(source))
     if not other.root.exists():  # Nothing has run there.
         return
-    fcntl.flock(os.open(other.root, os.O_RDONLY), fcntl.LOCK_SH)  # No sync may be half done.
+    lock_whole(other, fcntl.LOCK_SH)
     if other.setup.exists():
         shutil.copyfile(other.setup, home.setup)
     copies = [_start([*_COPY, f"{other.files}/.", str(home.files)])]

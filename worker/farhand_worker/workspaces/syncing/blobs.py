@@ -12,13 +12,15 @@ from typing import IO, NamedTuple
 import zstandard
 
 from farhand_protocol.archive.tar_reader import read_members
+from farhand_protocol.changes.transaction import Transaction
 from farhand_protocol.model.errors import FarhandError
 from farhand_protocol.model.spec import to_bytes
 from farhand_protocol.model.units import MIB
 from farhand_worker.workspaces.baseline import EXECUTABLE, FILE, LINK, Entry
 from farhand_worker.workspaces.channel import Channel
 from farhand_worker.workspaces.home import Home
-from farhand_worker.workspaces.syncing.transaction import Transaction
+
+_INFLATED_AT_ONCE = 64 * 1024  # It can grow a thousandfold.
 
 
 class Arrival(NamedTuple):
@@ -77,6 +79,20 @@ def store_objects(home: Home, arrivals: Iterable[Arrival], changes: Transaction)
         if not os.path.exists(path := _object_path(objects, arrival.entry.blob)):
             changes.make_folder(os.path.dirname(path))
             changes.put(arrival.loose, path)
+
+
+def copy_object(
+    home: Home, files: Mapping[bytes, Entry], changes: Transaction, name: bytes
+) -> bytes:
+    """Write a synced file's bytes to a draft, and return its path."""
+    inflater, has_header = zlib.decompressobj(), True
+    path = _object_path(bytes(home.baseline / "objects"), files[name].blob)
+    with open(path, "rb") as source, open(draft := changes.draft(), "xb") as file:
+        while piece := source.read(_INFLATED_AT_ONCE):
+            data = inflater.decompress(piece)
+            file.write(data.partition(b"\0")[2] if has_header else data)
+            has_header = False
+    return draft
 
 
 def drop_objects(home: Home, blobs: Set[str]) -> None:

@@ -4,14 +4,16 @@ import os
 import stat
 from collections.abc import Iterable, Iterator, Mapping, Set
 from contextlib import suppress
+from functools import cache
 from itertools import accumulate
 
+from farhand_protocol.changes.sides import Changed, who_changed
+from farhand_protocol.changes.transaction import Transaction, look_at
 from farhand_protocol.model.errors import FarhandError
 from farhand_protocol.model.syncing import Offer
 from farhand_worker.workspaces.baseline import Manifest
 from farhand_worker.workspaces.syncing.applied import Applied, Content, content_of
 from farhand_worker.workspaces.syncing.blobs import Arrival, identify
-from farhand_worker.workspaces.syncing.transaction import Transaction
 
 _ROOM_FOR_NAMES = 3000  # In bytes. The client keeps only the end of a longer message.
 _NO_FILE = (0, "")  # A folder, a named pipe or a socket.
@@ -34,6 +36,7 @@ class Merge:
         self._offer = offer
         self._applied = applied
         self._seen: dict[bytes, os.stat_result | None] = {}
+        self._content = cache(self._read_content)
         self._removals: set[bytes] = set()
         self._new_folders: set[bytes] = set()
         self.writes: dict[bytes, Arrival] = {}
@@ -46,12 +49,16 @@ class Merge:
         for name in offer.folders.keys() - base.folders:
             self._plan_folder(name)
 
-    def refuse_conflicts(self) -> None:
+    @property
+    def changed(self) -> set[bytes]:
+        return self._removals | self.writes.keys()
+
+    def refuse_conflicts(self, workspace: str) -> None:
         if self.conflicts:
             raise FarhandError(
                 f"nothing was synced, since both sides changed {name_files(self.conflicts)}; "
-                "`farhand apply` fetches the workspace's changes, and "
-                "`farhand workspace sync --force` overwrites them"
+                f"`farhand apply {workspace}` fetches the workspace's changes, and "
+                f"`farhand workspace sync {workspace} --force` overwrites them"
             )
 
     def carry_out(self, changes: Transaction) -> None:
@@ -83,29 +90,35 @@ class Merge:
     def _plan_deletion(self, name: bytes) -> None:
         if self._is_folder(name) and name in self._offer.folders:
             return
-        here, base = self._content(name), content_of(self._base.files[name])
-        if here != base:
-            base = self._applied.get((name, None), base)
-        if here and base:
+        changed = self._who_changed(name, None)
+        if changed in (Changed.CALLER, Changed.BOTH):
             self._removals.add(name)
-            if here != base:
-                self.conflicts.add(name)
+        if changed is Changed.BOTH:
+            self.conflicts.add(name)
 
     def _plan_write(self, name: bytes, arrival: Arrival) -> None:
-        base, new = content_of(self._base.files.get(name)), content_of(arrival.entry)
-        if new == base or new == (here := self._content(name)):
+        new = content_of(arrival.entry)
+        if new == content_of(self._base.files.get(name)):  # It was only touched.
             return
-        # After an `apply`, both sides go on from the version that it merged.
-        if here != base and (base := self._applied.get((name, new), base)) == new:
+        if (changed := self._who_changed(name, new)) in (Changed.NEITHER, Changed.REMOTE):
             return
         if self._is_folder(name):
-            if base or not self._removals.issuperset(self._files_below(name)):
+            # A folder that the caller's deletions leave empty is no change of the workspace's.
+            if self._agreed(name, new) or not self._removals.issuperset(self._files_below(name)):
                 self.conflicts.add(name)
             self._removals.add(name)
-        elif here != base:
+        elif changed is Changed.BOTH:
             self.conflicts.add(name)
         self._plan_folder(os.path.dirname(name))
         self.writes[name] = arrival
+
+    def _who_changed(self, name: bytes, new: Content) -> Changed:
+        return who_changed(self._agreed(name, new), new, self._content(name))
+
+    def _agreed(self, name: bytes, new: Content) -> Content:
+        """The last version that both sides had. After an `apply`, that is the one it merged."""
+        base = content_of(self._base.files.get(name))
+        return base if self._content(name) == base else self._applied.get((name, new), base)
 
     def _plan_folder(self, name: bytes) -> None:
         while name and name not in self._new_folders and not self._is_folder(name):
@@ -120,14 +133,14 @@ class Merge:
         if name not in self._seen:
             self._seen[name] = None
             if not (parent := os.path.dirname(name)) or self._is_folder(parent):
-                self._seen[name] = _lstat(self._root + name)
+                self._seen[name] = look_at(self._root + name)
         return self._seen[name]
 
     def _is_folder(self, name: bytes) -> bool:
         found = self._look_at(name)
         return found is not None and stat.S_ISDIR(found.st_mode)
 
-    def _content(self, name: bytes) -> Content:
+    def _read_content(self, name: bytes) -> Content:
         if (found := self._look_at(name)) is None:
             return None
         if stat.S_IFMT(found.st_mode) not in (stat.S_IFREG, stat.S_IFLNK):
@@ -140,7 +153,7 @@ class Merge:
             yield from self._files_below(name) if self._is_folder(name) else [name]
 
     def _check_unchanged(self, name: bytes) -> None:
-        if _version(_lstat(self._root + name)) != _version(self._look_at(name)):
+        if _version(look_at(self._root + name)) != _version(self._look_at(name)):
             raise _changing(name)
 
 
@@ -154,13 +167,6 @@ def name_files(names: Iterable[bytes]) -> str:
     shown = quoted[: max(fitting, 1)]
     rest = len(quoted) - len(shown)
     return ", ".join(shown) + (f" and {rest} more" if rest else "")
-
-
-def _lstat(path: bytes) -> os.stat_result | None:
-    try:
-        return os.lstat(path)
-    except FileNotFoundError:
-        return None
 
 
 def _version(found: os.stat_result | None) -> tuple[int, ...] | None:
