@@ -98,7 +98,7 @@ class TestSync:
 
     def test_broken_repository_ships_nothing(self, fleet, tree):
         write(tree, {".git": "gitdir: /nowhere"})
-        with pytest.raises(InvalidInput, match="git cannot list"):
+        with pytest.raises(InvalidInput, match="git ls-files failed"):
             fleet.submit("true", sync=tree)
 
     def test_modes_links_and_odd_names_arrive(self, fleet, tree):

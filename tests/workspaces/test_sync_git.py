@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from farhand.submission.repository import read_repository
 from farhand.submission.tree import list_members
 from tests.workspaces.changes_support import write
 from tests.workspaces.test_checkout import commit, init, sh
@@ -72,6 +73,37 @@ class TestIgnoring:
         assert names(plain / "top") == [".gitignore", "a", *inner, "sub"]
         assert names(plain) == [".env", "top", *(f"top/{each}" for each in names(plain / "top"))]
         assert ".env" in names(plain / "top", include=[".env"])
+
+    def test_included_file_stays_current_but_only_from_the_same_folder(self, here, sync):
+        write(here, {".git/info/exclude": ".env", ".env": "1"})
+        there = sync(include=".env")
+        write(here, {".env": "2"})
+        assert sh(sync(), "cat .env") == "2"
+        sync(write(shutil.copytree(here, here.with_name("copy")), {".env": "3"}))
+        assert sh(there, "cat .env") == "2"
+
+    def test_rules_above_a_subfolder_mean_the_same_below(self, here, tmp_path):
+        rules = "*.o\n/top\n/x/y/a\nx/*/b/\n**/y/c\nx/**/d\n!x/y/keep.o\nz/e\n"
+        files = [
+            "f.o",
+            "keep.o",
+            "top",
+            "a",
+            "b/f",
+            "c",
+            "deep/d",
+            "deep/a",
+            "e",
+            "g",
+            "h",
+            "deep/h",
+        ]
+        write(here, {".gitignore": rules, "x/.gitignore": "y/g", ".git/info/exclude": "x/y/h"})
+        sub = write(here / "x/y", dict.fromkeys(files, ""))
+        write(alone := init(tmp_path / "alone"), dict.fromkeys(files, ""))
+        (alone / ".git/info/exclude").write_bytes(read_repository(str(sub)).ignored)
+        listing = "git ls-files -o --exclude-standard"
+        assert sh(alone, listing) == sh(sub, listing) == "deep/a\ndeep/h\ne\nkeep.o\ntop"
 
     def test_ignored_folder_that_is_asked_for_keeps_its_own_rules(self, here):
         write(here, {".gitignore": "out", "out/.gitignore": ".env", "out/.env": "", "out/x": ""})

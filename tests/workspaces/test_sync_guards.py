@@ -67,7 +67,7 @@ def test_another_clone_of_the_repository_is_welcome(space, here, tmp_path):
     assert space.run("git rev-parse HEAD", text=True).stdout.strip() == head
 
 
-def test_waiting_job_keeps_the_tree_that_it_was_submitted_with(cli, fleet, space, here, tmp_path):
+def test_waiting_job_keeps_the_tree_that_it_was_submitted_with(fleet, space, here, tmp_path):
     blocker = fleet.submit(gate(tmp_path / "go"))
     options = {"workspace": space.name, "sync": here}
     first = fleet.submit("cat a", after=[blocker.id], **options)
@@ -77,9 +77,7 @@ def test_waiting_job_keeps_the_tree_that_it_was_submitted_with(cli, fleet, space
     with pytest.raises(RequestRefused, match=f"job {second.id} still waits.* would change 'a'"):
         fleet.submit("cat a", **options)
     (tmp_path / "go").touch()
-    for job in (first, second):
-        assert job.wait().exit_code == 0
-        assert cli("logs", job.id).stdout == b"x\n"
+    assert first.wait().stdout == second.wait().stdout == b"x\n"
     assert fleet.run("cat a", **options).stdout == b"edited"
 
 

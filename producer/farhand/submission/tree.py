@@ -52,7 +52,7 @@ def pack_tree(
 
 
 def list_members(
-    folder: str, include: Sequence[str] = (), exclude: Sequence[str] = ()
+    folder: str, include: Sequence[str] = (), exclude: Sequence[str] = (), *, quiet: bool = False
 ) -> list[Member]:
     """What `sync` ships, by name. `include` adds ignored files, and `exclude` has the last word."""
     with explained(folder):
@@ -60,9 +60,9 @@ def list_members(
             raise InvalidInput("it is not a directory")
         root = os.path.realpath(folder)
         repair(root)
-        members = _choose(root, include, exclude)
+        members = _choose(root, include, exclude, quiet)
         is_outdated = repair_inside(root, (member.name for member in members))
-        return _choose(root, include, exclude) if is_outdated else members
+        return _choose(root, include, exclude, quiet) if is_outdated else members
 
 
 def link_targets(root: str, members: Iterable[Member]) -> dict[str, str]:
@@ -74,10 +74,10 @@ def link_targets(root: str, members: Iterable[Member]) -> dict[str, str]:
     }
 
 
-def _choose(root: str, include: Sequence[str], exclude: Sequence[str]) -> list[Member]:
+def _choose(root: str, include: Sequence[str], exclude: Sequence[str], quiet: bool) -> list[Member]:
     if not (include or exclude):
         return sorted(unignored(root, lambda _: False))
-    added, is_excluded = _apply_patterns(root, include, exclude)
+    added, is_excluded = _apply_patterns(root, include, exclude, quiet)
     members = {member.name: member for member in unignored(root, is_excluded)}
     for name in added - members.keys():
         if found := look_at(root, name):
@@ -86,7 +86,7 @@ def _choose(root: str, include: Sequence[str], exclude: Sequence[str]) -> list[M
 
 
 def _apply_patterns(
-    root: str, include: Sequence[str], exclude: Sequence[str]
+    root: str, include: Sequence[str], exclude: Sequence[str], quiet: bool
 ) -> tuple[set[str], Callable[[str], bool]]:
     """The names to add, with their folders, and a test for those to leave out."""
     from farhand_protocol.archive.patterns import Finder, is_within  # Slow to import.
@@ -98,7 +98,7 @@ def _apply_patterns(
     excluded = finder.exclude(exclude)
     chosen, unwanted = finder.select(include)
     added = finder.contents(chosen, unwanted | excluded)
-    for warning in dict.fromkeys(finder.warnings):
+    for warning in dict.fromkeys([] if quiet else finder.warnings):
         log.warning("--include: %s", warning)
     added = {name for name in added if ".git" not in name.split("/")}
     folders = {str(each) for name in added for each in Path(name).parents[:-1]}

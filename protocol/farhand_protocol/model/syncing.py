@@ -67,6 +67,7 @@ class Remembered(Struct, frozen=True):
     """What the earlier syncs left. The worker opens the conversation with it."""
 
     origin: Origin = Origin()
+    include: list[bytes] = []
     exclude: list[bytes] = []
 
 
@@ -97,7 +98,8 @@ class Offer(Struct, frozen=True):
     repository: Repository | None = None
     git_depth: int | None = None  # None for the same as last time.
     origin: Origin = Origin()
-    exclude: list[bytes] = []  # To be remembered.
+    include: list[bytes] = []  # These two are to be remembered.
+    exclude: list[bytes] = []
 
 
 class History(Struct, frozen=True):

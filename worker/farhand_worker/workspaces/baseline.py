@@ -28,6 +28,7 @@ class Manifest(msgspec.Struct):
     repository: Repository | None = None  # What the checkout was last made to match.
     tips: dict[bytes, str] = {}  # Where a sync last put each branch.
     skipped: list[bytes] = []  # Tracked files that the index is told to overlook.
+    include: list[bytes] = []  # The patterns of ignored files that each sync brings.
     exclude: list[bytes] = []  # The patterns that each sync leaves out.
     ignored: bytes = b""  # The caller's ignore rules that are in none of the synced files.
     # These three are the `Origin` of the last sync.

@@ -57,18 +57,20 @@ async def sync_folder(
     exclude: Sequence[str] = (),
 ) -> None:
     """The workspace must exist."""
-    survey = partial(_survey, folder, parse_git_depth(git_depth), include)
+    survey = partial(_survey, folder, parse_git_depth(git_depth))
     if not force:
         await refuse_other_user(backend, workspace)
     # The worker's side starts while the folder is looked at.
     async with operation(backend, workspace, "sync", title=workspace, force=force) as channel:
-        found = await asyncio.to_thread(survey, exclude)
+        found = await asyncio.to_thread(survey, include, exclude)
         remembered = await _receive(channel, Remembered)
         if not force:
             origins = remembered.origin, found.offer.origin
             await asyncio.to_thread(refuse_other_origin, workspace, folder, *origins)
-        if kept := set(map(os.fsdecode, remembered.exclude)) - {*include, *exclude}:
-            found = await asyncio.to_thread(survey, [*exclude, *kept])
+        patterns = _with_remembered(found.offer, remembered)
+        if patterns != (found.offer.include, found.offer.exclude):
+            include, exclude = (list(map(os.fsdecode, each)) for each in patterns)
+            found = await asyncio.to_thread(survey, include, exclude, quiet=True)
         notices = await _Sync(backend, workspace, channel, folder, found).run()
     for notice in notices:
         log.warning("workspace %s: %s", workspace, printable(notice))
@@ -146,12 +148,25 @@ async def _receive(channel: Channel, kind: type[T]) -> T:
         raise FarhandError(f"the worker's answer to the sync is damaged: {error}") from None
 
 
+def _with_remembered(given: Offer, earlier: Remembered) -> tuple[list[bytes], list[bytes]]:
+    """The patterns to include and to exclude. Including an excluded one only lifts that."""
+    include = [each for each in given.include if each not in earlier.exclude]
+    # Nobody has asked for the ignored files of another folder.
+    if not include and earlier.origin.folder == given.origin.folder:
+        include = earlier.include
+    return include, sorted({*earlier.exclude} - {*given.include} | {*given.exclude})
+
+
 def _survey(
-    folder: str, depth: int | None, include: Sequence[str], exclude: Sequence[str]
+    folder: str,
+    depth: int | None,
+    include: Sequence[str],
+    exclude: Sequence[str],
+    quiet: bool = False,
 ) -> _Survey:
     now = time.time_ns()
     members, folders = {}, {}
-    for member in list_members(folder, include, exclude):
+    for member in list_members(folder, include, exclude, quiet=quiet):
         if stat.S_ISDIR(member.found.st_mode):
             folders[os.fsencode(member.name)] = member.found.st_mode
         else:
@@ -159,8 +174,8 @@ def _survey(
     stamps = {name: pack_stamp(member.found, now) for name, member in members.items()}
     with explained(folder):
         origin = read_origin(folder, repository := read_repository(folder))
-    patterns = sorted(set(map(os.fsencode, exclude)))
-    return _Survey(members, Offer(stamps, folders, repository, depth, origin, patterns))
+    added, left_out = (sorted(set(map(os.fsencode, each))) for each in (include, exclude))
+    return _Survey(members, Offer(stamps, folders, repository, depth, origin, added, left_out))
 
 
 def _deleted(folder: str, names: list[bytes]) -> list[bytes]:

@@ -135,7 +135,9 @@ def _as_flags(sandbox: dict[str, Any] | None) -> str | None:
 @verb("farhand workspace sync base")
 @click.argument("name", shell_complete=completer("workspace"))
 @click.argument("folder", metavar="[DIR]", default=".")
-@click.option("--force", is_flag=True, help="Overwrite files that the workspace has changed too.")
+@click.option(
+    "--force", is_flag=True, help="Sync despite conflicts, waiting jobs or another owner."
+)
 @job_flags({"git_depth", "include", "exclude"})
 @json_option
 def sync(name: str, folder: str, force: bool, as_json: bool, **choice: Any) -> None:

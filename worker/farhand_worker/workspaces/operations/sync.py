@@ -86,7 +86,7 @@ def run(home: Home, channel: Channel, title: str, force: bool = False) -> None:
 def _remembered(base: Manifest) -> Remembered:
     commits = {*base.ancestors, *base.tips.values(), base.head} if base.head else set()
     origin = Origin(base.folder, base.remotes, sorted(commits))
-    return Remembered(origin, base.exclude)
+    return Remembered(origin, base.include, base.exclude)
 
 
 def _without_files(base: Manifest, offer: Offer) -> Manifest:
@@ -98,6 +98,7 @@ def _without_files(base: Manifest, offer: Offer) -> Manifest:
         git_depth=depth,
         tips=base.tips,
         skipped=base.skipped,
+        include=offer.include,
         exclude=offer.exclude,
         folder=offer.origin.folder,
         remotes=offer.origin.remotes,
