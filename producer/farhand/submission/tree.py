@@ -95,7 +95,11 @@ def _apply_patterns(
         if not pattern or pattern[0] == "/" or "\0" in pattern or ".." in pattern.split("/"):
             raise InvalidInput(f"{pattern!r:.80} is not a relative pattern inside the tree")
     finder = Finder(root)
-    excluded = finder.exclude(exclude)
+    excluded: set[str] = set()
+    for pattern in exclude:
+        excluded |= (matched := finder.exclude([pattern]))
+        if not (matched or quiet):
+            log.warning("--exclude: no file matches %r", pattern)
     chosen, unwanted = finder.select(include)
     added = finder.contents(chosen, unwanted | excluded)
     for warning in dict.fromkeys([] if quiet else finder.warnings):
