@@ -7,6 +7,7 @@ import pytest
 from click.shell_completion import ShellComplete
 from click.testing import CliRunner
 
+from farhand import FarhandError
 from farhand.cli.render.help import arrange
 from farhand.cli.root import cli as root
 
@@ -18,9 +19,10 @@ def sections(*words):
 
 
 def failure(*words):
-    with pytest.raises(click.ClickException) as raised:
+    with pytest.raises((click.ClickException, FarhandError)) as raised:
         root.main(list(words), "farhand", standalone_mode=False)
-    return raised.value.format_message()
+    error = raised.value
+    return str(error) if isinstance(error, FarhandError) else error.format_message()
 
 
 def completions(line):
