@@ -197,3 +197,14 @@ def test_shell_tool(shared):
 
     asyncio.run(scenario())
     assert not [each for each in shared.fleet.sessions() if each.key.startswith("mcp-")]
+
+
+@with_agent
+async def test_no_escape_or_character_is_split_between_replies(agent):
+    parts = r"a\e[3", r"1mb\xc3", r"\xa9\e]0;ti", r"tle\ac"
+    cmd = "; read; ".join(f"printf '{each}'" for each in parts)
+    first = await agent("run_command", cmd=cmd, wait=60)
+    rest = [await agent("send_input", job_id=first["job_id"], wait=60) for _ in range(3)]
+    assert [each["output"] for each in (first, *rest)] == ["a", "b", "é", "c"]
+    again = await agent("view_job", job_id=first["job_id"], cursor=first["cursor"])
+    assert again["output"] == "béc"

@@ -158,7 +158,7 @@ def test_sandbox(cluster, tmp_path):
             assert await agent.output('[ "$(cat ~/env)" = "b=$KEY" ] && cat ~/env') == "b=***\n"
             refused = await agent("shell", cmd=knock)
             assert "may not reach b.invalid:443" in refused["notices"][0]
-            cluster.fleet.workspace(refused["workspace"]).remove()
+            cluster.fleet.workspace(refused["workspace"]).remove(force=True)
             assert "no such file" in await agent.error("read_file", path=f"{secrets}/KEY")
 
     asyncio.run(scenario())

@@ -12,6 +12,7 @@ from mcp.server.mcpserver.exceptions import ToolError
 from pydantic import Field
 
 from farhand import AsyncJob, Diagnosis, FarhandError, Reply, SessionBusy, State
+from farhand.mcp import reach
 from farhand.mcp.output import record
 from farhand.mcp.pages import both_ends
 from farhand.mcp.place import Place
@@ -45,8 +46,9 @@ class _Reader:
 class JobTools:
     def __init__(self, place: Place) -> None:
         self._place = place
-        self._fleet = place.fleet
         self._readers: dict[str, _Reader] = {}
+        # By job and cursor: the start of an escape or a character, which the next reply completes.
+        self._unfinished: dict[tuple[str, str | None], bytes] = {}
 
     @property
     def all(self) -> list[Callable[..., Awaitable[Any]]]:
@@ -114,7 +116,9 @@ class JobTools:
         _require_command(cmd)
         try:
             shell = await self._place.shell(key)
-            job = await shell.submit(cmd, wait=False, timeout=timeout, fresh=fresh)
+            job = await shell.submit(
+                cmd, wait=False, timeout=timeout, fresh=fresh, tags=self._place.tags
+            )
         except SessionBusy as error:
             advice = "wait_job or stop_job that job, or use run_command"
             raise ToolError(printable(f"{error}; {advice}")) from None
@@ -126,14 +130,14 @@ class JobTools:
     async def list_jobs(
         self, unfinished: bool = False, limit: Annotated[int, Field(ge=1, le=200)] = 20
     ) -> JobList:
-        """List the newest jobs, whoever started them."""
+        """List the newest jobs: the fleet's, or only your own if you work in a sandbox."""
         states = [state for state in State if not (unfinished and state.final)]
-        found = await self._fleet.jobs(states=states, limit=limit)
+        found = await reach.list_jobs(self._place, states, limit)
         return JobList(jobs=[JobLine.of(status) for status in found])
 
     async def view_job(self, job_id: JobId, cursor: Cursor = None) -> JobView:
         """Say at once what a job and each of its processes is doing, with its output so far."""
-        job = await self._fleet.job(job_id)
+        job = await reach.find_job(self._place, job_id)
         diagnosis = await job.why()
         view = await self._view(job, cursor, await job.interact(wait=0, since=cursor), diagnosis)
         return view.model_copy(update={"reason": None, "processes": process_lines(diagnosis)})
@@ -199,7 +203,9 @@ class JobTools:
         return self._remember(job, is_own=True)
 
     async def _find(self, job_id: str) -> _Reader:
-        return self._readers.get(job_id) or self._remember(await self._fleet.job(job_id))
+        if (reader := self._readers.get(job_id)) and reader.is_own:
+            return reader
+        return self._remember(await reach.find_job(self._place, job_id))
 
     def _remember(self, job: AsyncJob, *, is_own: bool = False) -> _Reader:
         if len(self._readers) >= _MOST_HANDLES:
@@ -225,6 +231,11 @@ class JobTools:
         """The reply's own output is cut before a terminal has seen it, so it is read again."""
         status = reply.status
         recording = await record(job, status.attempt, since, reply.cursor)
+        recording.prepend(self._unfinished.get((job.id, since), b""))
+        if not status.state.final and (start := recording.take_unfinished()):
+            if len(self._unfinished) >= _MOST_HANDLES:
+                del self._unfinished[next(iter(self._unfinished))]
+            self._unfinished[job.id, recording.cursor] = start
         output, is_cut = await asyncio.to_thread(lambda: both_ends(recording.text(tty=status.tty)))
         cursor, truncated = recording.cursor or reply.cursor, is_cut or recording.has_gap
         reply = replace(reply, output=output, cursor=cursor, truncated=truncated)

@@ -1,5 +1,7 @@
 """A job's stored output, as text."""
 
+import codecs
+import re
 from contextlib import aclosing
 from dataclasses import dataclass, field
 
@@ -7,6 +9,9 @@ from farhand import AsyncJob, Gap, Notice, Output
 from farhand.mcp.binary import split_binary
 from farhand.mcp.terminal import transcript
 from farhand.results.text import printable
+
+_OPEN_ESCAPE = re.compile(rb"\x1b(?:\[[0-?]*[ -/]*|[\]PX^_][^\x07\x1b\n]*\x1b?|[ -/]*)\Z")
+_LONGEST_ESCAPE = 4096
 
 
 @dataclass
@@ -24,6 +29,23 @@ class Recording:
     @property
     def data(self) -> bytes:
         return b"".join(part for part in self.parts if not isinstance(part, int))
+
+    def prepend(self, data: bytes) -> None:
+        match self.parts[:1]:
+            case [bytearray() as first]:
+                first[:0] = data
+            case [] if data:
+                self.parts.append(bytearray(data))
+
+    def take_unfinished(self) -> bytes:
+        """Remove the start of an escape sequence or a character from the end, and return it."""
+        if not (self.parts and isinstance(last := self.parts[-1], bytearray)):
+            return b""
+        end = bytes(last[-_LONGEST_ESCAPE:])
+        escape = _OPEN_ESCAPE.search(end)
+        start = end[escape.start() if escape else codecs.utf_8_decode(end, "replace", False)[1] :]
+        del last[len(last) - len(start) :]
+        return start
 
     def text(self, *, tty: bool, raw: bool = False) -> str:
         """Slow for much output, so call it in a thread."""

@@ -10,6 +10,7 @@ from farhand import InvalidInput
 from farhand.mcp.output import record
 from farhand.mcp.pages import LinePattern, Page, both_ends, count_lines, page_of
 from farhand.mcp.place import Place
+from farhand.mcp.reach import find_job
 from farhand.mcp.terminal import TERMINAL, Size, screen
 from farhand.mcp.views import Column, JobId, Lines, ScreenView, TextPage, where
 from farhand.results.text import printable
@@ -38,7 +39,7 @@ class OutputTools:
     ) -> TextPage:
         """Read any range of a job's whole output, or the lines that match, with their numbers."""
         wanted = None if pattern is None else await asyncio.to_thread(LinePattern, pattern)
-        job = await self._place.fleet.job(job_id)
+        job = await find_job(self._place, job_id)
         recording = await record(job, (status := await job.status()).attempt)
 
         def select() -> tuple[Page, int, int]:
@@ -67,7 +68,7 @@ class OutputTools:
         For editors, pagers and menus. Press keys with send_input and newline=false: Enter is \\r,
         Escape is \\u001b, and the arrows up and down are \\u001bOA and \\u001bOB.
         """
-        job = await self._place.fleet.job(job_id)
+        job = await find_job(self._place, job_id)
         if not (status := await job.status()).tty:
             raise InvalidInput(
                 f"job {job.id} has no terminal; start it with tty=true, or use read_output"

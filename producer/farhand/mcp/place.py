@@ -11,9 +11,12 @@ from farhand import (
     AsyncShell,
     AsyncWorkspace,
     FarhandError,
+    InvalidInput,
     Notice,
     RequestRefused,
     Result,
+    WorkerStatus,
+    WorkspaceStatus,
 )
 from farhand.mcp.notices import Notices
 from farhand.results.fit import Demand, could_take
@@ -39,18 +42,39 @@ class Place:
         self.workspace: str | None = options.get("workspace") or (
             self._own_name if needs_one else None
         )
+        # Whether the model's commands are sandboxed, so that no other tool may lead out.
+        self.is_confined = bool(self._only(*_SANDBOX - {"secrets"}))
         self._space: AsyncWorkspace | None = None
         self._recipe: dict[str, Any] | None = None
         self._last_seen: tuple[str | None, str | None] | None = None
         self._preparing = asyncio.Lock()
         self._has_own_shell = self._has_detached = False
 
+    @property
+    def tags(self) -> dict[str, str]:
+        """They tell a model's jobs, also an earlier server's, from the workspace's other jobs."""
+        return {"mcp": self.workspace} if self.workspace else {}
+
+    async def look_for_a_sandbox(self) -> None:
+        """Before each tool call: a workspace or a worker may impose one that no option names."""
+        if self.is_confined:
+            return
+        space = await self._status()
+        if space and space.sandbox is not None:
+            self._options |= {"sandbox": True, **space.sandbox}
+            self._recipe, self.is_confined = None, True
+            return
+        workers = await (self.fleet.workers() if space else self._candidates())
+        chosen = [each for each in workers if each.name == (space or self).worker]
+        if any(each.requires_sandbox for each in chosen or workers):
+            self.workspace, self.is_confined = self.workspace or self._own_name, True
+
     async def submit(self, command: str, *, detach: bool, **options: Any) -> AsyncJob:
         self._has_detached |= detach
         client = self.fleet if detach else self._scoped
         if self.workspace:
             space = await self._prepare(client)
-            return await space.submit(command, **options, **self._only(*_SANDBOX))
+            return await space.submit(command, tags=self.tags, **options, **self._only(*_SANDBOX))
         return await client.submit(command, **options, **await self._route())
 
     async def shell(self, key: str | None) -> AsyncShell:
@@ -58,6 +82,8 @@ class Place:
         self._has_own_shell |= not key
         if self.workspace:
             space = await self._prepare(self._scoped)
+            if key and self.is_confined:  # The plain key may be anyone's session.
+                key = f"mcp/{self.workspace}/{key}"
             return space.shell(key or self._own_name, **self._only(*_SANDBOX))
         if key and (found := await self.fleet.shell(key).status()) and found.worker:
             return self._scoped.shell(key, **self._only("secrets"))  # It stays where it is.
@@ -70,7 +96,7 @@ class Place:
         try:
             return await self._prepare(self._scoped)
         except RequestRefused as error:
-            if "sync" not in self._options or not await self._exists():
+            if "sync" not in self._options or not await self._status():
                 raise
             space = await self._prepare(self._scoped, sync=False)
             self.notices.add(f"not synced: {error}")
@@ -115,7 +141,7 @@ class Place:
         async with self._preparing:
             if self._recipe is None:
                 recipe = self._only("queue", "on", *_SANDBOX)
-                if "secrets" in recipe and await self._exists():
+                if "secrets" in recipe and await self._status():
                     del recipe["secrets"]  # Each command gets them instead.
                 self._recipe = recipe
             options = self._recipe | (self._only(*_SYNC) if sync else {})
@@ -130,20 +156,27 @@ class Place:
                 self._last_seen = seen
                 await space.list()
 
-    async def _exists(self) -> bool:
-        return any(each.name == self.workspace for each in await self.fleet.workspaces())
+    async def _status(self) -> WorkspaceStatus | None:
+        with suppress(InvalidInput):  # There is no such workspace.
+            return await self.fleet._workspace(self.workspace).status() if self.workspace else None
+        return None
 
-    async def _route(self) -> dict[str, Any]:
-        """The options that keep a job to the server's worker, for as long as that takes jobs."""
-        options = self._only("queue", "on", "secrets")
+    async def _candidates(self) -> list[WorkerStatus]:
+        """The workers that would take the server's jobs now."""
+        options = self._options
         demand = Demand(options.get("queue", "default"), options.get("on", {}), {}, ())
-        free = {
-            each.name: each.slots - each.running
+        return [
+            each
             for each in await self.fleet.workers()
             if each.state in ("idle", "busy")
             and could_take(demand, each)
             and set(options.get("secrets", ())) <= set(each.secrets)
-        }
+        ]
+
+    async def _route(self) -> dict[str, Any]:
+        """The options that keep a job to the server's worker, for as long as that takes jobs."""
+        options = self._only("queue", "on", "secrets")
+        free = {each.name: each.slots - each.running for each in await self._candidates()}
         if not free:
             return options  # The job waits, and its summary says for what.
         if self.worker not in free:
@@ -153,7 +186,7 @@ class Place:
                     f"worker {earlier} takes no more jobs, so commands now run on {self.worker}, "
                     "which may not have the same files"
                 )
-        return options | {"on": {**demand.on, "worker": self.worker}}
+        return options | {"on": {**options.get("on", {}), "worker": self.worker}}
 
     def _only(self, *names: str) -> dict[str, Any]:
         return {name: self._options[name] for name in names if name in self._options}

@@ -14,7 +14,6 @@ from mcp.types import ToolAnnotations
 from farhand import AsyncClient, FarhandError, JobNotFound, __version__
 from farhand.mcp.file_tools import FileTools
 from farhand.mcp.job_tools import JobTools
-from farhand.mcp.notices import Notices
 from farhand.mcp.output_tools import OutputTools
 from farhand.mcp.place import Place
 from farhand.mcp.searchers import runs_a_searcher
@@ -37,7 +36,7 @@ _EXIT_TIMEOUT = 1.5
 
 
 class _Server(MCPServer[None]):
-    notices: Notices
+    place: Place
 
     async def call_tool(self, name: str, arguments: dict[str, Any], context: Any = None) -> Any:
         # The SDK would ignore a misspelt `cwd`, and the command would run somewhere else.
@@ -48,12 +47,14 @@ class _Server(MCPServer[None]):
         if name in ("run_command", "start_job") and not arguments.get("tty"):
             arguments = _with_default_stdin(arguments)
         try:
+            await self.place.look_for_a_sandbox()
             return await super().call_tool(name, arguments, context)
-        except ToolError as error:
-            if isinstance(cause := error.__cause__, FarhandError):
+        except (ToolError, FarhandError) as error:
+            cause = error.__cause__ if isinstance(error, ToolError) else error
+            if isinstance(cause, FarhandError):
                 hint = "; list_jobs shows the job_id of each" * isinstance(cause, JobNotFound)
                 message = printable(f"{cause}{hint}")[:_LONGEST_ERROR]
-                raise ToolError("\n".join([message, *self.notices.take()])) from None
+                raise ToolError("\n".join([message, *self.place.notices.take()])) from None
             raise
 
 
@@ -74,7 +75,7 @@ async def _serve(url: str | None, options: dict[str, Any]) -> None:
     )
     async with AsyncClient(url) as fleet, AsyncExitStack() as scope:
         place = Place(fleet, await scope.enter_async_context(fleet.scope()), options)
-        server.notices = place.notices
+        server.place = place
         logging.getLogger("farhand").addHandler(place.notices)
         for tool in (*JobTools(place).all, *OutputTools(place).all, *FileTools(place).all):
             hints = ToolAnnotations(read_only_hint=tool.__name__ in _READ_ONLY)

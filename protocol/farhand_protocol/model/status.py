@@ -93,6 +93,7 @@ class WorkerStatus(Report, frozen=True, kw_only=True):
     problem: str | None = None
     sandbox: bool = False  # Whether it offers one.
     images: bool = False
+    requires_sandbox: bool = False  # Whether every job gets one.
     sandbox_problem: str | None = None  # Why it does not offer both.
     secrets: list[str] = []
 

@@ -127,6 +127,7 @@ class _Worker(msgspec.Struct):
     background: int = 0
     problem: str | None = None
     abilities: str = ""
+    requires_sandbox: bool = False
     sandbox_problem: str | None = None
 
 
@@ -282,6 +283,7 @@ def worker_status(record: bytes) -> WorkerStatus:
         problem=worker.problem,
         sandbox=CAN_SANDBOX in abilities,
         images=CAN_PULL in abilities,
+        requires_sandbox=worker.requires_sandbox,
         sandbox_problem=worker.sandbox_problem,
         secrets=[it.removeprefix(HAS_SECRET) for it in abilities if it.startswith(HAS_SECRET)],
     )

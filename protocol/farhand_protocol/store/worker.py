@@ -64,6 +64,7 @@ class Description(msgspec.Struct, frozen=True, omit_defaults=True):
     background: int  # How many jobs have left processes that still run.
     workdir: str  # As JSON.
     abilities: str = ""  # With spaces between them: see model/sandbox.py.
+    requires_sandbox: int = 0
     sandbox_problem: str | None = None
     draining: int = 0
     disk: str | None = None  # The id of the folder that holds its workspaces.

@@ -86,6 +86,7 @@ async def renew(store: WorkerStore, active: ActiveJobs, settings: Settings) -> N
         abilities=" ".join(
             [*sandboxes.abilities, *abilities_for(None, list_secrets(settings.secrets))]
         ),
+        requires_sandbox=+settings.require_sandbox,
         sandbox_problem=sandboxes.problem,
         draining=+active.draining.is_set(),
     )
