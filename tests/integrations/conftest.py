@@ -68,7 +68,7 @@ def fleet(boxes, monkeypatch, tmp_path):
     running = boxes.fleet.jobs(states=["queued", "running"])
     left = [each.name for each in boxes.fleet.workspaces()]
     for name in left:
-        boxes.fleet.workspace(name).remove()
+        boxes.fleet.workspace(name).remove(force=True)
     assert (left, running) == ([], [])
 
 

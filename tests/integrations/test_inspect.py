@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import anyio
 import pytest
 from inspect_ai import Task, eval
@@ -125,6 +128,30 @@ def test_a_kept_workspace_is_removed_by_inspects_own_cleanup(fleet):
     anyio.run(FarhandSandboxEnvironment.cli_cleanup, None)
     assert [each.name for each in fleet.workspaces()] == [other.name]
     other.remove()
+
+
+def test_its_cleanup_spares_other_users_and_evals_that_still_run(fleet, monkeypatch):
+    program = """
+import anyio
+from farhand.integrations.inspect import FarhandSandboxEnvironment as Box
+async def main():
+    await Box.sample_init("task", None, {})
+    print(flush=True)
+    await anyio.sleep_forever()
+anyio.run(main)
+"""
+    with subprocess.Popen([sys.executable, "-c", program], stdout=subprocess.PIPE) as running:
+        try:
+            running.stdout.readline()
+            anyio.run(FarhandSandboxEnvironment.cli_cleanup, None)
+        finally:
+            running.kill()
+    with monkeypatch.context() as patch:
+        patch.setenv("FARHAND_USER", "someone else")
+        anyio.run(FarhandSandboxEnvironment.cli_cleanup, None)
+    assert len(fleet.workspaces()) == 1
+    anyio.run(FarhandSandboxEnvironment.cli_cleanup, None)
+    assert fleet.workspaces() == []
 
 
 def test_ctrl_c_leaves_nothing_during_a_command_or_a_set_up(interrupt):

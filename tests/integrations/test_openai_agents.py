@@ -1,16 +1,24 @@
 import asyncio
 import io
 import json
+import re
 from pathlib import Path
 
 import pytest
 from agents.sandbox import LocalSnapshotSpec, Manifest, errors
+from agents.sandbox.capabilities.tools.shell_tool import (
+    ExecCommandArgs,
+    ExecCommandTool,
+    WriteStdinArgs,
+    WriteStdinTool,
+)
 from agents.sandbox.entries import File
 from agents.sandbox.manifest import Environment
 
 from farhand import InvalidInput, RequestRefused
 from farhand.integrations.openai_agents import FarhandSandboxClient, FarhandSandboxClientOptions
 from tests.integrations.conftest import SECRET
+from tests.support.cluster import gate
 
 pytestmark = pytest.mark.anyio
 
@@ -43,6 +51,61 @@ async def test_failures_are_the_sdks_own_errors(client):
         with pytest.raises(InvalidInput, match="one user"):
             await session.exec("true", user="other")
     assert not await session.running()
+
+
+class Model:
+    """Calls the SDK's own tools."""
+
+    def __init__(self, session):
+        self.session = session
+
+    async def start(self, cmd, **more):
+        return await ExecCommandTool(session=self.session).run(ExecCommandArgs(cmd=cmd, **more))
+
+    async def type(self, reply, chars="", wait=30_000):
+        number = int(re.search(r"session ID (\d+)", reply)[1])
+        arguments = WriteStdinArgs(session_id=number, chars=chars, yield_time_ms=wait)
+        return await WriteStdinTool(session=self.session).run(arguments)
+
+    async def until(self, reply, text):
+        while text not in reply:
+            reply += await self.type(reply, wait=0)
+        return reply
+
+
+async def test_a_slow_command_yields_and_goes_on(client):
+    async with await client.create() as session:
+        model = Model(session)
+        text = rf"printf 'early\303'; {gate('go')}; printf '\251' >&2; exit 3"
+        first = await model.until(await model.start(text, yield_time_ms=0), "early")
+        assert "tty=true" in await model.type(first, "x")
+        await session.write(Path("go"), io.BytesIO(b""))
+        last = await model.type(first)
+        assert ("exited with code 3" in last, last.endswith("Output:\né")) == (True, True)
+        assert "write_stdin failed" in await model.type(first)
+        assert "NUL" in await model.start("echo \0")
+        assert "code 127" in await model.start("true", shell="/no/such")
+        assert (await model.start("cat; echo no stdin")).endswith("no stdin\n")
+
+
+async def test_a_command_takes_keys_and_ends_with_its_session(client):
+    async with await client.create() as session:
+        model = Model(session)
+        asking = await model.start("read name; echo hi $name", tty=True, yield_time_ms=0)
+        assert "hi Al" in await model.type(asking, "Al\n")
+        for tty in (False, True):
+            sleeping = await model.start("echo armed; exec sleep 600", tty=tty, yield_time_ms=0)
+            assert "code 130" in await model.type(await model.until(sleeping, "armed"), "\x03")
+        assert "session ID" in await model.start("sleep 600", yield_time_ms=0)
+
+
+async def test_commands_that_have_yielded_leave_room_for_the_next(client, fleet):
+    async with await client.create() as session:
+        model = Model(session)
+        for _ in range(fleet.workers()[0].slots):
+            await model.start("sleep 600", yield_time_ms=0)
+        assert (await model.start("echo next", yield_time_ms=30_000)).endswith("next\n")
+        assert (await session.exec("true")).ok()
 
 
 async def test_a_closed_session_resumes_from_its_snapshot(client, fleet, tmp_path):

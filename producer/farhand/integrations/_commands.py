@@ -8,6 +8,7 @@ from farhand import JobFailed, JobOptions, Result
 JOB_OPTIONS: JobOptions = {"grace": 2, "max_output": "1M"}
 # Bytes of each stream's end that an agent gets, where its framework sets no limit.
 TAIL = 10 * 1024 * 1024
+LEFT_OUT = "[the start of the output is left out]\n"
 
 _NOT_STARTED = {"not_found": 127, "cannot_execute": 126, "bad_cwd": 1}
 

@@ -2,8 +2,9 @@
 
 import logging
 import os
-import re
 import secrets
+import shlex
+import sys
 import threading
 import weakref
 from collections.abc import Iterator
@@ -61,10 +62,6 @@ def new_name(framework: str) -> str:
     return f"{framework}-{secrets.token_hex(6)}"
 
 
-def is_named_for(framework: str, name: str) -> bool:
-    return bool(re.fullmatch(rf"{framework}-[0-9a-f]{{12}}", name))
-
-
 async def reopen(fleet: AsyncClient, name: str, options: WorkspaceOptions) -> AsyncWorkspace:
     """A handle for another client, which neither creates nor syncs."""
     try:
@@ -75,34 +72,64 @@ async def reopen(fleet: AsyncClient, name: str, options: WorkspaceOptions) -> As
 
 
 async def discard(fleet: AsyncClient, name: str) -> None:
-    """Remove a workspace, if it came to exist."""
+    """Remove a workspace with whatever it holds, if it came to exist."""
     with _warning_if_left(name):
+        await fleet._workspace(name).remove(force=True)
+
+
+async def release(fleet: AsyncClient, name: str, synced: Path | None) -> None:
+    """Remove a workspace, unless it has changes that belong in the folder `synced`."""
+    if synced is None:
+        await discard(fleet, name)
+        return
+    with _warning_if_left(name), _advice_if_kept(name, synced):
+        await fleet._workspace(name).stop()
         await fleet._workspace(name).remove()
 
 
 class OwnedWorkspace:
-    """A new workspace that goes with `close`, with this object, or as Python exits."""
+    """A new workspace that is released with `close`, with this object, or as Python exits."""
 
     def __init__(self, framework: str, options: WorkspaceOptions, url: str | None = None) -> None:
         fleet, name = Client(url), new_name(framework)
         try:
             self.space: Workspace = fleet.workspace(name, **options.keywords())
         except BaseException:
-            _discard_and_close(fleet, name, os.getpid())
+            _release_and_close(fleet, name, None, os.getpid())
             raise
+        synced = options.sync and options.sync.resolve()
         # After the client's first call: finalizers run newest first, and this one needs the client.
-        self.close = weakref.finalize(self, _discard_and_close, fleet, name, os.getpid())
+        self.close = weakref.finalize(self, _release_and_close, fleet, name, synced, os.getpid())
 
 
-def _discard_and_close(fleet: Client, name: str, owner: int) -> None:
+def _release_and_close(fleet: Client, name: str, synced: Path | None, owner: int) -> None:
     if os.getpid() != owner:
         return
     if threading.current_thread().name == "farhand":
         # Garbage collection has run in a client's own thread, which must not wait for itself.
-        threading.Thread(target=_discard_and_close, args=(fleet, name, owner), daemon=False).start()
+        arguments = fleet, name, synced, owner
+        threading.Thread(target=_release_and_close, args=arguments, daemon=False).start()
         return
     with fleet, _warning_if_left(name):
-        fleet._workspace(name).remove()
+        if synced is None:
+            fleet._workspace(name).remove(force=True)
+            return
+        with _advice_if_kept(name, synced):
+            fleet._workspace(name).stop()
+            fleet._workspace(name).remove()
+
+
+@contextmanager
+def _advice_if_kept(name: str, synced: Path) -> Iterator[None]:
+    """Printed and not logged, since a framework's logging may hide it."""
+    try:
+        yield
+    except RequestRefused as refusal:
+        print(
+            f"farhand: kept workspace {name}. To fetch the agent's work:\n"
+            f"  cd {shlex.quote(str(synced))} && farhand apply {name}\n({refusal})",
+            file=sys.stderr,
+        )
 
 
 @contextmanager

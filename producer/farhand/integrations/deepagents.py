@@ -22,7 +22,10 @@ _FILE_ERRORS = {
 
 
 class FarhandSandbox(BaseSandbox):
-    """A new workspace. It goes with `close`, with this object, or as Python exits."""
+    """A new workspace. It goes with `close`, with this object, or as Python exits.
+
+    One that was synced stays for as long as it has changes to apply.
+    """
 
     def __init__(self, *, url: str | None = None, timeout: int = 120, **options: Any) -> None:
         """`timeout` is in seconds, for a command that is given none. 0 is no limit."""

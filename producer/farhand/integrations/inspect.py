@@ -2,13 +2,17 @@
 
 import asyncio
 import errno
+import hashlib
 import os
+import re
+import socket
 import tomllib
 from collections.abc import Coroutine
 from pathlib import Path
 from typing import Any, Literal, TypeVar, overload
 
 import anyio
+import psutil
 from inspect_ai.util import (
     ExecResult,
     OutputLimitExceededError,
@@ -24,13 +28,15 @@ from inspect_ai.util import (
 
 from farhand import AsyncClient, AsyncWorkspace, FarhandError, InvalidInput
 from farhand.integrations._commands import JOB_OPTIONS, read_end
-from farhand.integrations._workspaces import WorkspaceOptions, discard, is_named_for, new_name
+from farhand.integrations._workspaces import WorkspaceOptions, discard, new_name
+from farhand.submission.options import current_user
 
 __all__ = ["FarhandConfig", "FarhandSandboxEnvironment"]
 
 T = TypeVar("T")
 
 _PREFIX = "inspect"
+_NAME = re.compile(rf"{_PREFIX}-[0-9a-f]{{12}}(?:-([0-9a-f]{{6}}))?")
 
 
 class FarhandConfig(WorkspaceOptions):
@@ -75,7 +81,8 @@ class FarhandSandboxEnvironment(SandboxEnvironment):
     async def sample_init(
         cls, task_name: str, config: SandboxEnvironmentConfigType | None, metadata: dict[str, str]
     ) -> dict[str, SandboxEnvironment]:
-        options, name, run = _load(config), new_name(_PREFIX), _current_eval()
+        options, run = _load(config), _current_eval()
+        name = f"{new_name(_PREFIX)}-{_mark(os.getpid())}"
         run.names.add(name)
         try:
             space = await _cancel_once(run.fleet.workspace(name, **options.keywords()))
@@ -112,11 +119,9 @@ class FarhandSandboxEnvironment(SandboxEnvironment):
     @classmethod
     async def cli_cleanup(cls, id: str | None) -> None:
         async with AsyncClient() as fleet:
-            names = [id] if id else [each.name for each in await fleet.workspaces()]
-            for name in names:
-                if id or is_named_for(_PREFIX, name):
-                    await fleet._workspace(name).remove()
-                    print(f"Removed workspace {name}")
+            for name in [id] if id else await _left_over(fleet):
+                await fleet._workspace(name).remove(force=True)
+                print(f"Removed workspace {name}")
 
     async def exec(
         self,
@@ -189,6 +194,25 @@ class FarhandSandboxEnvironment(SandboxEnvironment):
         if user not in self._own_user:
             own = " or ".join(self._own_user)
             raise SandboxUserUnsupportedError(f"a Farhand sandbox has one user, {own}, not {user}")
+
+
+def _mark(pid: int) -> str:
+    """The end of a workspace's name, which says which process of which machine made it."""
+    return hashlib.sha256(f"{socket.gethostname()} {pid}".encode()).hexdigest()[:6]
+
+
+async def _left_over(fleet: AsyncClient) -> list[str]:
+    """The caller's own samples, except those that an eval may still use."""
+    alive = {_mark(pid) for pid in psutil.pids() if pid != os.getpid() or _evals}
+    names = []
+    for space in await fleet.workspaces():
+        if (found := _NAME.fullmatch(space.name)) and space.user in (None, current_user()):
+            if found[1] in alive or space.running:
+                advice = f"`inspect sandbox cleanup farhand {space.name}` removes it"
+                print(f"Kept workspace {space.name}, whose eval may still run: {advice}")
+            else:
+                names.append(space.name)
+    return names
 
 
 def _current_eval() -> _Eval:

@@ -7,7 +7,7 @@ from minisweagent.exceptions import Submitted
 from minisweagent.utils.serialize import recursive_merge
 
 from farhand import InvalidInput
-from farhand.integrations._commands import JOB_OPTIONS, TAIL, read_end
+from farhand.integrations._commands import JOB_OPTIONS, LEFT_OUT, TAIL, read_end
 from farhand.integrations._workspaces import OwnedWorkspace, WorkspaceOptions
 
 __all__ = ["FarhandEnvironment", "FarhandEnvironmentConfig"]
@@ -48,7 +48,7 @@ class FarhandEnvironment:
         if ended.code is None:
             return _failure(ended.text, "TimeoutExpired", f"it timed out after {limit:g} seconds")
         if result.truncated:
-            ended = ended._replace(stdout=b"[the start of the output is left out]\n" + ended.stdout)
+            ended = ended._replace(stdout=LEFT_OUT.encode() + ended.stdout)
         first_line, _, rest = ended.text.lstrip().partition("\n")
         if ended.code == 0 and first_line.strip() == _SUBMIT:
             extra = {"exit_status": "Submitted", "submission": rest}
@@ -69,7 +69,7 @@ class FarhandEnvironment:
         return {"info": {"config": config}}
 
     def cleanup(self) -> None:
-        """Remove the workspace now. Otherwise it goes with this object, or as Python exits."""
+        """Remove the workspace now, unless it was synced and has changes to apply."""
         self._owned.close()
 
 

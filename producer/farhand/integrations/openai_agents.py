@@ -1,5 +1,6 @@
 """The OpenAI Agents SDK's sandbox client: a workspace for each session."""
 
+import asyncio
 import io
 import shlex
 import uuid
@@ -9,7 +10,12 @@ from typing import Literal
 
 from agents.sandbox import errors
 from agents.sandbox.manifest import Manifest
-from agents.sandbox.session import BaseSandboxSession, SandboxSession, SandboxSessionState
+from agents.sandbox.session import (
+    BaseSandboxSession,
+    SandboxSession,
+    SandboxSessionState,
+    pty_types,
+)
 from agents.sandbox.session.dependencies import Dependencies
 from agents.sandbox.session.manager import Instrumentation
 from agents.sandbox.session.sandbox_client import BaseSandboxClient, BaseSandboxClientOptions
@@ -21,7 +27,8 @@ from agents.sandbox.util import tar_utils
 
 from farhand import AsyncClient, AsyncWorkspace, FarhandError, InvalidInput, JobOptions
 from farhand.integrations._commands import JOB_OPTIONS, TAIL, read_end
-from farhand.integrations._workspaces import WorkspaceOptions, discard, new_name, reopen
+from farhand.integrations._workspaces import WorkspaceOptions, discard, new_name, release, reopen
+from farhand.integrations._yielding import YieldingCommand
 
 __all__ = ["FarhandSandboxClient", "FarhandSandboxClientOptions"]
 
@@ -49,7 +56,9 @@ class FarhandSandboxSession(BaseSandboxSession):
         self._space: AsyncWorkspace | None = None
         self._fleet: AsyncClient | None = None
         self._options: JobOptions = {}
-        self._forwards = AsyncExitStack()
+        self._until_shutdown = AsyncExitStack()
+        self._commands: dict[int, YieldingCommand] = {}
+        self._is_released = False
         self._ports: dict[int, int] = {}
 
     @property
@@ -63,7 +72,7 @@ class FarhandSandboxSession(BaseSandboxSession):
             await super().start()
         except BaseException:  # `async with` closes nothing that it could not enter.
             if not self._workspace_state_preserved_on_start():
-                await self.shutdown()
+                await self._close(is_unused=True)
             raise
 
     async def running(self) -> bool:
@@ -119,7 +128,11 @@ class FarhandSandboxSession(BaseSandboxSession):
 
     async def _ensure_backend_started(self) -> None:
         state = self.state
-        self._fleet = self._fleet or AsyncClient(self._url)
+        self._is_released = False
+        if self._fleet is None:
+            client = await self._until_shutdown.enter_async_context(AsyncClient(self._url))
+            # In a scope, so that a command that has yielded does not outlive a caller that dies.
+            self._fleet = await self._until_shutdown.enter_async_context(client.scope())
         is_there = await self._state() in ("ready", "unreachable")
         self._set_start_state_preserved(is_there)
         if is_there:
@@ -139,18 +152,32 @@ class FarhandSandboxSession(BaseSandboxSession):
             raise errors.WorkspaceStartError(path=Path(root), message=f"no root: {cause}")
 
     async def _shutdown_backend(self) -> None:
-        fleet, self._fleet, self._space = self._fleet or AsyncClient(self._url), None, None
-        async with fleet:
-            self._ports.clear()
-            await self._forwards.aclose()
-            await discard(fleet, self.state.workspace)
+        await self._close(is_unused=False)
+
+    async def _close(self, *, is_unused: bool) -> None:
+        self._fleet = self._space = None
+        self._ports.clear()
+        try:
+            await self._until_shutdown.aclose()
+        finally:
+            if not self._is_released:  # The SDK shuts a session down, and then deletes it.
+                async with AsyncClient(self._url) as fleet:
+                    synced = None if is_unused else self.state.options.sync
+                    await release(fleet, self.state.workspace, synced)
+                self._is_released = True
+
+    @property
+    def _needs_slot(self) -> bool:
+        """A command that has yielded may hold the worker's last slot until the next one has run."""
+        return not any(each.is_running for each in self._commands.values())
 
     async def _exec_internal(
         self, *command: str | Path, timeout: float | None = None
     ) -> ExecResult:
         options = self._options | {"timeout": timeout or None}
         try:
-            ended = read_end(await self.workspace.run(list(command), tail=TAIL, **options))
+            running = self.workspace.run(list(command), tail=TAIL, slot=self._needs_slot, **options)
+            ended = read_end(await running)
         except InvalidInput as error:  # The model's own fault, such as a NUL byte.
             return ExecResult(stdout=b"", stderr=f"{error}\n".encode(), exit_code=1)
         except FarhandError as error:
@@ -158,6 +185,80 @@ class FarhandSandboxSession(BaseSandboxSession):
         if ended.code is None:
             raise errors.ExecTimeoutError(command=command, timeout_s=timeout)
         return ExecResult(stdout=ended.stdout, stderr=ended.stderr, exit_code=ended.code)
+
+    def supports_pty(self) -> bool:
+        return True
+
+    async def pty_exec_start(
+        self,
+        *command: str | Path,
+        timeout: float | None = None,
+        shell: bool | list[str] = True,
+        user: str | User | None = None,
+        tty: bool = False,
+        yield_time_s: float | None = None,
+        max_output_tokens: int | None = None,
+    ) -> pty_types.PtyExecUpdate:
+        argv, space = self._prepare_exec_command(*command, shell=shell, user=user), self.workspace
+        options = self._options | {"timeout": timeout or None, "merge_stderr": True}
+        options |= {"tty": tty, "stdin": tty, "workspace": space.name}
+        assert self._fleet
+        starting = (space.stream if self._needs_slot else self._fleet.exec)(argv, **options)
+        number = pty_types.allocate_pty_process_id(set(self._commands))
+        self._commands[number] = started = YieldingCommand(starting, tty=tty)
+        wait = int(1000 * (10 if yield_time_s is None else yield_time_s))
+        try:
+            return await self._look(
+                number, pty_types.clamp_pty_yield_time_ms(wait), max_output_tokens
+            )
+        except asyncio.CancelledError:  # Nobody will learn its number.
+            self._commands.pop(number, None)
+            await started.end()
+            raise
+
+    async def pty_write_stdin(
+        self,
+        *,
+        session_id: int,
+        chars: str,
+        yield_time_s: float | None = None,
+        max_output_tokens: int | None = None,
+    ) -> pty_types.PtyExecUpdate:
+        command = self._resolve_pty_session_entry(
+            pty_processes=self._commands, session_id=session_id
+        )
+        if not command.tty and chars not in ("", "\x03"):
+            raise RuntimeError("stdin is not available for this process")  # The SDK's own words.
+        try:
+            if chars:
+                await command.type(chars)
+        except InvalidInput as error:  # A line that its terminal would cut.
+            return pty_types.PtyExecUpdate(session_id, f"{error}\n".encode(), None, None)
+        wait = pty_types.resolve_pty_write_yield_time_ms(
+            yield_time_ms=int(1000 * (yield_time_s or 0)), input_empty=not chars
+        )
+        return await self._look(session_id, wait, max_output_tokens)
+
+    async def pty_terminate_all(self) -> None:
+        commands, self._commands = self._commands, {}
+        await asyncio.gather(*(each.end() for each in commands.values()))
+
+    async def _look(
+        self, number: int, milliseconds: int, max_tokens: int | None
+    ) -> pty_types.PtyExecUpdate:
+        command = self._resolve_pty_session_entry(pty_processes=self._commands, session_id=number)
+        try:
+            text, code = await command.read(milliseconds / 1000)
+        except InvalidInput as error:  # The model's own fault, such as a NUL byte.
+            text, code = f"{error}\n", 1
+        except FarhandError as error:
+            raise errors.ExecTransportError(command=(), message=str(error)) from error
+        if code is not None:
+            self._commands.pop(number, None)
+        text, tokens = pty_types.truncate_text_by_tokens(text, max_tokens)
+        return pty_types.PtyExecUpdate(
+            number if code is None else None, text.encode(), code, tokens
+        )
 
     def _prepare_exec_command(
         self, *command: str | Path, shell: bool | list[str], user: str | User | None
@@ -173,7 +274,7 @@ class FarhandSandboxSession(BaseSandboxSession):
         name = self.workspace.name
         if self._fleet and port not in self._ports:
             forward = self._fleet.forward(port, workspace=name)
-            self._ports[port] = await self._forwards.enter_async_context(forward)
+            self._ports[port] = await self._until_shutdown.enter_async_context(forward)
         return ExposedPortEndpoint(host="127.0.0.1", port=self._ports[port])
 
     async def _state(self) -> str | None:
@@ -216,7 +317,7 @@ class FarhandSandboxClient(BaseSandboxClient[FarhandSandboxClientOptions | None]
             manifest=self._validate_manifest_for_create(manifest or Manifest()),
             exposed_ports=options.exposed_ports,
             workspace=new_name("openai"),
-            options=options,
+            options=options.model_copy(update={"sync": options.sync and options.sync.resolve()}),
         )
         return await self.resume(state)
 
