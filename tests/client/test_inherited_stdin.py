@@ -116,6 +116,19 @@ def test_in_a_workspace_and_beside_a_job(cli, fleet):
     space.remove()
 
 
+@also_sandboxed
+def test_a_persistent_shell_gives_it_to_one_command(cli, key):
+    shell = f"farhand shell {key}"
+    text = f"""
+        seq 5 | {{ {shell} 'exec 3< /dev/null'; {shell} 'read x'; wc -l; }}
+        seq 5 | {shell} 'sleep 0.2; wc -l < /dev/stdin'
+        seq 100000 | {shell} 'wc -l'
+        true | {shell} 'wc -l'
+        echo 'cat <&3; cat; echo $x' | {shell} -
+    """
+    assert cli.shell(text).stdout == b"4\n5\n100000\n0\n1\n"
+
+
 def test_a_terminal_is_typed_at_only_once_the_job_waits(cli):
     assert cli.shell("printf 'a\\nb\\n' | farhand run -t wc -l").stdout == b"a\r\nb\r\n2\r\n"
     assert cli.shell("echo left | { farhand run -t sleep 0.3; cat; }").stdout == b"left\n"

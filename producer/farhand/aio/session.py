@@ -82,6 +82,8 @@ class AsyncHandle:
     async def _launch(
         self, text: str, options: TurnOptions, responder: Responder | None
     ) -> AsyncJob:
+        if options.get("stdin") is not None:
+            raise InvalidInput("stdin is for a shell's `run` and `stream`")
         with self._next_turn(text, options) as turn:
             await self._sync()
             [job] = await launch(self._backend, [turn], responder)
@@ -101,7 +103,12 @@ class AsyncHandle:
             with self._next_turn(text, options) as turn:
                 await self._sync()
                 held = launch_held(
-                    self._backend, turn, responder, max_unread, waits_at_once=waits_at_once
+                    self._backend,
+                    turn,
+                    responder,
+                    max_unread,
+                    waits_at_once=waits_at_once,
+                    inherits_stdin=options.get("stdin") == "inherit",
                 )
                 job = await block.enter_async_context(held)
             yield job

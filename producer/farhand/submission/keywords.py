@@ -134,6 +134,7 @@ class TurnOptions(TypedDict, total=False):
 
     wait: bool
     fresh: bool
+    stdin: Literal["inherit"] | None  # For a shell's `run` and `stream`.
     timeout: Duration | None
     idle_timeout: Duration | None
     queue_timeout: Duration | None

@@ -107,6 +107,8 @@ def build_turn(
         raise InvalidInput(f"a turn's text must be a string, not {type(text).__name__}")
     if not isinstance(wait := options.get("wait", True), bool):
         raise InvalidInput("wait must be True or False; queue_timeout limits the wait")
+    if options.get("stdin") not in ((None, "inherit") if definition.is_shell else (None,)):
+        raise InvalidInput('only a shell\'s command has a stdin, and only stdin="inherit"')
     keeps = not _names_conversation(process.setup)
     agent = _read_agent_options({"keep_context": keeps}, definition.options, options)
     bounds = limits.agent_line, limits.turn

@@ -19,10 +19,12 @@ from farhand_worker.job.attempt import Attempt
 from farhand_worker.job.running import Reply
 from farhand_worker.sessions.children import READ_TIMEOUT
 from farhand_worker.sessions.dialects.base import Done
-from farhand_worker.sessions.dialects.shell import ABORT, MARK
+from farhand_worker.sessions.dialects.shell import ABORT, MARK, Shell
 from farhand_worker.sessions.filters import working_filters
 from farhand_worker.sessions.session import HostedSession
 from farhand_worker.sessions.turn import Turn, how_it_ended
+from farhand_worker.streams.input import InputStream
+from farhand_worker.streams.named_input import feed_named_pipe
 
 _REPEAT_EVERY = 0.02
 _TIME_TO_DIE = 0.5
@@ -62,6 +64,7 @@ class ShellTurn(Turn):
         self._name = os.urandom(8).hex()
         self._files = ExitStack()
         self._streams = Streams()
+        self._input: InputStream | None = None
         self._earlier = earlier
         self._signalling = asyncio.Lock()
         self._kill_at = float("inf")
@@ -155,7 +158,19 @@ class ShellTurn(Turn):
         self._files.callback(os.close, os.open(pipe, os.O_WRONLY))
         self._streams = Streams(outputs=frozenset([identify(os.fstat(reader))]))
         self._output.pipes.adopt("stdout", os.dup(reader))
-        session.act(session.dialect.begin(name))
+        if self.spec.inherits_stdin:
+            self._files.callback(_remove, stdin := f"{session.scratch.folder}/{name}.in")
+            os.mkfifo(stdin, 0o600)
+            session.scratch.give_to_job(stdin)
+            self._streams = self._streams._replace(stdin=identify(os.stat(stdin)))
+            attempt = self._attempt
+            self._input = feed_named_pipe(stdin, attempt.store, attempt.id, self.warn, self._files)
+        assert isinstance(session.dialect, Shell)
+        session.act(session.dialect.begin(name, has_stdin=self.spec.inherits_stdin))
+
+    def note_input(self) -> None:
+        if self._input:
+            self._input.note_input()
 
     def _pass_on(self, reader: int) -> None:
         """What the command left in the background prints to the session's own job from now on."""

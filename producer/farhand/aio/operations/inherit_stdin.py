@@ -86,7 +86,7 @@ class _Source:
     async def serve(self, write_to: Callable[[int], Write]) -> None:
         """Until the job has ended."""
         attempt: int | None = self._attempt
-        while attempt and (attempt == 1 or self._spool):
+        while attempt and (self._spool or not self._taken):
             self._attempt = attempt
             feeding = asyncio.create_task(self._feed(write_to(attempt)))
             ending = asyncio.create_task(self._next_attempt())

@@ -12,6 +12,7 @@ import click
 from farhand import AsyncClient
 from farhand.cli.foreground.attachment import Attachment
 from farhand.cli.foreground.context import Role
+from farhand.cli.foreground.piped_input import has_piped_input
 from farhand.cli.render.screen import STDOUT, mention_unread_input
 
 
@@ -48,6 +49,8 @@ def run_in_shell(
     url: str | None, key: str, text: str, setup: dict[str, Any], options: dict[str, Any]
 ) -> int:
     async def run(fleet: AsyncClient, session: Attachment) -> int:
+        if has_piped_input():
+            options["stdin"] = "inherit"
         opening = fleet.shell(key, **setup).stream(text, max_unread=_max_unread(), **options)
         return await session.run(opening, tty=False, stdin=False)
 

@@ -38,7 +38,7 @@ def _turn_options(function: F) -> F:
             "--fingerprint", metavar="TEXT", help="Start a new process when this changes."
         ),
         click.option("--idle-expiry", metavar="D", help="Stop an idle process. Default: 10m."),
-        job_flags(_SETUP | TurnOptions.__optional_keys__),
+        job_flags(_SETUP | TurnOptions.__optional_keys__ - {"stdin"}),
     ):
         function = option(function)
     return function

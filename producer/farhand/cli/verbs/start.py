@@ -2,7 +2,6 @@
 
 import os
 import re
-import stat
 from contextlib import suppress
 from itertools import pairwise
 from typing import Any
@@ -52,6 +51,8 @@ class _RunCommand(click.Command):
 
 def adapt_to_own_streams(options: dict[str, Any]) -> None:
     """Complete the options of a job that runs in the foreground."""
+    from farhand.cli.foreground.piped_input import has_piped_input
+
     # Only one pipe keeps the order of what goes to one file.
     options["merge_stderr"] = os.path.sameopenfile(STDOUT, STDERR)
     # A terminal has a keyboard, unless a pager may want it or the job's options rule input out.
@@ -62,14 +63,9 @@ def adapt_to_own_streams(options: dict[str, Any]) -> None:
         and not (options.get("retries") or options.get("idempotency_key"))
     ):
         options["stdin"] = True
-    if not (options["stdin"] or os.isatty(STDIN) or _is_null(STDIN)):
+    if not options["stdin"] and has_piped_input():
         options["stdin"] = "inherit"
     options["tty_size"] = terminal_size()
-
-
-def _is_null(descriptor: int) -> bool:
-    found = os.fstat(descriptor)
-    return stat.S_ISCHR(found.st_mode) and found.st_rdev == os.stat(os.devnull).st_rdev
 
 
 @verb(

@@ -1,6 +1,6 @@
 """An interactive bash without a terminal, which sources each command from a file.
 
-Bash's own stdin and stdout carry only our lines. A command gets /dev/null and a named pipe of its
+Bash's own stdin and stdout carry only our lines. A command gets /dev/null or named pipes of its
 own, so it can neither eat the next command nor imitate the report of its end.
 """
 
@@ -90,17 +90,18 @@ class Shell(Dialect):
             text += f"builtin source {state}\n: >|{state}\n{self._report()}"
         return [Send(to_bytes(text))]
 
-    def begin(self, text: str) -> list[Action]:
-        """`text` names two files: the command is in `<text>.sh`, and `<text>.out` is the pipe."""
+    def begin(self, text: str, *, has_stdin: bool = False) -> list[Action]:
+        """The command is in the file `<text>.sh`. `<text>.out` and `<text>.in` are its pipes."""
         self._turns += 1
         script, pipe = self._path(f"{text}.sh"), self._path(f"{text}.out")
+        stdin = self._path(f"{text}.in") if has_stdin else "/dev/null"
         # The report has a line of its own, which an abort does not drop. `&& :` sets `$?` as the
         # last command left it, without counting as a failure.
         line = (
             f"builtin export {MARK}={text}; "
             "__farhand_last=$__farhand_status __farhand_status= __farhand_running=1; "
             '__farhand_return "$__farhand_last" && :; '
-            f"builtin source {script} </dev/null >{pipe} 2>&1\n{self._report()}"
+            f"builtin source {script} <{stdin} >{pipe} 2>&1\n{self._report()}"
         )
         return [Send(to_bytes(line))]
 
