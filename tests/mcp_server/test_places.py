@@ -123,6 +123,9 @@ def test_a_restored_workspace_is_announced(cluster, tmp_path):
     async def scenario():
         nonlocal worker
         async with agent_of(cluster, "-w", "dev") as agent:
+            assert "workspace create" in await agent.error("run_command", cmd="true")
+            assert "workspace create" in await agent.error("list_jobs")
+            cluster.fleet.workspace("dev")
             assert not (await agent("write_file", path="kept", content="x"))["restored"]
             for tool, given in (
                 ("run_command", {"cmd": "cat kept"}),

@@ -59,7 +59,11 @@ class Place:
         """Before each tool call: a workspace or a worker may impose one that no option names."""
         if self.is_confined:
             return
-        space = await self._status()
+        if self.workspace and "sync" not in self._options:
+            # No option makes it, and the name may be a typo for one that has a sandbox.
+            space: WorkspaceStatus | None = await self.fleet._workspace(self.workspace).status()
+        else:
+            space = await self._status()
         if space and space.sandbox is not None:
             self._options |= {"sandbox": True, **space.sandbox}
             self._recipe, self.is_confined = None, True
