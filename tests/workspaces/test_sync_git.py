@@ -156,6 +156,11 @@ class TestExcluding:
         assert sh(here, "git diff --name-only main back; git show back:prod.key") == "a\ns3cret-2"
         space.remove(force=True)
 
+    def test_pattern_that_matches_nothing_is_reported_when_it_is_given(self, sync, caplog):
+        sync(exclude=["prod.kye", "prod.key"])
+        sync()
+        assert caplog.messages == ["--exclude: no file matches 'prod.kye'"]
+
     def test_plain_job_gets_no_excluded_content_either(self, fleet, here):
         done = fleet.run(ALL_CONTENT, sync=here, git_depth="all", exclude=["*.key", "keys"])
         assert (b"s3cret" in done.stdout, done.stdout.count(b"\ncommitter")) == (False, 5)
