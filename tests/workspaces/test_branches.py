@@ -1,6 +1,7 @@
 """`apply --branch`, on repositories as people have them."""
 
 import json
+from pathlib import Path
 
 import pytest
 
@@ -215,3 +216,25 @@ def test_commits_that_do_not_stand_on_the_synced_one_keep_their_ids(fleet, tmp_p
     git(write(there, {"a": "3"}), "commit", "--amend", "-am", "Amended")
     space.apply(here, branch="fix")
     assert git(here, "rev-parse", "fix") == git(there, "rev-parse", "HEAD")
+
+
+@pytest.mark.slow
+def test_partial_clone_with_an_excluded_file_and_a_merge_of_main(fleet, tmp_path):
+    origin = repository(tmp_path / "origin", {"a": "1", "key": "1"})
+    git(origin, "config", "uploadpack.allowFilter", "true"), git(origin, "branch", "topic")
+    main = commit(write(origin, {"b": "1"}), "Later")
+    here = tmp_path / "here"
+    git(tmp_path, "clone", "--filter=blob:none", "-b", "topic", origin.as_uri(), here)
+    space = fleet.workspace(tmp_path.name, sync=here, exclude="key")
+    there = Path(space.status().path)
+    commit(write(there, {"a": "2"}), "Fix"), git(there, "merge", "origin/main", "-m", "Merge")
+    assert space.apply(branch="fix") == ["a", "b"]
+    assert git(here, "rev-parse", "fix", "fix^2").split() == [git(there, "rev-parse", "HEAD"), main]
+    git(here, "fsck"), space.remove()
+
+
+def test_ignore_rules_above_a_synced_subfolder_hold_for_diff(fleet, tmp_path):
+    here = repository(tmp_path / "here", {"app/a": "1", ".gitignore": "*.o\n/app/out\n"})
+    space, there = synced(fleet, here / "app")
+    write(there, {"built.o": "", "out/x": ""})
+    assert space.diff() == b""

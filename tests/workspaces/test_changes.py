@@ -168,7 +168,7 @@ def test_without_a_repository_only_the_synced_folder_or_a_copy_is_written(fleet,
             space.apply(wrong)
         assert snapshot(tmp_path) == before
     (empty := tmp_path / "empty").mkdir()
-    assert space.apply(here) == space.apply(copy) == space.apply(empty) == ["new"]
+    assert space.apply(here / "sub") == space.apply(copy) == space.apply(empty) == ["new"]
     assert snapshot(here) == snapshot(copy) == snapshot(there)
 
 

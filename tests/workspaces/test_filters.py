@@ -127,13 +127,14 @@ def test_job_that_sets_up_the_filter_itself(fleet, tmp_path, kind):
 
 def test_stored_form_that_a_job_checks_out_is_never_filtered_twice(fleet, tmp_path):
     here = filtered(tmp_path, "git-crypt")
-    commit(write(here, {"a.key": "PLAIN later\n"}), "Later")
+    git(here, "branch", "topic"), commit(write(here, {"a.key": "PLAIN main\n"}), "Later")
+    git(here, "checkout", "topic")
     space, there = synced(fleet, here)
-    git(there, "checkout", "HEAD^", "--", "a.key")
+    git(there, "checkout", "main", "--", "a.key")
     space.apply(here, branch="fix")
-    assert shown(here, "fix:a.key") == "PLAIN a"
+    assert shown(here, "fix:a.key") == "PLAIN main"
     assert (space.apply(here), space.apply(here)) == (["a.key"], [])
-    assert (here / "a.key").read_text() == "PLAIN a\n"
+    assert (here / "a.key").read_text() == "PLAIN main\n"
 
 
 def test_repository_that_a_job_begins_in_a_subfolder(fleet, tmp_path):
@@ -151,12 +152,14 @@ def test_repository_that_a_job_begins_in_a_subfolder(fleet, tmp_path):
     assert b"IGNORED" not in all_objects(here)
 
 
-def test_ignored_file_that_was_included_stays_off_the_branch(fleet, tmp_path, caplog):
-    here = repository(tmp_path / "here", {"a": "1", ".gitignore": ".env\n"})
-    space = fleet.workspace(tmp_path.name, sync=write(here, {".env": "IGNORED"}), include=".env")
-    space.run("echo 2 > a; echo more >> .env; echo IGNORED > later", check=True)
+def test_ignored_and_hidden_files_stay_off_the_branch(fleet, tmp_path, caplog):
+    here = repository(tmp_path / "here", {"a": "1", "conf": "", ".gitignore": ".env\n"})
+    git(here, "update-index", "--skip-worktree", "conf")
+    write(here, {".env": "IGNORED", "conf": "IGNORED"})
+    space = fleet.workspace(tmp_path.name, sync=here, include=".env")
+    space.run("echo 2 | tee a -a .env conf; echo IGNORED > later", check=True)
     write(here, {".git/info/exclude": "later\n"})
     assert space.apply(branch="fix") == ["a"]
     assert b"IGNORED" not in all_objects(here)
-    assert "also has changes to '.env', 'later'" in caplog.text
-    assert space.apply() == [".env", "a", "later"]
+    assert "also has changes to '.env', 'conf', 'later'" in caplog.text
+    assert space.apply() == [".env", "a", "conf", "later"]

@@ -20,7 +20,7 @@ def test_signal_rolls_back_and_the_next_call_repairs_a_kill(fleet, cli, tmp_path
     before = snapshot(here)
 
     def interrupt(number):
-        process = cli.start("apply", space.name, cwd=here)
+        process = cli.start("apply", space.name, cwd=here / "07")
         while b"theirs" not in (here / names[0]).read_bytes():
             assert process.poll() is None
         process.send_signal(number)

@@ -67,6 +67,7 @@ class Export(Struct):
     is_checkout: bool  # A sync made its repository, as a copy of the caller's.
     folder: str = ""  # The `folder_id` of the synced folder, if it is known.
     landmarks: list[bytes] = []  # Some synced files, by which a copy of that folder is recognised.
+    synced: list[ObjectId] = []  # The last commit of each branch and tag that a sync sent.
     position: ObjectId | None = None  # Its HEAD, or the commit that was asked for instead.
     # The rest is for a branch.
     tip: ObjectId | None = None  # That position, if the workspace made the commit.

@@ -30,7 +30,7 @@ def old_version(manifest: Manifest, path: bytes) -> Version | None:
 
 def find_changes(git: Git, home: Home, manifest: Manifest) -> dict[bytes, Change]:
     """Afterwards `git` has the blobs of both sides."""
-    suspects = dict(_differing(home, manifest, list_paths(git, home.files)))
+    suspects = dict(_differing(home, manifest, list_paths(git, home.files, manifest.ignored)))
     new = _record(git, home, [path for path, is_present in suspects.items() if is_present])
     changes = (Change(path, old_version(manifest, path), new.get(path)) for path in suspects)
     return {each.path: each for each in changes if each.old != each.new}

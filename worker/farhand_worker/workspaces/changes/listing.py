@@ -17,13 +17,19 @@ def open_repository(folder: Path) -> Git | None:
     return repository_git(folder, ON_WORKER)
 
 
-def list_paths(scratch: Git, root: Path) -> Iterator[bytes]:
-    """Some may be missing, or be folders. A nested repository gives its files, by its own rules."""
+def list_paths(scratch: Git, root: Path, ignored: bytes) -> Iterator[bytes]:
+    """Some may be missing, or be folders. A nested repository gives its files, by its own rules.
+
+    `ignored` has further rules for the root, which any `.gitignore` overrides.
+    """
+    (rules := scratch.folder / "ignored").write_bytes(ignored)
     prefixes = [b""]
     while prefixes:
         prefix = prefixes.pop()
         folder = root / os.fsdecode(prefix)
         git = open_repository(folder) or scratch.using(folder, GIT_WORK_TREE=folder)
+        if not prefix:
+            git.options += ("-c", f"core.excludesFile={rules}")
         nested = set()
         for entry in _list(git, "--stage"):
             details, _, name = entry.partition(b"\t")

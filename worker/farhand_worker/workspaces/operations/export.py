@@ -58,7 +58,7 @@ def run(home: Home, channel: Channel, branch: str | None, source: str | None) ->
         if not branch:
             add_receipts(git, applied, changes)
         export.changes, export.landmarks = list(changes.values()), _landmarks(manifest, found)
-        export.position = tip
+        export.folder, export.synced, export.position = manifest.folder, synced, tip
         channel.send(export)
         _send_pack(channel, git, sorted(export.blobs()), "--window=0")
         if own and repository:

@@ -11,7 +11,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory, TemporaryFile
 from typing import IO
 
-from farhand.aio.workspaces.changes.building import Builder
+from farhand.aio.workspaces.changes.building import Builder, Unwanted
 from farhand.aio.workspaces.changes.filters import Filters
 from farhand.aio.workspaces.changes.history import History
 from farhand.aio.workspaces.changes.receiving import refusal
@@ -42,7 +42,7 @@ def make_branch(
     commits: IO[bytes],
     ignored: Set[bytes],
 ) -> tuple[list[bytes], set[bytes]]:
-    """Returns the paths that changed on the branch, and those of `ignored` that stayed off it."""
+    """Returns the paths that changed on the branch, and the changes that stayed off it."""
     if (git := target.repository) is None:
         raise refusal(f"--branch needs a git repository, and {target.folder} is in none")
     synced = [each for each in (export.head, *export.bases) if each]
@@ -57,7 +57,8 @@ def make_branch(
             history.git("index-pack", "--stdin", "--strict", stdin=commits)
             history.git("rev-list", "--quiet", "--objects", export.tip, "--not", *synced)
         filters = Filters(git, history, export, existing)
-        builder = Builder(history, filters, workspace, export, blobs, target.prefix, ignored)
+        unwanted = Unwanted(ignored, _hidden(git.using(target.folder)))
+        builder = Builder(history, filters, workspace, export, blobs, target.prefix, unwanted)
         base, tip = builder.build(existing)
         if tip is None:
             raise refusal("there is no commit and no change to make a branch of")
@@ -88,6 +89,11 @@ def quarantine(git: Git) -> Iterator[History]:
         objects = git.folder / git.line("rev-parse", "--git-path", "objects")
         (folder / "info/alternates").write_bytes(bytes(objects) + b"\n")
         yield History(git.using(GIT_OBJECT_DIRECTORY=folder), folder / "index")
+
+
+def _hidden(git: Git) -> set[bytes]:
+    entries = git.records("ls-files", "-z", "-v")
+    return {each[2:] for each in entries if each[:1] == b"S" or each[:1].islower()}
 
 
 def _check_not_in_use(git: Git, name: str, existing: str | None) -> None:

@@ -7,6 +7,7 @@
 
 import os
 from collections.abc import Mapping, Set
+from typing import NamedTuple
 
 from farhand.aio.workspaces.changes.filters import Filters
 from farhand.aio.workspaces.changes.history import Entries, History
@@ -14,8 +15,15 @@ from farhand.aio.workspaces.changes.receiving import parents, refusal
 from farhand_protocol.changes.export import EXECUTABLE, FILE, LINK, SUBMODULE, Export, Version
 
 
+class Unwanted(NamedTuple):
+    """The paths that the caller's `git add -A` would pass over."""
+
+    ignored: Set[bytes]  # Unless a commit has them.
+    hidden: Set[bytes]  # By `skip-worktree` or `assume-unchanged`, which often keep a local secret.
+
+
 class Builder:
-    """`prefix` is the synced folder in the repository. The caller's rules ignore `ignored`."""
+    """`prefix` is the synced folder in the repository."""
 
     def __init__(
         self,
@@ -25,11 +33,11 @@ class Builder:
         export: Export,
         blobs: Mapping[str, bytes],
         prefix: bytes,
-        ignored: Set[bytes],
+        unwanted: Unwanted,
     ) -> None:
         self._git, self._history, self._filters = history.git, history, filters
         self._workspace, self._export, self._blobs = workspace, export, blobs
-        self._prefix, self._ignored = prefix, ignored
+        self._prefix, (self._ignored, self._hidden) = prefix, unwanted
         self._not_synced = [f"^{each}" for each in (export.head, *export.bases) if each]
         self._keeps_modes = self._git.run("config", "--bool", "core.fileMode").stdout != b"false\n"
         # What earlier applies of this workspace put on the branch, newest first.
@@ -82,7 +90,7 @@ class Builder:
         # A repository that a job began shares no commit with the caller's, and is joined to it.
         under_roots = [base] if base and not export.bases else []
         # Only a checkout had the caller's ignore rules, so there the file was added by force.
-        unwanted = set() if export.is_checkout else self._ignored
+        unwanted = set() if export.is_checkout else self._ignored | self._hidden
         order = "--reverse", "--topo-order", "--parents"
         for line in self._git.line("rev-list", *order, tip, *self._not_synced).splitlines():
             commit, *old = line.split()
@@ -141,6 +149,7 @@ class Builder:
         """What `git add` of these files would change in the commit, and those that it ignores."""
         known = self._history.difference(None, commit)
         ignored = {p for p in wanted.keys() & self._ignored if self._prefix + p not in known}
+        ignored |= wanted.keys() & self._hidden
         files = {self._prefix + path: each for path, each in wanted.items() if path not in ignored}
         submodules = {path for path, each in known.items() if each and each.mode == SUBMODULE}
         if inside := [path for path in files if not submodules.isdisjoint(parents(path))]:

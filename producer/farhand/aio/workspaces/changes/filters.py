@@ -129,7 +129,7 @@ class Filters:
 
     @cached_property
     def _paths_of_blobs(self) -> dict[str | None, list[bytes]]:
-        git, tips = self._repository, filter(None, [self._export.head, *self._export.bases])
+        git, tips = self._repository, self._export.synced
         options = f"--max-count={_COMMITS_SEARCHED}", "--ignore-missing", "--stdin"
         files = files_of(git, git.line("rev-list", *options, stdin=as_lines(tips)).split())
         for entry in git.records("ls-files", "-z", "--stage"):
