@@ -2,6 +2,8 @@
 
 import os
 import re
+import subprocess
+import sys
 
 import pytest
 
@@ -172,3 +174,28 @@ def test_dependant_of_a_long_resumed_batch_ignores_the_earlier_failures(cluster,
         assert not fleet.jobs(tags=tags, states=["killed"])
         dependant = fleet.submit("true", after="batch=long")
         assert dependant.status().state == "waiting"
+
+
+def test_client_that_dies_between_two_pages_leaves_no_success(cluster):
+    cluster.worker()
+    fleet = cluster.fleet
+    program = (
+        "import os, sys, farhand.aio.batch_pages as pages; from farhand import Client\n"
+        "pages.PAGE = 2; pages.BatchPages._remove_replaced = lambda *_: os._exit(9)\n"
+        "Client(sys.argv[1]).batch('true', shards=5).__enter__()"
+    )
+    env = os.environ | {"FARHAND_HOLD_TIMEOUT": "1"}
+    assert subprocess.run([sys.executable, "-c", program, cluster.url], env=env).returncode == 9
+    tags = fleet.jobs()[0].tags
+    assert fleet.submit("true", after=f"batch={tags['batch']}").wait().state == "skipped"
+    with fleet.batch("true", shards=5, tags=tags, resume=True) as batch:
+        assert [job["shard"] for job in batch.commands()] == [3, 4, 5]
+        assert len(list(batch.results())) == 5
+    assert [job.state for job in fleet.jobs(tags=tags)] == ["succeeded"] * 5
+
+
+def test_pages_keep_the_order_of_the_items(fleet, tmp_path, monkeypatch):
+    monkeypatch.setattr("farhand.aio.batch_pages.PAGE", 2)
+    with fleet.batch(f"echo {{}} >> {tmp_path}/ran", shards=7, concurrency=1) as batch:
+        assert len(list(batch.results())) == 7
+    assert (tmp_path / "ran").read_text().split() == list("1234567")

@@ -116,8 +116,8 @@ class BatchPages:
         """Check the options as `prepare` does, but for those that name files and jobs."""
         self._submission(self._plan.largest)
 
-    def tasks_to_queue(self) -> Iterator[Task]:
-        return (task for task in self._plan.tasks() if task.shard not in self.earlier.kept)
+    def tasks_to_queue(self, after: int = 0) -> Iterator[Task]:
+        return (task for task in self._plan.tasks(after) if task.shard not in self.earlier.kept)
 
     async def take_over(self) -> None:
         """From the earlier run: end what waits for its client, and set what its first job set."""
@@ -138,13 +138,28 @@ class BatchPages:
         """Then the batch has an unfinished job until all are in, to be waited for or killed."""
         if not (task := self.earlier.last_to_queue if self.earlier.kept else self._plan.last):
             return
-        last, limits = self._submission(task), self._backend.limits
-        self._reserved_shard = task.shard
-        self._reserved = last.id
-        if last.record.scope is None:  # It must not wait for ever for a client that has died.
+        last = self._reservation(task)
+        self._reserved, self._reserved_shard = last.id, task.shard
+        await self._backend.store.submit([last])
+
+    def _reservation(self, task: Task) -> Submission:
+        """A job that waits until it is submitted again, and is killed if this client dies."""
+        job, limits = self._submission(task), self._backend.limits
+        if job.record.scope is None:
             self._lease = self._lease or Scope(self._backend, max(limits.hold_timeout, 1))
-            last = self._lease.enrol(last)
-        await self._backend.store.submit([replace(last, record=replace(last.record, reserved=1))])
+            job = self._lease.enrol(job)
+        return replace(job, record=replace(job.record, reserved=1))
+
+    def _next_to_reserve(self) -> Task | None:
+        """The first job after this page, unless a later one is reserved already.
+
+        Without it, a client that died between two pages would leave a batch that looks complete.
+        """
+        end = self._page[-1].shard
+        last = self.earlier.last_to_queue if self.earlier.kept else self._plan.last
+        if self._reserved_shard > end or not last or last.shard <= end:
+            return None
+        return next(self.tasks_to_queue(after=end), None)
 
     def close(self) -> None:
         if self._lease:
@@ -162,7 +177,14 @@ class BatchPages:
             new = [task for task in self._page if task.shard not in self.earlier.kept]
             submissions = [self._submission(task) for task in new]
             responder = for_passwords(self._plan.options.get("on_askpass"))
-            await launch(self._backend, submissions, responder, self.hold)
+            ahead = self._next_to_reserve()
+            reservations = [self._reservation(ahead)] if ahead else []
+            await asyncio.gather(  # In one round trip, and in this order.
+                launch(self._backend, submissions, responder, self.hold),
+                self._backend.store.submit(reservations),
+            )
+            if ahead:
+                self._reserved, self._reserved_shard = reservations[0].id, ahead.shard
             await self._remove_replaced(task.shard for task in new)
         except (RedisFull, RedisUnavailable) as error:
             if not self.submitted:

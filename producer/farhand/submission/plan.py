@@ -116,9 +116,9 @@ class Plan:
     def take(self, count: int) -> list[Task]:
         return list(islice(self._untaken, count))
 
-    def tasks(self) -> Iterator[Task]:
-        """All of them, whatever has been taken."""
-        return (self._task(row, shard) for shard, row in self._rows())
+    def tasks(self, after: int = 0) -> Iterator[Task]:
+        """All with a higher number, whatever has been taken."""
+        return (self._task(row, shard) for shard, row in self._rows() if shard > after)
 
     def _rows(self) -> Iterator[tuple[int, Row]]:
         position = 0

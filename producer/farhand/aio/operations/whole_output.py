@@ -7,6 +7,7 @@ little and are read once, at their end. The others are copied to temporary files
 import asyncio
 import tempfile
 from contextlib import aclosing, suppress
+from itertools import islice
 from pathlib import Path
 from shutil import rmtree
 
@@ -20,11 +21,13 @@ from farhand_protocol.model.errors import FarhandError, RedisUnavailable
 from farhand_protocol.model.events import Finished, Output
 from farhand_protocol.model.states import State
 from farhand_protocol.model.status import JobStatus
+from farhand_protocol.store.client import PAGE
 from farhand_protocol.store.records import EndReport
 
 # Listening to every job would slow a batch of short ones, so the running ones are looked at.
 _LOOK_EVERY = 0.5
 _RENEWALS_PER_TIMEOUT = 4
+_MOST_RENEWALS_A_SECOND = 1000
 
 
 class WholeOutput:
@@ -91,10 +94,15 @@ class WholeOutput:
 
     async def _renew(self) -> None:
         while True:
-            await asyncio.sleep(self._backend.limits.hold_timeout / _RENEWALS_PER_TIMEOUT)
-            for job_id in self._held:
-                self._held[job_id] = True
-                self._backend.store.hold(job_id, self.hold)
+            every = self._backend.limits.hold_timeout / _RENEWALS_PER_TIMEOUT
+            await asyncio.sleep(max(every, len(self._held) / _MOST_RENEWALS_A_SECOND))
+            # A page at a time, so that renewals never pile up in front of the batch's other calls.
+            job_ids = iter(list(self._held))
+            while page := list(islice(job_ids, PAGE)):
+                held = dict.fromkeys(filter(self._held.__contains__, page), True)
+                self._held |= held
+                with suppress(RedisUnavailable):
+                    await asyncio.gather(*(self._backend.store.hold(i, self.hold) for i in held))
 
     async def _look(self) -> None:
         store = self._backend.store
