@@ -57,6 +57,7 @@ _SINGLE = (
         "disks_seen",
     ),
     "awaited",
+    *("gone", "gone_order", "unfetched"),
 )
 _PER_JOB = ("job", "events", "tail", "beats", "holds", "requests", "recent", "input", "turn")
 _PER_WORKER = ("worker", "owned", "inbox", "drained", "hosted", "ready")
@@ -73,7 +74,7 @@ _INDEXES = (
     "admitted",
     *("batch_limit", "order", "levels", "fits", "holders", "waiters"),
     *("workspace", "on_disk", "slotless", "trash", "unsaved", "left_behind", "former_sandbox"),
-    *("needed_by", "progress", "queueing"),
+    *("needed_by", "progress", "queueing", "gone_with", "gone_failed", "discarded"),
 )
 _FILES = ("archive", "chunk")
 _CHANNELS = ("news", "settled", "prompt", "permission", "secret")

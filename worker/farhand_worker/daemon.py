@@ -60,6 +60,8 @@ async def _serve(address: Address, settings: Settings) -> None:
             partial(empty_trash, store, active),
             partial(services.saver.keep_saving),
         ]
+        if services.kept:
+            duties.append(partial(services.kept.delete_unwanted))
         if settings.burst:
             duties.append(partial(drain_when_done, store, active))
         if settings.metrics:

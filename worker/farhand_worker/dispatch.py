@@ -85,6 +85,8 @@ async def _run(attempt: Attempt, services: Services) -> Outcome:
         return outcome
     home = services.workspaces.enter(workspace) if workspace else None
     spec = await attempt.wait_until_safe()
+    if operation_name(spec) == "kept":
+        return await Execution(attempt, spec, services.pool).run(services.files.launch_sender(spec))
     if spec.operation and not (home or spec.beside):
         return outcomes.bad_spec("an operation needs a workspace, or a job to run beside")
     check_fits_workspace(attempt, spec, services.sandboxes)
@@ -111,7 +113,7 @@ async def _run(attempt: Attempt, services: Services) -> Outcome:
                     "its GPUs and resources stay booked until its background processes end; "
                     f"`farhand workspace stop {workspace.name}` ends them"
                 )
-        if spec.collect and outcome.reason != "worker_lost":
+        if outcome.reason != "worker_lost":
             outcome = await services.files.collect(attempt, spec, launch, outcome)
         return outcome
 

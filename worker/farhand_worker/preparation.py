@@ -13,6 +13,7 @@ from farhand_worker.job.attempt import Attempt
 from farhand_worker.job.beside import find_surroundings
 from farhand_worker.job.variables import choose_terminal, expand
 from farhand_worker.keeper.channel import Launch
+from farhand_worker.sandbox.folders import FILES
 from farhand_worker.sandbox.places import FOLDER, WORKSPACES
 from farhand_worker.services import Services
 from farhand_worker.workspaces.home import Home
@@ -45,6 +46,8 @@ async def prepare(
             folder = await steps.enter_async_context(services.files.unpacked(attempt, spec.tree))
         elif spec.tree:
             await services.files.unpack_in_sandbox(attempt, spec.tree)
+    if not (spec.hosting or home or beside):
+        attempt.own_folder = str(sandbox.folder / FILES) if sandbox else folder
     if spec.expand_env:
         bare = services.launcher.prepare(replace(spec, env={}), attempt.id, gpus, folder, sandbox)
         of_workspace = attempt.claim.workspace.variables if attempt.claim.workspace else {}

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from farhand_protocol.model.entries import Outcome
 from farhand_protocol.store.worker import AttemptId, WorkerStore
 from farhand_worker.faults.containment import Containment
+from farhand_worker.files.kept import KeptFiles
 from farhand_worker.files.transfer import FileTransfer
 from farhand_worker.job.attempt import Attempt
 from farhand_worker.job.health import Health
@@ -27,9 +28,11 @@ class Services:
         self.inventory = Inventory(settings)
         self.launcher = Launcher(settings)
         self.pool = KeeperPool(self.launcher.environment)
-        self.files = FileTransfer(store.archives, self.launcher, self.pool, settings.cache)
         self.secrets_folder = settings.secrets
         disk = find_disk(settings.data, settings.name)
+        archives = store.archives
+        self.kept = disk and KeptFiles(archives, disk.id, disk.path, settings.keep_files)
+        self.files = FileTransfer(archives, self.launcher, self.pool, settings.cache, self.kept)
         self.sandboxes = Sandboxes(
             settings, self.pool, disk and disk.path, self.launcher.environment
         )

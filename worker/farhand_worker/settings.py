@@ -38,7 +38,9 @@ class Settings:
     burst: bool
     keep: float
     max_data: int
+    defaults: frozenset[str]  # The options that were not given. For those two, the fleet's count.
     cache: int
+    keep_files: int
     run_as: Account | None
     require_sandbox: bool
     mounts: list[str]  # With `require_sandbox`, all that a job may ask for.
@@ -82,7 +84,9 @@ class Settings:
             burst=given["burst"],
             keep=_at_least(1, given["keep"], "--keep"),
             max_data=most_bytes,
+            defaults=frozenset(given.get("defaults", ())),
             cache=parse_size(given["cache"], "--cache"),
+            keep_files=parse_size(given["keep_files"], "--keep-files"),
             run_as=account,
             require_sandbox=given["require_sandbox"],
             mounts=parse_mounts(given["mounts"], "--mount"),

@@ -130,8 +130,8 @@ class AsyncClient(AsyncBeside):
             data = raw if options.get("stdin") is True else None
             read = partial(job._wait, None, output=True)
             status, collector = await feed_and_read(job, data, read)
-        if root and status.collected:
-            await job.get(root)
+            if root and status.collected:  # While it is held, so that `rm` cannot come between.
+                await job._get_collected(root)
         return collector.result(status, text=text, check=check)
 
     @asynccontextmanager

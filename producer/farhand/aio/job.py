@@ -65,6 +65,7 @@ _REFUSALS = {
     "no_tree": "the synced files are gone from Redis; try again",
     "needed": "a `map` that waits for it is still queueing its jobs",
     "set_aside": "its record cannot be used; submit it again",
+    "gone": "only its outcome is still stored; submit it again, or use `map --resume`",
     "unfinished": "it has not ended",
     "unconfirmed": "nobody saw its last attempt end, and it may still run (--force overrides this)",
 }
@@ -260,10 +261,9 @@ class AsyncJob:
             await retrial.revive()
 
     async def get(self, out: Word = ".", subfolder: str = "") -> list[Path]:
-        """Write the files that the ended job collected into `out/subfolder`, and list them."""
-        root, status = check_folder(out), await self.status()
-        self._require_applied("applied" if status.state.final else "unfinished", "get the files of")
-        return await get_files(self._backend, self.id, root, subfolder, self._local_folder)
+        """Write the ended job's collected or kept files into `out/subfolder`, and list them."""
+        root, source = check_folder(out), self._local_folder
+        return await get_files(self._backend, self.id, root, subfolder, source, kept_too=True)
 
     async def remove(self) -> None:
         """Delete an ended job and its output."""
@@ -272,6 +272,11 @@ class AsyncJob:
         if obstacle := await self._backend.store.remove(self.id):
             cause = _REFUSALS.get(obstacle, f"it is {obstacle}; kill it first")
             raise RequestRefused(f"cannot remove job {self.id}: {cause}")
+
+    async def _get_collected(self, out: Word, below: str = "", is_fetch: bool = True) -> list[Path]:
+        """As `get`, but what passed the limit stays on the worker."""
+        root, source = check_folder(out), self._local_folder
+        return await get_files(self._backend, self.id, root, below, source, is_fetch=is_fetch)
 
     async def _retry_in(self, retrial: Retrial) -> None:
         self._require_applied(await retrial.retry(self.id), "retry")

@@ -124,8 +124,8 @@ class AsyncWorkspace:
             read = partial(read_tail, job, most)
             fed = data if options.get("stdin") is True else None
             status, kept = await feed_and_read(job, fed, read)
-        if root and status.collected:
-            await job.get(root)
+            if root and status.collected:  # While it is held, so that `rm` cannot come between.
+                await job._get_collected(root)
         return kept.result(status, text=text, check=check)
 
     async def submit(self, command: Command, **options: Unpack[JobOptions]) -> AsyncJob:

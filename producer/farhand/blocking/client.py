@@ -362,9 +362,10 @@ class Client(Beside):
 
         return self._call(lambda aio: get_or_create(aio._backend, name, Recipe(**recipe), show))
 
-    def _stream_jobs(self, **keywords: Any) -> Iterator[JobStatus]:
+    def _stream_jobs(self, *, gone: bool = False, **keywords: Any) -> Iterator[JobStatus]:
         """As `jobs`, with only one page in memory."""
-        pages = self._portal.iterate(lambda aio: job_pages(aio._backend, Selection(**keywords)))
+        chosen = Selection(**keywords)
+        pages = self._portal.iterate(lambda aio: job_pages(aio._backend, chosen, gone=gone))
         return (job for page in pages for job in page)
 
     def _follow_jobs(self, places: Mapping[str, str | int]) -> Iterator[tuple[str, Event]]:

@@ -166,12 +166,15 @@ class Job:
         self._call(lambda job: job.retry(force=force, sync=sync, dependants=dependants))
 
     def get(self, out: Word = ".", subfolder: str = "") -> list[Path]:
-        """Write the files that the ended job collected into `out/subfolder`, and list them."""
+        """Write the ended job's collected or kept files into `out/subfolder`, and list them."""
         return self._call(lambda job: job.get(out, subfolder))
 
     def remove(self) -> None:
         """Delete an ended job and its output."""
         self._call(AsyncJob.remove)
+
+    def _get_collected(self, out: Word, below: str, is_fetch: bool) -> list[Path]:
+        return self._call(lambda job: job._get_collected(out, below, is_fetch))
 
     def _call(self, work: Callable[[AsyncJob], Awaitable[T]]) -> T:
         return self._portal.call(lambda client: work(self._on(client)))

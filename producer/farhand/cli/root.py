@@ -18,7 +18,7 @@ from farhand.cli.render.screen import say
 
 # Each has a tuple `VERBS`. They are imported in this order until the verb is found.
 _MODULES = (
-    *("start", "inspect", "control", "diagnose", "beside", "patches"),
+    *("start", "inspect", "control", "diagnose", "beside", "patches", "get"),
     *("sessions", "workspaces", "batches", "fleet", "scheduling", "local", "worker", "mcp"),
 )
 _EXAMPLES = (

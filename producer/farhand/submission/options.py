@@ -184,6 +184,7 @@ def _build_record(spec: Spec, options: JobOptions, inputs: Inputs) -> Record:
         cwd=json.dumps(spec.cwd) if spec.cwd else None,
         stdin=+spec.stdin,
         tty=+bool(spec.tty),
+        collects=+bool(spec.collect),
         tree=inputs.tree,
         upload=inputs.upload,
         synced=inputs.synced,

@@ -30,6 +30,7 @@ class Note(NamedTuple):
     time: int = 0  # Of the last change, in nanoseconds.
     digest: str | None = None
     link: str | None = None
+    real_name: str | None = None  # Where the file lies, if its name leads through a link.
 
 
 def digest_at(path: str) -> str | None:
@@ -52,8 +53,9 @@ def digest_of(content: Iterable[bytes], mode: int) -> str:
 
 def write_notes(notes: Iterable[Note]) -> Iterator[bytes]:
     text = ""
-    for name, time, digest, link in notes:
-        fields = from_word(name, "a name"), time, digest, link and from_word(link, "a link")
+    for name, time, digest, link, real_name in notes:
+        fields = [from_word(name, "a name"), time, digest, link and from_word(link, "a link")]
+        fields += [from_word(real_name, "a name")] if real_name else []
         text += json.dumps(fields, separators=(",", ":")) + "\n"
         is_last = name == ORIGIN or crc32(os.fsencode(name)) % _NOTES_PER_HEADER == 0
         if is_last or len(text) > _LARGEST_HEADER:
@@ -71,9 +73,10 @@ def parse_notes(comment: str) -> Iterator[Note]:
         except RecursionError:
             fields = None
         match fields:
-            case [str(name), int(time), str() | None as digest, str() | None as link, *_] if (
+            case [str(name), int(time), str() | None as digest, str() | None as link, *more] if (
                 abs(time) < 2**80
             ):
-                yield Note(to_local(name), time, digest, link and to_local(link))
+                real_name = to_local(more[0]) if more and isinstance(more[0], str) else None
+                yield Note(to_local(name), time, digest, link and to_local(link), real_name)
             case _:
                 raise ValueError("a note about a file is malformed")

@@ -5,7 +5,10 @@ import os
 import stat
 import tarfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import chain
 from typing import IO, NamedTuple
+
+import zstandard
 
 from farhand_protocol.archive.chunks import LARGEST_CHUNK, archive_id, digest_in, spool_entries
 from farhand_protocol.archive.notes import Note, write_notes
@@ -43,8 +46,7 @@ def pack(
     """Return the id that the archive would have without its notes. `targets` redirect links."""
     if sum(member.found.st_size for member in members) > MOST_EXPANSION * limit.size:
         raise _too_large(members, limit, MOST_EXPANSION, "before compression")
-    # The first release takes notes that no file follows for damage.
-    for stream in (write_notes(notes if members else ()), _stream(members, targets or {})):
+    for stream in (write_notes(notes), _stream(members, targets or {})):
         digests = []
         for entry in spool_entries(stream):
             spool.write(entry)
@@ -53,6 +55,15 @@ def pack(
                 raise _too_large(members, limit, 1, "compressed")
     spool.flush()
     return archive_id(digests)
+
+
+def pack_whole(members: Sequence[Member], file: IO[bytes], notes: Iterable[Note]) -> None:
+    """Write a plain `.tar.zst`. That is quicker than a spool, but shares nothing in Redis."""
+    compressor = zstandard.ZstdCompressor(level=1, write_checksum=True)
+    with compressor.stream_writer(file, closefd=False) as writer:
+        for piece in chain(write_notes(notes), _stream(members, {})):
+            writer.write(piece)
+    file.flush()
 
 
 def _stream(members: Sequence[Member], targets: Mapping[str, str]) -> Iterator[bytes]:

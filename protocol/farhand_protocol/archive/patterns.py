@@ -1,5 +1,6 @@
-"""Finds what patterns name, as bash does with `globstar` and `extglob`, but never through a link.
+"""Finds what patterns name, as bash does with `globstar` and `extglob`.
 
+A link to a folder is entered where bash enters it, but only if that folder is inside the root.
 A name is a path from the root, and "" is the root itself. A folder stands for all that it holds.
 """
 
@@ -17,9 +18,13 @@ _MOST_ALTERNATIVES = 10_000
 
 
 class Finder:
-    """Patterns are relative to the folder `start`. They can climb from there as far as `root`."""
+    """Patterns are relative to the folder `start`. They can climb from there as far as `root`.
 
-    def __init__(self, root: str, start: str = "") -> None:
+    What is found through a link has its real name, or `as_spelled` the one that bash gives it.
+    """
+
+    def __init__(self, root: str, start: str = "", *, as_spelled: bool = False) -> None:
+        self._as_spelled = as_spelled
         self._root = root
         self._start = start
         self.warnings: list[str] = []
@@ -41,7 +46,7 @@ class Finder:
 
     def exclude(self, patterns: Sequence[str]) -> set[str]:
         """Here wildcards match hidden names too, as in bash's GLOBIGNORE."""
-        quiet = Finder(self._root, self._start)
+        quiet = Finder(self._root, self._start, as_spelled=self._as_spelled)
         return {name for pattern in patterns for name in quiet._match(pattern, hidden=True)}
 
     def contents(self, names: Iterable[str], unwanted: Set[str]) -> set[str]:
@@ -70,14 +75,18 @@ class Finder:
             parts = [part for part in alternative.split("/") if part not in ("", ".")]
             for position, part in enumerate(parts, 1):
                 if part == "..":
-                    self.has_climbed |= self._start in names and bool(self._start)
-                    names = {os.path.dirname(name) for name in names if name}
+                    names = {os.path.dirname(it) for name in names if (it := self._real(name))}
+                    self.has_climbed |= not all(is_within(it, {self._start}) for it in names)
                 elif part == "**":
                     names = self._folders_below(names, hidden)
+                    if 1 < position < len(parts):  # There bash lets it end in a link, too.
+                        names |= set(self._step(names, "*", hidden, wants_folder=True))
                 else:
                     goes_on = position < len(parts)
                     wants_folder = goes_on or (alternative[-1] == "/" and fnmatch.is_magic(part))
                     names = set(self._step(names, part, hidden, wants_folder))
+            if alternative.endswith(("/", "/.", "**")):
+                names = {each for name in names for each in self._behind_link(name)}
             if parts or alternative.startswith("."):
                 matched |= names
         return matched
@@ -93,8 +102,27 @@ class Finder:
                     name = os.path.join(folder, entry.name)
                     if not wants_folder or entry.is_dir(follow_symlinks=False):
                         yield name
-                    elif os.path.isdir(entry):
-                        self.warnings.append(f"did not enter {name!r}, which is a link")
+                    else:
+                        yield from self._enter(name)
+
+    def _real(self, name: str) -> str:
+        real = os.path.realpath(os.path.join(self._root, name))
+        return "" if (name := os.path.relpath(real, os.path.realpath(self._root))) == "." else name
+
+    def _enter(self, link: str) -> list[str]:
+        """The name of the folder that it leads to, if that is inside the root."""
+        if not os.path.isdir(os.path.join(self._root, link)):
+            return []
+        if (real := self._real(link)).partition("/")[0] == "..":
+            self.warnings.append(f"did not enter {link!r}, which is a link out of the tree")
+            return []
+        return [link if self._as_spelled else real]
+
+    def _behind_link(self, name: str) -> list[str]:
+        """`link/` names what is in the link's folder, and not the link."""
+        if not os.path.islink(os.path.join(self._root, name)):
+            return [name]
+        return [os.path.join(it, each.name) for it in self._enter(name) for each in self._list(it)]
 
     def _folders_below(self, folders: Set[str], hidden: bool) -> set[str]:
         found, pending = set(), list(folders)

@@ -7,6 +7,7 @@ import stat
 import tarfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from pathlib import PurePath
 from typing import IO
 
 import zstandard
@@ -33,11 +34,13 @@ def unpack(
 
     An `exact` copy has the archive's links and modes. Otherwise the umask applies, and the only
     links are those in the notes that stay inside. `below` is a folder to make inside `root` for
-    everything. `allows` is asked just before each is written.
+    everything. `allows` is asked just before each is written. A file that a pattern reached through
+    a link gets that name, or its real one if `root` has a link there too.
     """
     names: dict[str, None] = {}  # Each once, in order.
     notes: dict[str, Note] = {}
     folders: dict[str, int] = {}
+    entered: set[str] = set()
     name = below
 
     def is_wanted(note: Note) -> bool:
@@ -49,7 +52,11 @@ def unpack(
             for member, content in read_members(_decompressed(chunks), notes):
                 own_name = _as_path(member.name)
                 note = notes.pop(own_name, None) or Note(own_name)
-                parts = _parts(name := os.path.join(below, own_name))
+                if note.real_name and not exact:
+                    entered.update(parents := [str(it) for it in PurePath(own_name).parents[:-1]])
+                    if any(os.path.islink(os.path.join(root, below, it)) for it in parents):
+                        note = note._replace(name=note.real_name)
+                parts = _parts(name := os.path.join(below, note.name))
                 if is_wanted(note):
                     if not exact and _can_link(note, os.path.join(root, name)):
                         _write_link(note, root, parts)
@@ -59,12 +66,15 @@ def unpack(
                         folders[name] = note.time
                 if not member.isdir():
                     names[name] = None
-            for note in notes.values():  # Links to folders, or to nothing, have no member.
+            for note in notes.values():  # A link has no member, unless it may need one's content.
                 if not exact and note.link and stays_inside(note.name, note.link):
                     parts = _parts(name := os.path.join(below, note.name))
+                    if note.name in entered and not os.path.islink(os.path.join(root, name)):
+                        continue  # It has just become a folder.
                     if is_wanted(note):
                         _write_link(note, root, parts)
-                    names[name] = None
+                    if note.name not in entered:
+                        names[name] = None
             for name, time in folders.items():  # Last, since each new file changes it.
                 with _folder(root, _parts(name)) as folder:
                     _set_time(time, folder)
@@ -75,13 +85,14 @@ def unpack(
 
 
 def read_digests(chunks: IO[bytes]) -> dict[str, str]:
-    """Each file's, by its name. It leaves `chunks` at the start."""
+    """Each file's, by its name and its real name. It leaves `chunks` at the start."""
     chunks.seek(0)
+    digests, notes = {}, dict[str, Note]()
     with _reporting_damage():
-        digests = {
-            _as_path(member.name): digest_of(content, member.mode)
-            for member, content in read_members(_decompressed(chunks))
-        }
+        for member, content in read_members(_decompressed(chunks), notes):
+            digests[name := _as_path(member.name)] = digest_of(content, member.mode)
+            if real_name := notes.pop(name, Note(name)).real_name:
+                digests[real_name] = digests[name]
     chunks.seek(0)
     return digests
 

@@ -88,6 +88,10 @@ class Outcome(Struct, frozen=True, omit_defaults=True):
     probe: str | None = None  # As JSON, from just before the kill. Kept in the record alone.
     upload: str | None = None  # Of the files that were collected.
     collected: int = 0  # How many. Kept in the record alone.
+    uncollected: int = 0  # 1 if some that it should have are neither collected nor kept. Likewise.
+    kept: int = 0  # How many files stay on the worker. Likewise, as are the next two.
+    kept_on: str | None = None  # The id of its data folder.
+    kept_as: str | None = None  # The name of their archive there.
     cpu_seconds: float | None = None  # Of all its processes. Kept in the record alone.
     max_rss: int | None = None  # Likewise, in bytes.
 

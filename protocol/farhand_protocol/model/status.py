@@ -62,6 +62,8 @@ class JobStatus(Report, frozen=True, kw_only=True):
     max_rss: int | None = None
     workspace: str | None = None
     restored: bool = False
+    kept: int = 0  # How many files its worker keeps for a day.
+    gone: str | None = None  # Why only its outcome is left: evicted, expired or deleted.
 
     @property
     def returncode(self) -> int | None:

@@ -139,6 +139,8 @@ class Record(Struct, frozen=True, omit_defaults=True):
     sandbox: str | None = None  # As JSON, to make the job's workspace with if there is none.
     slotless: int = 0  # It goes straight to its workspace's worker.
     beside: str | None = None  # With `slotless`: it goes to this running job's worker instead.
+    disk: str | None = None  # With `slotless`: or to the worker that has this data folder.
+    collects: int = 0
     reserved: int = 0  # It waits until it is submitted again without this.
 
 

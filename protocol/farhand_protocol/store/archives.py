@@ -3,13 +3,20 @@
 import asyncio
 import re
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import TYPE_CHECKING
+
+import msgspec
 
 from farhand_protocol.connection.pipeline import FOREVER, Pipeline
 from farhand_protocol.connection.transport import Argument
 from farhand_protocol.keys import KEY
 from farhand_protocol.model.errors import FarhandError, RedisFull
+from farhand_protocol.model.status import JobStatus
 from farhand_protocol.model.units import format_size
+from farhand_protocol.store.records import job_status
+from farhand_protocol.store.replies import HOW_TO_MAKE_ROOM, job_is_gone
+from farhand_protocol.store.salvage import reader
 
 if TYPE_CHECKING:
     from farhand_protocol.archive.chunks import Spool
@@ -17,6 +24,21 @@ if TYPE_CHECKING:
 # Few enough that output on the same connection does not wait long.
 _CHUNKS_AT_ONCE = 8
 _TRIES = 3
+_MOST_DISCARDED = 5000
+
+
+class JobFiles(msgspec.Struct):
+    """What a job's record says of the files of its last attempt."""
+
+    files: str | None = None  # The archive of those that Redis has.
+    kept_on: str | None = None  # The data folder of the worker that keeps some.
+    kept_as: str | None = None
+    uncollected: bool = False  # Some are in neither place.
+    collects: bool = False
+    tree: str | None = None  # What the job was synced from.
+
+
+_decode_files = reader(JobFiles)
 
 
 class ArchiveStore:
@@ -40,9 +62,10 @@ class ArchiveStore:
         """False if Redis has dropped or forgotten the archive meanwhile."""
         upload, run, digests = spool.upload_id, self._pipeline.run, "".join(spool.digests)
         missing = await run("open_archive", upload, digests, *fence, retry_for=self._retry_for)
+        store = partial(run, "store_chunk", upload)
         for page in pages([digest.decode() for digest in dict.fromkeys(missing)]):
             replies = [
-                run("store_chunk", upload, digest, spool.read(digest), retry_for=self._retry_for)
+                store(digest, spool.read(digest), +bool(fence), retry_for=self._retry_for)
                 for digest in page
             ]
             for verdict in await asyncio.gather(*replies):
@@ -51,9 +74,25 @@ class ArchiveStore:
                 if verdict != b"stored":
                     raise RedisFull(
                         f"the files do not fit: Farhand's data has reached its limit of "
-                        f"{format_size(verdict)} (worker --max-data)"
+                        f"{format_size(verdict)} (worker --max-data); {HOW_TO_MAKE_ROOM}"
                     )
         return True
+
+    async def of_job(self, job_id: str) -> tuple[JobStatus, JobFiles]:
+        [found] = await self._pipeline.run("status", job_id, retry_for=FOREVER)
+        if not found:
+            raise job_is_gone(job_id)
+        return job_status(job_id, *found), _decode_files(found[0])
+
+    async def note_fetched(self, job_id: str, archive: str) -> None:
+        await self._pipeline.run("fetched", job_id, archive, retry_for=self._retry_for)
+
+    async def take_discarded(self, disk: str) -> list[str]:
+        """The names of the kept files that this data folder should delete, each once."""
+        key, call = KEY["discarded"] + disk, partial(self._pipeline.call, retry_for=FOREVER)
+        if names := (await call("SMEMBERS", key))[:_MOST_DISCARDED]:
+            await call("SREM", key, *names)
+        return [name.decode(errors="replace") for name in names]
 
     async def digests(self, archive: str) -> list[str]:
         key = KEY["archive"] + archive

@@ -258,30 +258,17 @@ class ClientStore:
         with suppress(FarhandError):  # The client has been closed.
             self._control.run("remove", job_id)
 
-    async def collected(self, job_id: str) -> str | None:
-        """The archive of the files that the job's last attempt left."""
-        key = KEY["job"] + job_id
-        archive, count = await self._control.call(
-            "HMGET", key, "files", "collected", retry_for=FOREVER
-        )
-        return from_bytes(archive) if archive and count else None
-
-    async def tree(self, job_id: str) -> str | None:
-        """The archive that the job was synced from."""
-        archive = await self._control.call("HGET", KEY["job"] + job_id, "tree", retry_for=FOREVER)
-        return from_bytes(archive) if archive else None
-
     async def list_ids(
-        self, states: Collection[State], tags: Mapping[str, str]
+        self, states: Collection[State], tags: Mapping[str, str], *, gone: bool = False
     ) -> AsyncGenerator[list[str]]:
-        """In pages, newest first."""
+        """In pages, newest first. `gone` adds the tagged jobs of which only the outcome is left."""
         skipped = 0
         while await self._control.run("discover", skipped, PAGE):
             skipped += PAGE
         filters = encode(list(states)), json.dumps([f"{k}={v}" for k, v in tags.items()])
         below: int | str = "+inf"
         while below:
-            below, ids = await self._control.run("list", below, PAGE, *filters)
+            below, ids = await self._control.run("list", below, PAGE, *filters, +gone)
             if ids:
                 yield list(map(from_bytes, ids))
 

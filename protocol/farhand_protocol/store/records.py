@@ -84,6 +84,8 @@ class _Job(msgspec.Struct):
     limits: str = ""
     held: bool = False
     restored: bool = False
+    kept: int = 0
+    gone: str | None = None
     workspace: str | None = None
     beside: str | None = None
     cpu_seconds: _Seconds | None = None
@@ -100,6 +102,14 @@ class BatchMember(msgspec.Struct):
     shard: int = 0
     batch: str | None = None
     blocked: str | None = None
+    gone: str | None = None
+    stdout: int = 0
+    stderr: int = 0
+    collected: int = 0
+
+    @property
+    def has_lost_results(self) -> bool:
+        return bool(self.gone and self.stdout + self.stderr + self.collected)
 
     @property
     def is_reserved(self) -> bool:
@@ -209,6 +219,8 @@ def _status(job: _Job) -> JobStatus:
         max_rss=job.max_rss,
         workspace=job.workspace,
         restored=job.restored,
+        kept=job.kept,
+        gone=job.gone,
     )
 
 

@@ -14,6 +14,9 @@ from farhand_protocol.model.units import format_size
 from farhand_protocol.store.workspaces import other_queue
 
 BATCH_PREFIX = "batch="  # Such a parent is a whole batch.
+HOW_TO_MAKE_ROOM = (
+    "to make room, fetch the files of ended jobs with `farhand get`, or `farhand rm` those jobs"
+)
 _NOT_BESIDE = {
     b"not_running": "it is not running ({})",
     b"silent_neighbour": "its worker {} does not answer",
@@ -25,6 +28,18 @@ def accepted_id(job: Submission, verdict: bytes, subject: bytes) -> str:
         raise RedisFull(
             f"Farhand's data is past its limit of {format_size(int(subject))} (worker --max-data); "
             "wait for jobs to end, or remove some"
+        )
+    if verdict == b"unfetched":
+        raise RedisFull(
+            f"files that nobody has fetched fill Farhand's limit of {format_size(int(subject))} "
+            f"(worker --max-data); {HOW_TO_MAKE_ROOM}"
+        )
+    if verdict == b"disk_away":
+        raise RequestRefused("the worker with that data folder is not online")
+    if verdict == b"files_gone":
+        raise JobNotFound(
+            f"needs (--needs): job {from_bytes(subject)} has been evicted or has expired, "
+            "with its files; run it again"
         )
     if verdict == b"invalid":
         raise InvalidInput(f"the job was refused: {from_bytes(subject)}")

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from farhand_protocol.connection.pipeline import Pipeline
+from farhand_protocol.keys import KEY
 
 
 class Stale(NamedTuple):
@@ -16,7 +17,12 @@ class Stale(NamedTuple):
 
 class RetentionStore:
     def __init__(self, pipeline: Pipeline) -> None:
-        self._run = pipeline.run
+        self._run, self._call = pipeline.run, pipeline.call
+
+    async def keep(self) -> float | None:
+        """The fleet's `--keep` in seconds, once a worker has done the upkeep."""
+        stored = await self._call("HGET", KEY["upkeep"], "keep")
+        return float(stored) / 1000 if stored else None
 
     async def stale(self, disk: str, keep: float) -> list[Stale]:
         found, cursor = list[Stale](), None

@@ -226,9 +226,10 @@ class WorkerStore:
     async def lanes(self) -> list[Lane]:
         return await read_lanes(self._jobs, self.worker_id, retry_for=FOREVER)
 
-    async def tidy(self, keep: float, most_bytes: int) -> float:
+    async def tidy(self, keep: float | None, most_bytes: int | None) -> float:
         """One round of upkeep. Return the seconds until this worker should do the next."""
-        while await self._bulk.run("upkeep", int(keep * 1000), most_bytes, retry_for=FOREVER):
+        settings = "" if keep is None else int(keep * 1000), most_bytes or ""
+        while await self._bulk.run("upkeep", *settings, retry_for=FOREVER):
             pass
         # Any worker's round serves all, so in a large fleet each does fewer, and out of step.
         workers: int = await self._bulk.call("ZCARD", KEY["leases"], retry_for=FOREVER)

@@ -1,53 +1,77 @@
-"""Packs as many of the chosen files as the limit allows."""
+"""Packs as many of the chosen files as the limit allows: for Redis, or to keep on the worker.
+
+Each function writes the archive to stdout, and returns the helper's report.
+"""
 
 import sys
-from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
+from bisect import bisect_right
+from collections.abc import Sequence
+from itertools import accumulate
 from typing import IO, Any
 
-from farhand_protocol.archive.notes import Note, digest_at
-from farhand_protocol.archive.packing import MOST_EXPANSION, Limit, Member, TooLarge, pack
-from farhand_protocol.model.errors import FarhandError
+from farhand_protocol.archive.packing import (
+    MOST_EXPANSION,
+    Limit,
+    Member,
+    TooLarge,
+    pack,
+    pack_whole,
+)
 from farhand_protocol.model.units import format_size
-from farhand_worker.files.matching import select_files
+from farhand_worker.files.matching import Selection, select_files, select_new_files
 
 _FILES_NAMED = 50
 _SECOND_CHANCES = 8  # Each packs everything again.
 
 
 def collect(order: dict[str, Any]) -> dict[str, Any]:
-    """Write the spool to stdout, and return the helper's report."""
-    if order["copy"] and not Path(order["folder"]).resolve().is_relative_to(order["copy"]):
-        raise FarhandError("a link leads from its directory out of its tree")
-    members, links, warnings = select_files(order["folder"], order["copy"], order["patterns"])
-    if links and not members:  # `pack` stores links to folders, or to nothing, only beside a file.
-        warnings.append(f"left out {min(links)!r:.200} and any others, since only links match")
-        links = {}
+    selection = select_files(order["folder"], order["copy"], order["patterns"])
     limit = Limit(order["limit"], "FARHAND_MAX_COLLECT")
-    count, left_out = _pack_what_fits(members, links, sys.stdout.buffer, limit)
-    return {"count": count, "warnings": warnings, "left_out": left_out}
+    count, rest = _pack_what_fits(selection, sys.stdout.buffer, limit)
+    left_out = rest and (
+        f"they take more than {format_size(limit.size)} compressed, or {MOST_EXPANSION} times that "
+        f"before ({limit.setting}), so {count} came back and {_name_the_rest(rest)}"
+    )
+    return {"count": count, "warnings": selection.warnings, "left_out": left_out}
+
+
+def keep(order: dict[str, Any]) -> dict[str, Any]:
+    """The files that the patterns match, or without any, those that the job has written."""
+    if order["patterns"]:
+        selection = select_files(order["folder"], order["copy"], order["patterns"])
+    else:
+        selection = select_new_files(order["folder"], order["copy"], order["since"])
+    by_size = _smallest_first(selection.members)
+    fitting = bisect_right([*accumulate(each.found.st_size for each in by_size)], order["room"])
+    kept, rest = by_size[:fitting], by_size[fitting:]
+    pack_whole(kept, sys.stdout.buffer, selection.notes(kept))
+    count = len(kept) + len(selection.bare_links)
+    return {"count": count, "left_out": rest and f"{count} fitted and {_name_the_rest(rest)}"}
+
+
+def _smallest_first(members: Sequence[Member]) -> list[Member]:
+    """Reports and logs are small."""
+    return sorted(members, key=lambda member: (member.found.st_size, member.name))
 
 
 def _pack_what_fits(
-    members: Sequence[Member], links: Mapping[str, str], spool: IO[bytes], limit: Limit
-) -> tuple[int, str | None]:
-    """Return how many it packed, and a message if any are left out."""
-    by_size = sorted(members, key=lambda member: (member.found.st_size, member.name))
-    bare_links = links.keys() - {member.name for member in members}
+    selection: Selection, spool: IO[bytes], limit: Limit
+) -> tuple[int, list[Member]]:
+    """Return how many it packed, and those that it left out."""
+    by_size = _smallest_first(selection.members)
 
     def fits(files: Sequence[Member]) -> bool:
         spool.seek(0)
         spool.truncate()
         try:
-            pack(files, spool, limit, notes=_notes(files, links, sorted(bare_links)))
+            pack(files, spool, limit, notes=selection.notes(files))
         except TooLarge:
             return False
         return True
 
     if fits(by_size):
-        return len(members) + len(bare_links), None
-    # The smallest go first, since reports and logs are small. Bisection finds how many fit.
-    low, high = 0, len(by_size)
+        return len(by_size) + len(selection.bare_links), []
+    low, high = 0, len(by_size)  # Bisection finds how many fit.
     while high - low > 1:
         middle = (low + high) // 2
         low, high = (middle, high) if fits(by_size[:middle]) else (low, middle)
@@ -57,26 +81,12 @@ def _pack_what_fits(
         if fits([*kept, member]):
             kept.append(member)
             rest.remove(member)
-    count = len(kept) + len(bare_links) if fits(kept) and kept else 0
-    return count, _name_the_rest(rest[::-1], count, limit)
+    if not (fits(kept) or rest):
+        raise TooLarge(f"the links take more than {format_size(limit.size)} ({limit.setting})")
+    return (len(kept) + len(selection.bare_links) if kept else 0), rest
 
 
-def _notes(
-    members: Sequence[Member], links: Mapping[str, str], bare_links: Sequence[str]
-) -> Iterator[Note]:
-    originals = {member.path for member in members if member.name not in links}
-    for name, path, found in sorted(members):
-        # With the digest, a client can tell whether it has the file that the link needs.
-        is_alone = name in links and path not in originals
-        yield Note(name, found.st_mtime_ns, digest_at(path) if is_alone else None, links.get(name))
-    for name in bare_links:
-        yield Note(name, link=links[name])
-
-
-def _name_the_rest(rest: Sequence[Member], count: int, limit: Limit) -> str:
-    named = [f"{name!r:.200} ({format_size(at.st_size)})" for name, _, at in rest[:_FILES_NAMED]]
-    return (
-        f"they take more than {format_size(limit.size)} compressed, or {MOST_EXPANSION} times that "
-        f"before ({limit.setting}), so {count} came back and {len(rest)} did not; "
-        f"of those, the largest are {', '.join(named)}"
-    )
+def _name_the_rest(rest: Sequence[Member]) -> str:
+    largest = rest[::-1][:_FILES_NAMED]
+    named = ", ".join(f"{name!r:.200} ({format_size(at.st_size)})" for name, _, at in largest)
+    return f"{len(rest)} did not; of those, the largest are {named}"

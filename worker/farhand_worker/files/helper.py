@@ -1,4 +1,4 @@
-"""Unpacks an archive from stdin, or packs the files to collect into a spool on stdout.
+"""Unpacks an archive from stdin, or packs the files to collect or to keep on stdout.
 
 It is a process of its own so that it has only the job's rights, can be killed, and takes no time
 from the worker's loop. Its one argument and what it writes to stderr are JSON.
@@ -13,6 +13,7 @@ from typing import Any
 from farhand_protocol.archive.links import target_inside
 from farhand_protocol.archive.unpacking import unpack
 from farhand_protocol.model.errors import FarhandError
+from farhand_worker.files.new_files import stamp
 from farhand_worker.rights import take_jobs_rights
 
 _LINKS_NAMED = 5
@@ -20,7 +21,7 @@ _LINKS_NAMED = 5
 
 def main() -> None:
     order = json.loads(sys.argv[1])
-    perform(_load_collect() if "patterns" in order else _unpack, order)
+    perform(_load_packer(order) if "patterns" in order else _unpack, order)
 
 
 def perform(work: Callable[[dict[str, Any]], dict[str, Any]], order: dict[str, Any]) -> None:
@@ -39,7 +40,7 @@ def _unpack(order: dict[str, Any]) -> dict[str, Any]:
     root = order["folder"]
     if order.get("collected"):
         unpack(sys.stdin.buffer, root, exact=False)
-        return {}
+        return {"stamp": stamp(root)}
     names = unpack(sys.stdin.buffer, root, exact=True)
     leaving = [
         f"{name!r:.200} -> {os.readlink(path)!r:.200}"
@@ -48,13 +49,13 @@ def _unpack(order: dict[str, Any]) -> dict[str, Any]:
     ]
     if (more := len(leaving) - _LINKS_NAMED) > 0:
         leaving[_LINKS_NAMED:] = [f"and {more} more"]
-    return {"leaving": ", ".join(leaving)}
+    return {"leaving": ", ".join(leaving), "stamp": stamp(root)}
 
 
-def _load_collect() -> Callable[[dict[str, Any]], dict[str, Any]]:
-    from farhand_worker.files.collecting import collect  # Slow to import.
+def _load_packer(order: dict[str, Any]) -> Callable[[dict[str, Any]], dict[str, Any]]:
+    from farhand_worker.files.collecting import collect, keep  # Slow to import.
 
-    return collect
+    return keep if "room" in order else collect
 
 
 if __name__ == "__main__":

@@ -1,55 +1,95 @@
-"""Chooses the files to collect, and what to note about each."""
+"""Chooses the files that come back from a job, and what to note about each."""
 
 import os
 import stat
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
-from typing import NamedTuple
+from pathlib import Path
 
 from farhand_protocol.archive.links import target_inside
+from farhand_protocol.archive.notes import Note, digest_at
 from farhand_protocol.archive.packing import Member
 from farhand_protocol.archive.patterns import Finder
+from farhand_protocol.model.errors import FarhandError
+from farhand_worker.files.new_files import new_files
 
 _MOST_WARNINGS = 10
 
 
-class Selection(NamedTuple):
-    # A link to a file is among them as that file: a client of an earlier release refuses links.
-    members: list[Member]
-    links: dict[str, str]
-    warnings: list[str]
+class Selection:
+    """`names` start at `root`, and nothing outside that is read. Those that come back, at `top`."""
+
+    def __init__(self, root: str, top: str, names: Collection[str], warnings: list[str]) -> None:
+        self._root = root
+        self._top = top
+        self._places = {os.path.join(root, name) for name in names}
+        # A link whose file does not come back is among the members, with that file's content.
+        self.members: list[Member] = []
+        self.bare_links: list[str] = []
+        self._targets: dict[str, str] = {}
+        self._real_names: dict[str, str] = {}  # Of the files that were reached through a link.
+        self._entered: dict[str, str] = {}  # Those links, with their targets.
+        for place in sorted(self._places):
+            name = place.removeprefix(os.path.join(top, ""))
+            if problem := self._add(name, place):
+                warnings.append(f"left out {name!r}, which {problem}")
+        self.warnings = list(dict.fromkeys(warnings))
+        if (more := len(self.warnings) - _MOST_WARNINGS) > 0:
+            self.warnings[_MOST_WARNINGS:] = [f"and {more} more like these"]
+
+    def notes(self, members: Sequence[Member]) -> Iterator[Note]:
+        """For an archive that holds these of its members."""
+        for name, path, found in sorted(members):
+            # With the digest, a client can tell whether it has the file that the link needs.
+            link = self._targets.get(name)
+            digest = digest_at(path) if link else None
+            yield Note(name, found.st_mtime_ns, digest, link, self._real_names.get(name))
+        links = self._entered | {name: self._targets[name] for name in self.bare_links}
+        yield from (Note(name, link=target) for name, target in links.items())
+
+    def _add(self, name: str, place: str) -> str | None:
+        """Return why it cannot come back, if so."""
+        with suppress(OSError):
+            if not Path(path := os.path.realpath(place)).is_relative_to(self._root):
+                return "is not a file inside the job's directory"
+            target = None
+            if (folder := os.path.realpath(os.path.dirname(place))) != os.path.dirname(place):
+                self._note_entered(name, os.path.join(folder, os.path.basename(place)))
+            elif os.path.islink(place) and (target := target_inside(self._top, name)):
+                self._targets[name] = target
+            leads_to = target and os.path.normpath(os.path.join(folder, target))
+            if target and ({leads_to, path} <= self._places or not os.path.isfile(path)):
+                self.bare_links.append(name)
+                return None
+            if stat.S_ISREG((found := os.lstat(path)).st_mode):
+                if not os.access(path, os.R_OK):
+                    return "cannot be read"
+                self.members.append(Member(name, path, found))
+                return None
+        return "is not a file inside the job's directory"
+
+    def _note_entered(self, name: str, real_place: str) -> None:
+        if Path(real_place).is_relative_to(self._top):
+            self._real_names[name] = os.path.relpath(real_place, self._top)
+            link = next(str(it) for it in Path(name).parents[::-1] if (self._top / it).is_symlink())
+            if target := target_inside(self._top, link):
+                self._entered[link] = target
 
 
 def select_files(folder: str, tree: str | None, patterns: Sequence[str]) -> Selection:
     """Names start at `folder`, or at the top of its `tree` if a pattern leaves the folder."""
     folder = os.path.realpath(folder)
-    root = tree or folder
-    finder = Finder(root, "" if folder == root else os.path.relpath(folder, root))
-    names = finder.contents(*finder.select(patterns))
-    top = root if finder.has_climbed else folder
-    selection = Selection([], {}, finder.warnings)
-    for name in sorted(names):
-        if not finder.is_folder(name):
-            _add(selection, root, top, os.path.join(root, name).removeprefix(os.path.join(top, "")))
-    warnings = list(dict.fromkeys(selection.warnings))
-    if (more := len(warnings) - _MOST_WARNINGS) > 0:
-        warnings[_MOST_WARNINGS:] = [f"and {more} more like these"]
-    return selection._replace(warnings=warnings)
+    if not Path(folder).is_relative_to(root := tree or folder):
+        raise FarhandError("a link leads from its directory out of its tree")
+    finder = Finder(root, "" if folder == root else os.path.relpath(folder, root), as_spelled=True)
+    names = [it for it in finder.contents(*finder.select(patterns)) if not finder.is_folder(it)]
+    return Selection(root, root if finder.has_climbed else folder, names, finder.warnings)
 
 
-def _add(selection: Selection, root: str, top: str, name: str) -> None:
-    path = os.path.realpath(place := os.path.join(top, name))
-    with suppress(OSError):
-        if os.path.commonpath([root, path]) == root:
-            target = target_inside(top, name) if os.path.islink(place) else None
-            if os.path.isfile(path) and stat.S_ISREG((found := os.lstat(path)).st_mode):
-                if not os.access(path, os.R_OK):
-                    selection.warnings.append(f"left out {name!r}, which cannot be read")
-                    return
-                selection.members.append(Member(name, path, found))
-                if not target:
-                    return
-            if target:
-                selection.links[name] = target
-                return
-    selection.warnings.append(f"left out {name!r}, which is not a file inside the job's directory")
+def select_new_files(folder: str, tree: str, since: int) -> Selection:
+    """Names start at `folder`, or at the top of the `tree` if any of the files is elsewhere."""
+    folder, names = os.path.realpath(folder), list(new_files(tree, since))
+    is_top = Path(folder).is_relative_to(tree) and all(
+        Path(tree, name).is_relative_to(folder) for name in names
+    )
+    return Selection(tree, folder if is_top else tree, names, [])

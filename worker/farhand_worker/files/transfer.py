@@ -1,4 +1,4 @@
-"""Brings a job its tree and its parents' files, and takes its own to Redis afterwards."""
+"""Brings a job its tree and its parents' files, and afterwards collects or keeps its own."""
 
 import asyncio
 import json
@@ -17,9 +17,12 @@ from farhand_protocol.model.entries import NoticeEntry, Outcome
 from farhand_protocol.model.errors import FarhandError
 from farhand_protocol.model.spec import Spec, to_local
 from farhand_protocol.model.states import State
+from farhand_protocol.model.units import format_size
 from farhand_protocol.store.archives import ArchiveStore
 from farhand_worker.faults.owner import NOBODY
 from farhand_worker.files.folders import JobFolders
+from farhand_worker.files.kept import KeptFiles
+from farhand_worker.files.new_files import new_files
 from farhand_worker.job import outcomes
 from farhand_worker.job.attempt import Attempt
 from farhand_worker.job.launch import Launcher
@@ -35,8 +38,14 @@ _REMOVALS, _REMOVE_AGAIN_AFTER = 20, 1.0
 
 class FileTransfer:
     def __init__(
-        self, archives: ArchiveStore, launcher: Launcher, pool: KeeperPool, cache_limit: int
+        self,
+        archives: ArchiveStore,
+        launcher: Launcher,
+        pool: KeeperPool,
+        cache_limit: int,
+        kept: KeptFiles | None,
     ) -> None:
+        self._kept = kept
         self._launcher = launcher
         self._pool = pool
         self._open_folders = partial(JobFolders, archives, pool, cache_limit)
@@ -76,9 +85,28 @@ class FileTransfer:
     async def collect(
         self, attempt: Attempt, spec: Spec, launch: Launch, outcome: Outcome
     ) -> Outcome:
-        """Upload the files that the job asks for. Return `outcome` with how that went."""
-        collected = await attempt.collect(self._upload(attempt, spec, launch, outcome))
-        return collected or outcomes.collect_cut_short(outcome)
+        """Upload the files that the job asks for. Return `outcome` with how that went.
+
+        If they do not fit, they are kept on the worker. If there are none, its new files are.
+        """
+        if spec.collect:
+            if not (
+                uploaded := await attempt.collect(self._upload(attempt, spec, launch, outcome))
+            ):
+                return outcomes.collect_cut_short(outcome)
+            outcome = uploaded
+        if outcome.uncollected or (attempt.own_folder and not outcome.collected):
+            kept = await attempt.collect(self._keep(attempt, spec, launch, outcome))
+            return kept or outcomes.collect_cut_short(outcome)
+        return outcome
+
+    def launch_sender(self, spec: Spec) -> Launch:
+        """For the operation that prints a kept archive. Raises NotRun if that has gone."""
+        if not (path := self._kept and self._kept.path_to_send(spec.command[-1])):
+            terms = f", since it keeps files only {self._kept.terms}" if self._kept else ""
+            raise outcomes.NotRun(Outcome(State.FAILED, "bad_cwd", f"they are gone{terms}"))
+        launch = self._launcher.helper("farhand_worker.files.sending", [bytes(path)], None)
+        return launch._replace(stdin="null")
 
     async def fetch(self, archive: str, file: IO[bytes]) -> None:
         await self._find_folders().cache.copy(archive, file)
@@ -111,6 +139,7 @@ class FileTransfer:
             await folders.cache.copy(tree, chunks)
             chunks.seek(0)
             report = await self.run_helper({"folder": folder}, chunks, attempt.sandbox)
+        attempt.filled_at = report["stamp"]
         if (links := report["leaving"]) and not attempt.sandbox:
             notice = f"--sync: links lead out of the tree, to the worker's own files: {links}"
             attempt.output.add_mark(NoticeEntry(notice))
@@ -122,19 +151,17 @@ class FileTransfer:
         if state != State.SUCCEEDED:
             raise FarhandError(f"that job has been retried, and its state is now {state}")
         if archive is None:
-            attempt.output.add_mark(NoticeEntry(f"--needs: job {parent} collected no files"))
-            return
+            raise FarhandError("that job collected none; check its --collect, or use --after")
         self._launcher.restore_temporary_folder()
         with tempfile.TemporaryFile() as chunks:
             await self.fetch(archive, chunks)
-            await self.run_helper({"folder": folder, "collected": True}, chunks, attempt.sandbox)
+            order = {"folder": folder, "collected": True}
+            attempt.filled_at = (await self.run_helper(order, chunks, attempt.sandbox))["stamp"]
 
     async def _upload(
         self, attempt: Attempt, spec: Spec, launch: Launch, outcome: Outcome
     ) -> Outcome:
-        patterns = [to_local(pattern) for pattern in spec.collect]
-        place = {"folder": os.fsdecode(launch.cwd), "copy": launch.scratch}
-        order = place | {"patterns": patterns, "limit": spec.max_collect}
+        order = _matching(spec, launch) | {"limit": spec.max_collect}
         try:
             self._launcher.restore_temporary_folder()
             with tempfile.TemporaryFile() as file:
@@ -149,6 +176,38 @@ class FileTransfer:
         except (FarhandError, OSError) as error:
             return outcomes.collect_failed(outcome, error)
         return replace(outcome, upload=spool.upload_id, collected=report["count"])
+
+    async def _keep(
+        self, attempt: Attempt, spec: Spec, launch: Launch, outcome: Outcome
+    ) -> Outcome:
+        order, own, since = _matching(spec, launch), attempt.own_folder, attempt.filled_at
+        try:
+            if own and not outcome.uncollected:
+                # A look at times alone spares most jobs the helper's start.
+                if not await asyncio.to_thread(any, new_files(own, since)):
+                    return outcome
+                order |= {
+                    "patterns": [],
+                    "copy": FOLDER if attempt.sandbox else own,
+                    "since": since,
+                }
+            if not (kept := self._kept):
+                raise FarhandError("it has no --data folder")
+            if not kept.budget:
+                return outcome
+            room = kept.room()
+            with kept.draft() as draft:
+                report = await self.run_helper(order | {"room": room}, draft, attempt.sandbox)
+                if count := report["count"]:
+                    name = await kept.add(draft)
+                    outcome = replace(outcome, kept=count, kept_on=kept.disk_id, kept_as=name)
+        except (FarhandError, OSError, RuntimeError) as error:
+            return outcomes.not_kept(outcome, error)
+        if report["left_out"]:
+            limit = "worker --keep-files" if room == kept.budget else "its disk is nearly full"
+            why = f"in {format_size(max(room, 0))} ({limit}), {report['left_out']}"
+            return outcomes.not_kept(outcome, why)
+        return outcomes.kept_instead(outcome, attempt.id.job) if outcome.uncollected else outcome
 
     async def run_helper(
         self,
@@ -182,3 +241,9 @@ class FileTransfer:
         if "error" in report:
             raise FarhandError(report["error"])
         return report
+
+
+def _matching(spec: Spec, launch: Launch) -> dict[str, Any]:
+    """What the helper needs to find the files that the job collects."""
+    patterns = [to_local(pattern) for pattern in spec.collect]
+    return {"folder": os.fsdecode(launch.cwd), "copy": launch.scratch, "patterns": patterns}

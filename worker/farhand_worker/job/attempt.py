@@ -40,6 +40,9 @@ class Attempt:
         self.store = store
         self.booking = NOTHING
         self.cwd: bytes | None = None  # Once its folder is ready.
+        # A folder that goes when the job ends, by the worker's path, and when it had been filled.
+        self.own_folder: str | None = None
+        self.filled_at = 0
         self.variables: dict[str, str] = {}  # Its spec's by then, expanded if that says so.
         self.sandbox: Sandbox | None = None
         self.secrets: dict[bytes, bytes] = {}  # Its variables that come from the worker.
@@ -74,8 +77,9 @@ class Attempt:
 
     @property
     def takes_slot(self) -> bool:
+        spec = self.spec
         is_slotless = self.claim.workspace and self.claim.workspace.slotless
-        return not (self.claim.seat or is_slotless or (self.spec and self.spec.beside))
+        return not (self.claim.seat or is_slotless or (spec and (spec.beside or spec.operation)))
 
     @property
     def has_begun(self) -> bool:

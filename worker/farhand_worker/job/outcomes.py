@@ -93,7 +93,8 @@ def overrule(outcome: Outcome, cause: Outcome) -> Outcome:
 def collect_cut_short(outcome: Outcome) -> Outcome:
     if outcome.state != State.TIMED_OUT:
         outcome = overrule(outcome, KILLED)
-    return _with_note(outcome, "a kill cut short the collection of its files, so none came back")
+    note = "a kill cut short the collection of its files, so none came back"
+    return _with_note(replace(outcome, uncollected=1), note)
 
 
 def sync_failed(error: Exception) -> Outcome:
@@ -108,13 +109,28 @@ def needs_failed(parent: str, error: Exception) -> Outcome:
 def collect_failed(outcome: Outcome, error: Exception) -> Outcome:
     if outcome.state == State.SUCCEEDED:
         outcome = replace(outcome, state=State.FAILED, reason="collect_failed")
-    return _with_note(outcome, f"its files could not be collected: {_cause(error)}")
+    return _with_note(
+        replace(outcome, uncollected=1), f"its files could not be collected: {_cause(error)}"
+    )
 
 
 def collected_in_part(outcome: Outcome, why: str) -> Outcome:
     if outcome.state == State.SUCCEEDED:
         outcome = replace(outcome, state=State.FAILED, reason="collect_failed")
-    return _with_note(outcome, f"not all of its files were collected: {why}")
+    return _with_note(
+        replace(outcome, uncollected=1), f"not all of its files were collected: {why}"
+    )
+
+
+def kept_instead(outcome: Outcome, job_id: str) -> Outcome:
+    note = f"they stay on its worker for a day, and `farhand get {job_id}` fetches them all"
+    return _with_note(replace(outcome, uncollected=0), note)
+
+
+def not_kept(outcome: Outcome, why: Exception | str) -> Outcome:
+    cause = why if isinstance(why, str) else _cause(why)
+    note = f"its worker could not keep all of its files: {cause}"
+    return _with_note(replace(outcome, uncollected=1), note)
 
 
 def _cause(error: Exception) -> str:

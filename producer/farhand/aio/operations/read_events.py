@@ -14,6 +14,11 @@ from farhand_protocol.model.units import MIB
 
 _PAGE_BYTES = 2 * MIB
 _FEWEST_ENTRIES, _MOST_ENTRIES = 32, 256
+_CAUSES = {
+    "evicted": "was evicted to make room (worker --max-data)",
+    "expired": "has expired (worker --keep)",
+    "deleted": "was deleted through RQ, or lost by Redis",
+}
 
 
 class Page(NamedTuple):
@@ -35,6 +40,8 @@ async def read_pages(
             status, stored = await backend.store.streams.read(
                 job_id, cursor.next_id, count, retry_for
             )
+            if status.gone:
+                raise what_went(status, "its output")
             events = [event for entry in stored for event in cursor.advance(entry)]
             has_more = len(stored) == count
             count = _next_count(stored)
@@ -50,6 +57,12 @@ async def read_pages(
             # The first read does not wait for the subscription, whose confirmation brings another.
             if watch and not has_more:
                 await watch.changed_jobs()
+
+
+def what_went(job: JobStatus, what: str) -> JobNotFound:
+    """For a job of which only the outcome is remembered."""
+    cause = _CAUSES.get(job.gone or "", "was retried or removed")
+    return JobNotFound(f"job {job.id} ({job.state}) {cause}, with {what}; run it again")
 
 
 def _next_count(stored: list[Stored]) -> int:

@@ -30,6 +30,7 @@ class Earlier:
         self.batch: str | None = None  # Of jobs that still count toward -j.
         self.last_to_queue: Task | None = None
         self._others: list[_Ranked] = []
+        self._without_results: set[str] = set()  # They succeeded, and were then evicted.
 
     async def find(self, backend: Backend, plan: Plan, tags: Mapping[str, str]) -> None:
         unmoved, jobs = _match_by_number(await self._read(backend, tags), plan)
@@ -63,10 +64,13 @@ class Earlier:
             len(self.unfinished),
             plan.total - len(self.kept),
         )
+        if rerun := len(self._without_results.intersection(self.replaced.values())):
+            log.warning("%d had succeeded, but run again: their output or files are gone", rerun)
         if self._others:
             count = show_count(len(self._others), "job")
             log.warning("left alone: %s with this tag, but another command or item", count)
-        if failed := [job_id for rank, job_id in self._others if rank == _TO_RUN_AGAIN]:
+        unusable = [job_id for rank, job_id in self._others if rank == _TO_RUN_AGAIN]
+        if failed := [job_id for job_id in unusable if job_id not in self._without_results]:
             log.warning(
                 "%d of those did not succeed, so `wait` and --after see the tag fail; "
                 "to drop them: farhand rm %s",
@@ -79,11 +83,14 @@ class Earlier:
     ) -> dict[tuple[str, int], list[_Ranked]]:
         """By fingerprint and number."""
         jobs = defaultdict(list)
-        async for ids in backend.store.list_ids(list(State), tags):
+        async for ids in backend.store.list_ids(list(State), tags, gone=True):
             for job in await backend.store.batch_members(ids):
                 is_unfinished = not job.state.final and not job.is_reserved
                 rank = _UNFINISHED if is_unfinished else _TO_RUN_AGAIN
-                rank = _SUCCEEDED if job.state == State.SUCCEEDED else rank
+                if job.state == State.SUCCEEDED and job.has_lost_results:
+                    self._without_results.add(job.id)
+                elif job.state == State.SUCCEEDED:
+                    rank = _SUCCEEDED
                 jobs[job.fingerprint, job.shard].append((rank, job.id))
                 if job.tree_digest:
                     self.trees[job.id] = job.tree_digest

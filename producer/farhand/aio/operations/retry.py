@@ -120,7 +120,7 @@ class Retrial:
         if not spec.tree:
             raise RequestRefused(f"cannot retry job {job.id} with --sync: it was started without")
         # All that the packed tree depends on.
-        key = synced, (spec.cwd, *spec.collect) if synced.git_depth else None, bool(spec.collect)
+        key = synced, (spec.cwd, *spec.collect) if synced.git_depth else None
         if key not in self._trees:
             self._trees[key] = asyncio.create_task(self._send(root, synced, spec))
         tree = await self._trees[key]

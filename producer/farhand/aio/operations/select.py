@@ -38,8 +38,10 @@ class Selection(NamedTuple):
     workspace: str | None = None
 
 
-async def job_pages(backend: Backend, selection: Selection) -> AsyncGenerator[list[JobStatus]]:
-    """Newest first. No page is empty."""
+async def job_pages(
+    backend: Backend, selection: Selection, *, gone: bool = False
+) -> AsyncGenerator[list[JobStatus]]:
+    """Newest first. No page is empty. `gone` adds tagged jobs of which only the outcome is left."""
     wanted = parse_count(_ALL if selection.limit is None else selection.limit, "limit", 1, _ALL)
     states, tags = _states(selection.states), check_pairs(selection.tags or {}, "tag")
     fields = {
@@ -55,11 +57,12 @@ async def job_pages(backend: Backend, selection: Selection) -> AsyncGenerator[li
     def is_selected(job: JobStatus) -> bool:
         return (
             job.state in states
+            and (gone or not job.gone)
             and (earliest is None or job.submitted_at >= earliest)
             and all(getattr(job, field) == value for field, value in fields.items())
         )
 
-    async with aclosing(backend.store.list_ids(states, tags)) as pages:
+    async with aclosing(backend.store.list_ids(states, tags, gone=gone)) as pages:
         async for ids in pages:
             while ids:
                 count = len(ids) if fields else wanted
@@ -108,7 +111,8 @@ async def wait_tagged(
                     raise WaitTimeout(
                         f"{show_pairs(tags)} has not ended after {seconds:g}s"
                     ) from None
-            jobs = [job async for page in job_pages(backend, Selection(tags=tags)) for job in page]
+            everything = job_pages(backend, Selection(tags=tags), gone=True)
+            jobs = [job async for page in everything for job in page]
             if all(job.state.final for job in jobs):  # One may have been retried meanwhile.
                 return sorted(jobs, key=lambda job: (job.finished_at, job.submitted_at))
 

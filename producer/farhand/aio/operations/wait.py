@@ -126,7 +126,7 @@ async def fetch_output(
     results, fetches = [], []
     for status, output in ended:
         results.append((status, Collector(output if wanted else None)))
-        if wanted and output is None and status.output_bytes:
+        if wanted and output is None and status.output_bytes and not status.gone:
             fetches.append(fetch(*results[-1]))
     if fetches:
         await asyncio.gather(*fetches)

@@ -77,13 +77,20 @@ class Attachment:
                 if watch:
                     context.start_task(self._report_progress(watch))
                 await self._relay()
-                # Together, so that letting go of the ended job takes no round trip of its own.
-                status, _ = await asyncio.gather(context.job.status(), context.job.detach())
-            self._put_screen_back()
-            if explanation := explain(status):
-                context.say(explanation)
-            if out is not None and status.collected:
-                await context.job.get(out)
+                if out is None:
+                    # Together, so that letting go of the ended job takes no round trip of its own.
+                    status, _ = await asyncio.gather(context.job.status(), context.job.detach())
+                else:  # While it is held, `rm` and retention leave its files alone.
+                    status = await context.job.status()
+                self._put_screen_back()
+                if explanation := explain(status):
+                    context.say(explanation)
+                elif status.kept and os.isatty(STDERR):
+                    context.say(
+                        f"its worker keeps its new files for a day: farhand get {status.id}"
+                    )
+                if out is not None and status.collected:
+                    await context.job._get_collected(out)
             await context.sink.flush()
             return OWN_FAILURE if self._output_lost else exit_status(status)
         except asyncio.CancelledError:

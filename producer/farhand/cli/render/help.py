@@ -83,7 +83,7 @@ _WORKER_OPTIONS = {
     "What it takes": "--name --queue --label",
     "What it offers": "--slots --cpus --memory --gpus --resource --sessions",
     "Isolation": "--run-as --require-sandbox --mount --secrets",
-    "Storage": "--workdir --data --cache --image-cache --keep --max-data",
+    "Storage": "--workdir --data --cache --image-cache --keep-files --keep --max-data",
     "When it stops": "--burst --drain-timeout --lease",
     "Monitoring": "--heartbeat --metrics --log-format",
     "General": _GENERAL,

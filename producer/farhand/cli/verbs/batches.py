@@ -4,16 +4,7 @@ from typing import IO, Any
 
 import click
 
-from farhand import State
-from farhand.cli.arguments.common import (
-    connect,
-    job_argument,
-    json_option,
-    no_such_tag,
-    pairs_option,
-    require_jobs_or_tags,
-    verb,
-)
+from farhand.cli.arguments.common import connect, json_option, verb
 from farhand.cli.arguments.job_options import (
     COMMAND_SETTINGS,
     choose_folder,
@@ -22,7 +13,7 @@ from farhand.cli.arguments.job_options import (
 )
 from farhand.cli.arguments.reports import check_showing, junit_option
 from farhand.cli.render.screen import emit, emit_json, say
-from farhand.results.text import printable, show_pairs
+from farhand.results.text import show_pairs
 
 _EXAMPLES = (
     "ls *.wav | farhand map -j 8 -- flac --best {}",
@@ -108,35 +99,4 @@ def run_batch(
     return 0
 
 
-@verb("farhand get $id --out results")
-@job_argument(required=False)
-@pairs_option("--tag", "tags", help="Every ended job with this tag, each into a folder of its own.")
-@out_option
-@json_option
-def get(reference: str | None, tags: dict[str, str], out: str | None, as_json: bool) -> None:
-    """Write the files that a job collected, and list them."""
-    require_jobs_or_tags(reference is not None, tags)
-    fleet, root = connect(), "." if out is None else out
-    if reference is not None:
-        paths = fleet.job(reference).get(root)
-    else:
-        if not (tagged := fleet.jobs(tags=tags)):
-            raise no_such_tag(tags)
-        jobs = [job for job in reversed(tagged) if job.collected]
-        numbered = len({job.shard for job in jobs} - {None}) == len(jobs)
-        paths = [
-            path
-            for job in jobs
-            for path in fleet.job(job.id).get(root, str(job.shard) if numbered else job.id)
-        ]
-        if fleet.jobs(tags=tags, states=[each for each in State if not each.final], limit=1):
-            say(f"some jobs with the tag {show_pairs(tags)} have not ended")
-    if not paths:
-        say("no files were collected")
-    if as_json:
-        emit_json([str(path) for path in paths])
-    else:
-        emit("".join(printable(str(path)) + "\n" for path in paths))
-
-
-VERBS = (run_batch, get)
+VERBS = (run_batch,)

@@ -187,7 +187,7 @@ def _ended(tags: dict[str, str], *, only_failed: bool) -> list[str]:
     """Oldest first, so that a parent is queued again before its dependants look at it."""
     states = {each for each in State if each.final} - ({State.SUCCEEDED} if only_failed else set())
     fleet = connect()
-    if not (jobs := fleet.jobs(states=states, tags=tags)):
+    if not (jobs := list(fleet._stream_jobs(states=states, tags=tags, gone=True))):
         if fleet.jobs(tags=tags, limit=1):
             ending = "failed" if only_failed else "ended"
             say(f"no job with the tag {show_pairs(tags)} has {ending}")

@@ -97,7 +97,7 @@ def _list_new(fleet: Client, tags: dict[str, str], known: Container[str]) -> lis
             bool(job.output_bytes) or job.attempt > 1,
             job.state.final,
         )
-        for job in fleet._stream_jobs(tags=tags)
+        for job in fleet._stream_jobs(tags=tags, gone=True)
         if job.id not in known
     ]
     jobs.reverse()

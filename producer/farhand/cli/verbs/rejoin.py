@@ -77,14 +77,14 @@ class TaggedJobs:
             except JobNotFound:
                 if not may_be_gone:
                     raise
-                stored = {job.id for job in self._fleet._stream_jobs(tags=self._tags)}
+                stored = {job.id for job in self._fleet._stream_jobs(tags=self._tags, gone=True)}
                 if stored >= self._unended.keys():
                     raise
                 self._unended = dict.fromkeys(filter(stored.__contains__, self._unended))
             self._list()
 
     def _list(self, known: list[JobStatus] | None = None) -> None:
-        jobs = self._fleet._stream_jobs(tags=self._tags) if known is None else known
+        jobs = self._fleet._stream_jobs(tags=self._tags, gone=True) if known is None else known
         new = {job.id: job.shard for job in jobs if job.id not in self._shards}
         self._unended |= dict.fromkeys(reversed(new))
         self._shards |= new
@@ -108,7 +108,8 @@ def attach_to_batch(
                     root = out
                     if root is None and junit is not None and result.status.collected:
                         root = files.enter_context(tempfile.TemporaryDirectory())
-                    output.show(fleet, _with_files(fleet, result, root, jobs), summary)
+                    shown = _with_files(fleet, result, root, jobs, is_fetch=out is not None)
+                    output.show(fleet, shown, summary)
     except BaseException:
         _say_summary(summary, jobs, "not seen to end")
         if summary.reported < jobs.listed:
@@ -119,16 +120,19 @@ def attach_to_batch(
 
 
 def _with_files(
-    fleet: Client, result: Result[bytes], root: str | None, jobs: TaggedJobs
+    fleet: Client, result: Result[bytes], root: str | None, jobs: TaggedJobs, *, is_fetch: bool
 ) -> BatchResult[bytes]:
     files: list[Path] = []
     error, shard = None, result.status.shard or 0
     if root is not None and result.status.collected:
         try:
-            files = fleet.job(result.id).get(root, str(shard) if jobs.are_numbered else result.id)
+            below = str(shard) if jobs.are_numbered else result.id
+            files = fleet.job(result.id)._get_collected(root, below, is_fetch)
             error = None if files else "its files are gone: it was retried or removed"
         except FarhandError as failure:
             error = str(failure)
+    if result.status.gone and result.truncated:
+        error = f"its output and files are gone ({result.status.gone})"
     item = item_of(result)
     return BatchResult(**vars(result), item=item, shard=shard, files=files, files_error=error)
 
@@ -160,7 +164,7 @@ def _wait_for_all(
     try:
         return fleet.wait(tags=tags, timeout=timeout), None
     except WaitTimeout as error:
-        return fleet.jobs(tags=tags)[::-1], error
+        return list(fleet._stream_jobs(tags=tags, gone=True))[::-1], error
 
 
 def _results_of(jobs: list[JobStatus]) -> Iterator[Result[bytes]]:

@@ -66,6 +66,9 @@ from farhand.cli.render.exit_status import OWN_FAILURE
 )
 @click.option("--secrets", metavar="DIR", help="A folder with a file for each secret.")
 @click.option("--image-cache", metavar="SIZE", default="20G", help="Disk for images. Default: 20G.")
+@click.option(
+    "--keep-files", metavar="SIZE", default="20G", help="Disk for uncollected files. Default: 20G."
+)
 @click.option("--keep", metavar="D", default="7d", help="How long ended jobs stay. Default: 7d.")
 @click.option(
     "--max-data", metavar="SIZE", default="1G", help="The most for all jobs in Redis. Default: 1G."
@@ -96,7 +99,9 @@ def _serve(options: dict[str, Any]) -> None:
     from farhand_worker.daemon import run_worker
     from farhand_worker.settings import Settings
 
-    settings = Settings.parse(**options)
+    source = click.get_current_context().get_parameter_source
+    defaults = [name for name in options if source(name) is click.core.ParameterSource.DEFAULT]
+    settings = Settings.parse(**options, defaults=defaults)
     typed_url = unquote(click.get_current_context().meta.get("url", ""))
     if settings.run_as and ("@" in typed_url or "password" in typed_url):
         raise InvalidInput("with --run-as, jobs could read --url in `ps`; set FARHAND_URL")

@@ -2,16 +2,22 @@
 -- In:  the reference, 1 if it is long enough to be a prefix.
 -- Out: the matching ids. More than one means that the prefix is ambiguous.
 --      {{its id}} if the newest job of that name shares it with others of its batch.
+local Gone = require 'job/gone'
 local Load = require 'job/load'
 
+local function find(id)
+  return Load.job(id) or Gone.read(id)
+end
+
 local reference = ARGV[1]
-if Load.job(reference) then return {reference} end
+if find(reference) then return {reference} end
 
 local function shares_name_in_batch(job)
   if not job.batch then return false end
   -- A batch's jobs are neighbours here, but for jobs of that name that were submitted meanwhile.
   for _, id in ipairs(call('ZREVRANGE', KEY.name .. reference, 1, 250)) do
-    if call('HGET', KEY.job .. id, 'batch') == job.batch then return true end
+    local batch = call('HGET', KEY.job .. id, 'batch') or (Gone.read(id) or {}).batch
+    if batch == job.batch then return true end
   end
   return false
 end
@@ -19,7 +25,7 @@ end
 while true do
   local newest = call('ZREVRANGE', KEY.name .. reference, 0, 0)[1]
   if not newest then break end
-  local job = Load.job(newest)
+  local job = find(newest)
   if job and shares_name_in_batch(job) then return {{newest}} end
   if job then return {newest} end
   call('ZREM', KEY.name .. reference, newest)

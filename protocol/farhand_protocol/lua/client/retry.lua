@@ -1,11 +1,12 @@
 -- Adds an attempt to a job that has ended, and gives it its retries anew.
 -- In:  job id, request id, 1 to force it; and for another tree, that archive and RQ's new `data`.
--- Out: nil for an unknown job; else 'applied', 'session', 'unfinished', 'set_aside', 'no_tree', or
---      'unconfirmed' if nobody has seen the last attempt's processes end.
+-- Out: nil for an unknown job; else 'applied', 'session', 'unfinished', 'set_aside', 'no_tree',
+--      'gone', or 'unconfirmed' if nobody has seen the last attempt's processes end.
 local Admission = require 'scheduling/admission'
 local Archives = require 'storage/archives'
 local Attempt = require 'job/attempt'
 local Batches = require 'job/batches'
+local Gone = require 'job/gone'
 local Job = require 'job/record'
 local Lease = require 'workers/lease'
 local Load = require 'job/load'
@@ -14,7 +15,7 @@ local Rq = require 'job/rq'
 
 Lease.reap()
 local job, request_id = Load.job(ARGV[1]), ARGV[2]
-if not job then return nil end
+if not job then return Gone.read(ARGV[1]) and 'gone' end
 if call('HEXISTS', KEY.requests .. job.id, request_id) == 1 then return 'applied' end
 if job.session or job.hosts then return 'session' end
 if Job.UNFINISHED[job.state] then return 'unfinished' end
@@ -33,9 +34,8 @@ Requests.remember(job, 'request', request_id, 'applied')
 Job.unset(job, 'retried')
 Attempt.begin_next(job, 'queued')
 for _, parent in ipairs(Admission.parents_of(job)) do
-  local is_batch = Batches.is_batch(parent)
-  if is_batch and Batches.exists(parent) then Batches.await(parent) end
-  if (is_batch and Batches.exists or Rq.exists)(parent) then
+  if Admission.parent_exists(parent) then
+    if Batches.is_batch(parent) then Batches.await(parent) end
     call('SADD', Rq.dependencies_key(job.id), parent)
   end
 end

@@ -4,6 +4,7 @@
 -- Out: {'accepted', id}; {'invalid', what is wrong};
 --      {'conflict', id} if the idempotency key belongs to a different job;
 --      {'full', the limit in bytes}; {'orphan', a parent that does not exist}; {'no_tree', ''};
+--      {'unfetched', the budget} if it collects; {'files_gone', a parent}; {'disk_away', ''};
 --      {'no_limit', a limit that was never set}; or for a turn {'busy', the turn ahead},
 --      {'undefined', ''}, {'dialect', the session's}, {'other_setup', ''}, {'elsewhere', ''} or
 --      {'sandboxed', ''}; or in a workspace {'other_queue', its queue},
@@ -13,6 +14,7 @@ local Admission = require 'scheduling/admission'
 local Archives = require 'storage/archives'
 local Batches = require 'job/batches'
 local Budget = require 'storage/budget'
+local Gone = require 'job/gone'
 local Job = require 'job/record'
 local Limits = require 'scheduling/limits'
 local Line = require 'sessions/line'
@@ -30,7 +32,7 @@ if not given then return {'invalid', problem} end
 local id, data, record, delay = given.id, given.data, given.record, given.delay
 
 local function accept(job)
-  if given.hold then Output.set_hold(job, given.hold) end
+  if given.hold and not job.gone then Output.set_hold(job, given.hold) end
   return {'accepted', job.id}
 end
 
@@ -48,7 +50,7 @@ end
 
 if record.idempotency_key then
   local earlier_id = call('HGET', KEY.idempotency, record.idempotency_key)
-  local earlier = earlier_id and Load.job(earlier_id)
+  local earlier = earlier_id and (Load.job(earlier_id) or Gone.read(earlier_id))
   if earlier then
     if earlier.fingerprint ~= record.fingerprint then return {'conflict', earlier.id} end
     return accept(earlier)
@@ -57,12 +59,17 @@ end
 
 local most = Budget.refuses_submits()
 if most then return {'full', most} end
+most = record.collects and Budget.refuses_files(0.9, 0)
+if most then return {'unfetched', most} end
 
 local parents = Admission.parents_of(record)
 for _, parent in ipairs(parents) do
-  local exists = Batches.is_batch(parent) and Batches.exists or Rq.exists
-  if not exists(parent) then return {'orphan', parent} end
+  if not Admission.parent_exists(parent) then return {'orphan', parent} end
 end
+for _, parent in ipairs(record.files_of and cjson.decode(record.files_of) or {}) do
+  if not Rq.exists(parent) then return {'files_gone', parent} end
+end
+if record.disk and not Workspace.worker_id(record) then return {'disk_away', ''} end
 local refusal = record.session and Turns.refuse(record, given.setup, given.process)
 if refusal then return refusal end
 for name, units in pairs(given.limits) do

@@ -1,5 +1,5 @@
 -- Keeps Farhand's data within its limits, and clears up after RQ's tools and dead scopes.
--- In:  how long ended jobs are kept in ms, the most bytes for all jobs.
+-- In:  how long ended jobs are kept in ms, the most bytes for all jobs; each '' if not given.
 -- Out: 1 to be called again.
 local Admission = require 'scheduling/admission'
 local Archives = require 'storage/archives'
@@ -7,14 +7,26 @@ local Budget = require 'storage/budget'
 local Catchup = require 'scheduling/catchup'
 local Faults = require 'job/faults'
 local Folder = require 'sessions/folder'
+local Gone = require 'job/gone'
+local Job = require 'job/record'
 local Lease = require 'workers/lease'
 local Load = require 'job/load'
 local Output = require 'storage/output'
 local Scopes = require 'job/scopes'
+local Usage = require 'storage/usage'
 
 local PAGE = 200
 
-local keep, most = tonumber(ARGV[1]), tonumber(ARGV[2])
+ignore_memory_limit()
+
+-- A worker that was started without the setting must not delete what the others were told to keep.
+local function setting(name, given, default)
+  local stored = call('HGET', KEY.upkeep, name)
+  if given ~= '' and given ~= stored then call('HSET', KEY.upkeep, name, given) end
+  return tonumber(given) or math.max(tonumber(stored) or 0, default)
+end
+local keep = setting('given_keep', ARGV[1], 7 * 86400000)
+local most = setting('given_most', ARGV[2], Usage.DEFAULT_LIMIT)
 
 local function find_budget()
   local info = redis.pcall('INFO', 'memory')
@@ -31,7 +43,8 @@ local function sweep(after)
     local job = Load.job(id)
     if not job then
       for _, index in ipairs({KEY.ids, KEY.timers}) do call('ZREM', index, id) end
-    elseif not job.owner and call('EXISTS', KEY.holds .. id) == 1 then
+    elseif not job.owner and call('EXISTS', KEY.holds .. id) == 1
+        and not Job.has_followers(job) then
       Faults.contain(id, function()
         Output.read_holds(job)
         Output.trim_to_limit(job)
@@ -41,14 +54,13 @@ local function sweep(after)
   return #ids == PAGE and ids[PAGE] or ''
 end
 
-ignore_memory_limit()
 if Lease.reap_more() or Scopes.expire_one() then return 1 end
 local budget = find_budget()
 -- One sweep a second serves the whole fleet.
 local swept_at, swept_to = unpack(call('HMGET', KEY.upkeep, 'swept_at', 'swept_to'))
 if math.abs(now - (swept_at or 0)) >= 900 then
   call('HSET', KEY.upkeep, 'swept_at', now, 'swept_to', sweep(swept_to or ''),
-    'budget', budget, 'most', most)
+    'budget', budget, 'most', most, 'keep', keep)
   for _, id in ipairs(call('ZRANGEBYSCORE', KEY.uploads, 0, now, 'LIMIT', 0, PAGE)) do
     Archives.end_upload(id)
   end
@@ -60,4 +72,5 @@ if math.abs(now - (swept_at or 0)) >= 900 then
   Catchup.all(keep)
   Admission.review_batches()
 end
-return Budget.evict_some(keep, budget) and 1 or 0
+local has_evicted = Budget.evict_some(keep, budget)
+return (Gone.forget_some(keep, budget) or has_evicted) and 1 or 0

@@ -14,10 +14,11 @@ _LONGEST_PAUSE = 600
 
 
 class Retention:
-    def __init__(self, store: RetentionStore, tools: Tools, keep: float) -> None:
+    def __init__(self, store: RetentionStore, tools: Tools, keep: float | None) -> None:
         self._store = store
         self._tools = tools
-        self._keep = keep
+        self._given_keep = keep
+        self._keep = 0.0
         self._next_round = 0.0
         self._due: list[Stale] = []
         self._with_work: set[Stale] = set()  # Each use makes another `Stale` of a workspace.
@@ -25,6 +26,9 @@ class Retention:
     async def step(self, disk: Disk) -> bool:
         """Judges one at most, so that no checkpoint waits for long. Says if more are due."""
         if not self._due and time.monotonic() >= self._next_round:
+            if (keep := self._given_keep or await self._store.keep()) is None:
+                return False
+            self._keep = keep
             stale = set(await self._store.stale(disk.id, self._keep))
             self._with_work &= stale
             self._due = list(stale - self._with_work)

@@ -40,7 +40,8 @@ class Saver:
         self._disk = disk
         self._worker_name = settings.name
         self._limit = settings.max_data // _SHARE
-        self._retention = Retention(store.retention, tools, settings.keep)
+        keep = None if "keep" in settings.defaults else settings.keep
+        self._retention = Retention(store.retention, tools, keep)
         self._rests_until: dict[str, float] = {}
         self.conversations = ConversationKeeper(tools, settings.secrets)
         self.had_background: set[str] = set()  # By name. Such a process writes after its job.

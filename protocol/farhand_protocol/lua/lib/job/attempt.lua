@@ -65,11 +65,13 @@ end
 
 function Attempt.begin_next(job, state)
   Archives.release(job.files)
+  Archives.discard_kept(job)
+  if job.files then call('ZREM', KEY.unfetched, job.id) end
   Job.unset(job, 'reason', 'message', 'exit_code', 'signal', 'leftovers', 'unconfirmed', 'worker',
     'started_at', 'finished_at', 'kill', 'kill_grace', 'number', 'stdout', 'stderr', 'truncated',
     'tail_limit', 'resumed_at', 'probe', 'activity', 'notices',
     'files', 'collected', 'not_before', 'host', 'workdir', 'cpu_seconds', 'max_rss', 'avoid',
-    'restored')
+    'restored', 'fetched', 'uncollected', 'kept', 'kept_on', 'kept_as')
   if call('EXISTS', KEY.tail .. job.id) == 1 then
     call('RENAME', KEY.tail .. job.id, Job.earlier_tail(job, job.attempt))
     Job.save(job, {oldest_tail = job.oldest_tail or job.attempt})
@@ -110,7 +112,8 @@ local function settle_files(job, outcome)
   end
   if not archive or job.files then return end
   if Archives.use(archive) then return Job.save(job, {files = archive}) end
-  outcome.collected, outcome.message = nil, 'Redis lost the files that it had collected'
+  outcome.collected, outcome.uncollected = nil, 1
+  outcome.message = 'Redis lost the files that it had collected'
   if outcome.state == 'succeeded' then
     outcome.state, outcome.reason = 'failed', 'collect_failed'
   end
@@ -140,7 +143,8 @@ function Attempt.finish(job, outcome, output)
   for name, value in pairs(outcome) do entry[name] = value end
   local upload = outcome.upload
   entry.probe, entry.upload, entry.collected, outcome.upload = nil, nil, nil, nil
-  entry.cpu_seconds, entry.max_rss = nil, nil
+  entry.cpu_seconds, entry.max_rss, entry.uncollected = nil, nil, nil
+  entry.kept, entry.kept_on, entry.kept_as = nil, nil, nil
   Job.add_entry(job, LAST_NUMBER, cjson.encode(entry))
 
   local has_watchers = false
@@ -150,6 +154,7 @@ function Attempt.finish(job, outcome, output)
     Attempt.begin_next(job, 'waiting')
     Line.join(job)
   elseif retry then
+    Archives.discard_kept(outcome)
     Job.save(job, {retried = (job.retried or 0) + 1})
     Attempt.begin_next(job, 'waiting')
     if avoid then Job.save(job, {avoid = avoid}) end

@@ -16,7 +16,7 @@ function Batches.of(job)
 end
 
 function Batches.exists(batch)
-  return call('EXISTS', KEY.tag .. batch, KEY.queueing .. batch) > 0
+  return call('EXISTS', KEY.tag .. batch, KEY.queueing .. batch, KEY.gone_with .. batch) > 0
 end
 
 function Batches.has_dependants(batch)
@@ -53,6 +53,7 @@ function Batches.failure(batch)
   if not Batches.exists(batch) then return 'was removed' end
   if call('EXISTS', KEY.queueing .. batch) == 1 then return nil end  -- `--resume` may replace it.
   local id = Search.unsuccessful({KEY.tag .. batch})
+    or call('ZRANGE', KEY.gone_failed .. batch, 0, 0)[1]
   return id and 'has job ' .. id .. ' that did not succeed'
 end
 

@@ -86,7 +86,7 @@ local function catch_up(id, woken)
   local job = Job.read(id)
   local status, lane = Rq.locate(id)
   if not status then
-    if job then Removal.forget(job) end
+    if job then Removal.forget(job, 'deleted') end
     return nil
   end
   job = job or adopt(id, lane, status)

@@ -43,9 +43,13 @@ function Job.retries_left(job)
   return (job.retries or 0) - (job.retried or 0)
 end
 
+function Job.free_names(job)
+  if job.name then call('ZREM', KEY.name .. job.name, job.id) end
+  if job.idempotency_key then call('HDEL', KEY.idempotency, job.idempotency_key) end
+end
+
 function Job.index_keys(job)
   local keys = {}
-  if job.name then keys[1] = KEY.name .. job.name end
   for key, value in pairs(job.tags and cjson.decode(job.tags) or {}) do
     keys[#keys + 1] = KEY.tag .. key .. '=' .. value
   end
@@ -69,6 +73,7 @@ function Job.create(id, state, fields, spec_size)
   Job.set_state(job, state, fields)
   Usage.add(job.size)
   call_later('ZADD', KEY.ids, 0, id)
+  if job.name then call('ZADD', KEY.name .. job.name, job.sequence, id) end
   for _, key in ipairs(Job.index_keys(job)) do call('ZADD', key, job.sequence, id) end
   if job.sequence == 1 then call('SET', KEY.format, FORMAT_VERSION, 'NX') end
   return job
@@ -96,6 +101,10 @@ function Job.add_entry(job, number, header, data)
   local add = job.set_aside and redis.pcall or call
   add('XADD', KEY.events .. job.id, job.attempt .. '-' .. number,
     'time', now, 'event', header, 'data', data or '')
+end
+
+function Job.has_followers(job)
+  return call('PUBSUB', 'NUMSUB', KEY.news .. job.id)[2] > 0
 end
 
 -- Wakes followers, and if the job has `settled` something, waiters too, perhaps with a `report`.

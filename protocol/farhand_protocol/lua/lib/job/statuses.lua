@@ -1,6 +1,7 @@
 -- Reads jobs for a client, after reaping expired leases and obeying timers.
 local Attempt = require 'job/attempt'
 local Faults = require 'job/faults'
+local Gone = require 'job/gone'
 local Lease = require 'workers/lease'
 local Load = require 'job/load'
 local Rq = require 'job/rq'
@@ -21,6 +22,7 @@ function Statuses.read(ids, most_bytes)
           message = 'it was taken off its queue, or Redis evicted the queue'})
       end)
     end
+    job = job or Gone.read(id)
     statuses[i] = false
     if job then
       statuses[i] = {cjson.encode(job), not job.command and Rq.data(id) or ''}

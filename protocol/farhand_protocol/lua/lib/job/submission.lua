@@ -14,7 +14,7 @@ local KINDS = {queue = 'text', command = 'text', name = 'text', route = 'text', 
   tree = 'text', upload = 'text', after = 'text', after_any = 'text', batch = 'text',
   user = 'text', cwd = 'text', resources = 'text', limits = 'text', priority = 'priority',
   workspace = 'text', slotless = 'flag', beside = 'text', sandbox = 'text',
-  files_of = 'text', synced = 'text',
+  files_of = 'text', synced = 'text', disk = 'text', collects = 'flag',
   front = 'flag', stdin = 'flag', tty = 'flag', fresh = 'flag', reserved = 'flag',
   keep_context = 'flag',
   retries = 'whole', shard = 'whole', batch_limit = 'whole', memory = 'whole', gpus = 'whole',
@@ -23,7 +23,7 @@ local KINDS = {queue = 'text', command = 'text', name = 'text', route = 'text', 
 local SET_BY_SCRIPTS = ' id owner worker adopted blocked kill hosts afresh setup starved files '
   .. 'collected reason message exit_code signal leftovers unconfirmed context_lost probe '
   .. 'activity truncated finished_at input_closed set_aside needs held avoid host workdir '
-  .. 'cpu_seconds max_rss tries_setup '
+  .. 'cpu_seconds max_rss tries_setup gone fetched uncollected kept kept_on kept_as '
 
 local function is_set_by_scripts(name)
   return Fields.KINDS[name] or SET_BY_SCRIPTS:find(' ' .. name .. ' ', 1, true)
@@ -103,8 +103,9 @@ local function check_record(record)
       and record.workspace:find('^[%w_][%w_.-]*$')) then
     return Fields.wrong_value('workspace', record.workspace, 'the name of a workspace')
   end
-  if record.slotless and not ((record.workspace or record.beside) and record.queue_timeout) then
-    return 'slotless needs queue_timeout, and workspace or beside'
+  local has_place = record.workspace or record.beside or record.disk
+  if record.slotless and not (has_place and record.queue_timeout) then
+    return 'slotless needs queue_timeout, and workspace or beside or disk'
   end
   if record.beside and not record.slotless then return 'beside needs slotless' end
   if record.scope and not record.scope_lease then return 'scope needs scope_lease' end

@@ -2,6 +2,7 @@
 -- Meanwhile RQ shows it as deferred, and RQ's set of its dependencies holds the unmet ones.
 local Batches = require 'job/batches'
 local Effort = require 'scheduling/effort'
+local Gone = require 'job/gone'
 local Inbox = require 'workers/inbox'
 local Job = require 'job/record'
 local Queue = require 'scheduling/queue'
@@ -20,6 +21,12 @@ function Admission.parents_of(job)
     table.insert(parents, id)
   end
   return parents
+end
+
+-- A job that has gone still exists as a parent for as long as its outcome is remembered.
+function Admission.parent_exists(parent)
+  if Batches.is_batch(parent) then return Batches.exists(parent) end
+  return Rq.exists(parent) or Gone.read(parent)
 end
 
 function Admission.unblock(job)
@@ -172,7 +179,8 @@ function Admission.note_end_in_batch(job)
   end
 end
 
--- Before a job is removed, and its failure with it. Returns whether any job waits for its batch.
+-- Call this before deleting a job, so that the batch's dependants still see its failure.
+-- Returns whether there are any.
 function Admission.note_removal_from_batch(job)
   local batch = Batches.of(job)
   if not (batch and Batches.has_dependants(batch)) then return false end
@@ -205,6 +213,8 @@ end
 
 local function consult_job(job, parent)
   local status = Rq.status(parent)
+  local gone = not status and Gone.read(parent)
+  if gone then status = gone.state == 'succeeded' and 'finished' or 'failed' end
   -- RQ calls a job canceled while its processes are still being ended.
   if status and not (RQ_ENDED[status] and call('HEXISTS', KEY.job .. parent, 'owner') == 0) then
     return false

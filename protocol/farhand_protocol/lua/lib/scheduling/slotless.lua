@@ -31,7 +31,7 @@ function Slotless.send(job)
     call('RPUSH', Slotless.list_of(worker), job.id)
     return Inbox.send_poke(worker.id)
   end
-  local space = Workspace.read(job.workspace) or {}
+  local space = job.disk and {disk = job.disk} or Workspace.read(job.workspace) or {}
   if space.disk then call('RPUSH', KEY.slotless .. space.disk, job.id) end
   Workspace.wake(space)
 end

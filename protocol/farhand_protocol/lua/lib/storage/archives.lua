@@ -41,4 +41,11 @@ function Archives.end_upload(upload)
   end
 end
 
+-- Has a worker delete the files that it keeps for this attempt. After a day it does so anyway.
+function Archives.discard_kept(attempt)
+  if not attempt.kept_as or now - (attempt.finished_at or now) > 86400000 then return end
+  call('SADD', KEY.discarded .. attempt.kept_on, attempt.kept_as)
+  call('EXPIRE', KEY.discarded .. attempt.kept_on, 86400)
+end
+
 return Archives

@@ -1,4 +1,4 @@
--- Deletes the oldest ended jobs.
+-- Deletes the oldest ended jobs. Those whose files nobody has fetched only ever expire.
 local Batches = require 'job/batches'
 local Faults = require 'job/faults'
 local Job = require 'job/record'
@@ -43,9 +43,15 @@ local function is_wanted(job)
     or call('EXISTS', KEY.needed_by .. job.id) == 1 and Search.unfinished({KEY.needed_by .. job.id})
 end
 
-local function forget_unless_wanted(job)
+-- Returns whether it has left the list of ended jobs.
+local function forget_unless_wanted(job, ended_at, has_expired)
   if is_wanted(job) then return false end
-  Removal.forget(job)
+  if has_expired or job.fetched or not job.files then
+    Removal.forget(job, has_expired and 'expired' or 'evicted', ended_at)
+  else  -- Moved aside, so that no later search has to pass it again.
+    call('ZREM', KEY.ended, job.id)
+    call('ZADD', KEY.unfetched, ended_at, job.id)
+  end
   return true
 end
 
@@ -62,11 +68,12 @@ function Budget.evict(keep, budget, passed, count, for_files)
       return nil, has_removed
     end
     local job = Load.job(ended[i])
+    local function forget() return forget_unless_wanted(job, ended[i + 1], age >= keep) end
     if not job or Job.UNFINISHED[job.state] then
       call('ZREM', KEY.ended, ended[i])
       has_removed = true
     elseif is_fresh and is_spared_while_fresh(job, budget, for_files)
-        or not Faults.contain(job.id, function() return forget_unless_wanted(job) end) then
+        or not Faults.contain(job.id, forget) then
       passed = passed + 1
     else
       has_removed = true
@@ -78,6 +85,11 @@ end
 -- Looks at the oldest jobs, and then goes on where it was among those that it has had to keep.
 -- Returns whether it removed any, and so should be called again.
 function Budget.evict_some(keep, budget)
+  local expired = call('ZRANGEBYSCORE', KEY.unfetched, 0, now - keep, 'WITHSCORES', 'LIMIT', 0, 50)
+  for i = 1, #expired, 2 do
+    call('ZREM', KEY.unfetched, expired[i])
+    call('ZADD', KEY.ended, expired[i + 1], expired[i])
+  end
   local passed, has_removed = Budget.evict(keep, budget, 0, 50)
   if has_removed or not passed then return has_removed end
   passed = math.max(passed, tonumber(call('HGET', KEY.upkeep, 'passed')) or 0)
@@ -121,6 +133,19 @@ end
 -- write and are sent must not shut new ones out.
 function Budget.refuses_submits()
   return Budget.passed_limit(1.1, 0) and Budget.passed_limit(1.1, -count_live_bytes())
+end
+
+-- Returns the budget if files that nobody has fetched leave no room for `extra` bytes more of them
+-- within this share of it. Files stop short of the budget, where running jobs lose output.
+function Budget.refuses_files(share, extra)
+  local budget = Usage.budget()
+  local function is_over()
+    local over = Usage.total() + extra - share * budget
+    return over > 0 and over > count_live_bytes()
+  end
+  if not (budget and is_over()) then return false end
+  Budget.make_room(200, true)
+  return call('EXISTS', KEY.unfetched) == 1 and is_over() and budget
 end
 
 return Budget

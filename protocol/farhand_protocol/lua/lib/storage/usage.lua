@@ -3,6 +3,8 @@
 local Usage = {}
 local total
 
+Usage.DEFAULT_LIMIT = '1073741824'
+
 function Usage.total()
   total = total or tonumber(call('GET', KEY.usage) or 0)
   return total
@@ -19,7 +21,7 @@ end
 
 -- The limit that workers were given.
 function Usage.limit()
-  return recall('HGET', KEY.upkeep, 'most') or '1073741824'
+  return recall('HGET', KEY.upkeep, 'most') or Usage.DEFAULT_LIMIT
 end
 
 -- That limit, or less if Redis has less room. False until the first upkeep.
