@@ -184,6 +184,7 @@ class Execution(Running):
             pipes.open("stderr", jobs_ends)
         if spec.stdin:
             stream = self._feed(open_stdin(jobs_ends), streams)
+            stream.share_with(self.keeper)
             if spec.inherits_stdin:
                 stream.count_reads(jobs_ends[-1])
         return jobs_ends

@@ -5,6 +5,7 @@ Worker to keeper:
     ("signal", number), ("pause",), ("resume",)     each gets an ("answer", text), in order
     ("stop", grace)         TERM now, KILL after `grace` seconds
     ("fence", time)         kill the job when time.monotonic() passes this
+    ("hold_input",)         with the write end of a job's stdin: keep it open until "close_input"
     ("discard", count)      after "left", with descriptors: keep them open, read the first `count`
     ("guard", folder)       in place of a job: remove this when the worker has gone
     ("enter", fields of an Entrance)    before any job: move into this sandbox

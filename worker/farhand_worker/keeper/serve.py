@@ -37,6 +37,10 @@ def serve(connection: socket.socket, *, portable: bool) -> None:
             match message:
                 case ("signal" | "pause" | "resume", *_):
                     worker.tell("answer", "ended")
+                case ("hold_input",):
+                    worker.hold_input()
+                case ("close_input",):
+                    worker.close_input()
                 case ("guard", folder):
                     scratch = folder
                 case ("enter", fields):

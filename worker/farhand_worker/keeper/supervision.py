@@ -86,6 +86,10 @@ class Supervision:
                 self._kill_at = min(self._kill_at, self._term_at + grace)
             case ("fence", deadline) if not self._has_left:
                 self._fence_at = deadline
+            case ("hold_input",):
+                self._worker.hold_input()
+            case ("close_input",):
+                self._worker.close_input()
             case ("discard", count):
                 self._worker.discard(count)
 

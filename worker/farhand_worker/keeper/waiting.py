@@ -15,6 +15,7 @@ class Worker:
         self._connection = connection
         self.receiver = Receiver(connection)
         self.is_gone = False
+        self._input: int | None = None
         self._signalled, wakeup = os.pipe()
         os.set_blocking(wakeup, False)
         signal.set_wakeup_fd(wakeup, warn_on_full_buffer=False)
@@ -29,6 +30,16 @@ class Worker:
     def hand_over(self, verb: str, descriptor: int) -> None:
         with suppress(OSError):
             socket.send_fds(self._connection, [pack((verb,))], [descriptor])
+
+    def hold_input(self) -> None:
+        """Keep a job's stdin open, so that the worker's death does not look like its end."""
+        self._input = self.receiver.descriptors.pop(0)
+        os.set_inheritable(self._input, False)
+
+    def close_input(self) -> None:
+        if self._input is not None:
+            os.close(self._input)
+            self._input = None
 
     def discard(self, count: int) -> None:
         """Read and drop whatever comes from the first `count` descriptors that were just sent."""

@@ -71,13 +71,8 @@ class Keeper:
         fields = launch._asdict()
         if launch.base_env is self._base_env:
             del fields["base_env"]
-        message = pack(("run", fields, fence))
         self._base_env = launch.base_env
-        try:
-            sent = socket.send_fds(self._connection, [message], descriptors)
-        except ConnectionError:
-            return self._ending  # Reading will find that it has died.
-        self._write(message[sent:])
+        self._send(("run", fields, fence), descriptors)
         return self._ending
 
     @property
@@ -97,10 +92,15 @@ class Keeper:
     def discard(self, outputs: list[int], also_open: list[int]) -> None:
         """Have it read these from now on, so that their writers neither block nor get EPIPE."""
         if self.alive and outputs:
-            message = pack(("discard", len(outputs)))
-            with suppress(ConnectionError):
-                sent = socket.send_fds(self._connection, [message], outputs + also_open)
-                self._write(message[sent:])
+            self._send(("discard", len(outputs)), outputs + also_open)
+
+    def hold_input(self, writer: int) -> None:
+        """Have it keep a job's stdin open until `close_input`, even if the worker dies."""
+        if self.alive:
+            self._send(("hold_input",), [writer])
+
+    def close_input(self) -> None:
+        self._write(pack(("close_input",)))
 
     def dismiss(self) -> None:
         self._write(pack(("dismiss",)))
@@ -130,6 +130,11 @@ class Keeper:
             self._loop.remove_reader(self._connection.fileno())
             self._loop.remove_writer(self._connection.fileno())
             self._connection.close()
+
+    def _send(self, message: Message, descriptors: list[int]) -> None:
+        with suppress(ConnectionError):  # Reading will find that it has died.
+            data = pack(message)
+            self._write(data[socket.send_fds(self._connection, [data], descriptors) :])
 
     def _write(self, data: bytes) -> None:
         if data and self.alive:

@@ -165,6 +165,7 @@ class ShellTurn(Turn):
             self._streams = self._streams._replace(stdin=identify(os.stat(stdin)))
             attempt = self._attempt
             self._input = feed_named_pipe(stdin, attempt.store, attempt.id, self.warn, self._files)
+            self._input.share_with(self.keeper)
         assert isinstance(session.dialect, Shell)
         session.act(session.dialect.begin(name, has_stdin=self.spec.inherits_stdin))
 

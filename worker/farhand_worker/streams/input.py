@@ -14,6 +14,7 @@ from farhand_protocol.model.units import KIB
 from farhand_protocol.store.worker import AttemptId, WorkerStore
 from farhand_worker.faults.owner import current_owner
 from farhand_worker.logs import log
+from farhand_worker.process.handle import Keeper
 from farhand_worker.process.pipes import write_all
 from farhand_worker.streams.read_counter import ReadCounter
 from farhand_worker.streams.terminal import Terminal
@@ -41,6 +42,7 @@ class InputStream:
         self._terminal = terminal
         self._warn = warn
         self._counter: ReadCounter | None = None
+        self._keeper: Keeper | None = None
         self._position = self._consumed = 0
         self.is_idle = False  # Whether the job has been given all that is stored.
         self._wake = asyncio.Event()
@@ -49,6 +51,12 @@ class InputStream:
     def count_reads(self, reader: int) -> None:
         """Report how much the job reads from `reader`, its end of the pipe."""
         self._counter = ReadCounter(os.dup(reader), partial(self._store.input_taken, self._attempt))
+
+    def share_with(self, keeper: Keeper) -> None:
+        """If the worker dies, the job is then killed before it can take a part for the whole."""
+        assert self._descriptor is not None
+        self._keeper = keeper
+        keeper.hold_input(self._descriptor)
 
     def start(self, *, has_input: bool) -> None:
         self._task = current_owner().start_task(self._feed(has_input))
@@ -122,3 +130,5 @@ class InputStream:
             asyncio.get_running_loop().remove_writer(self._descriptor)
             os.close(self._descriptor)
             self._descriptor = None
+            if self._keeper:
+                self._keeper.close_input()
