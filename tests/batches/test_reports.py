@@ -183,7 +183,7 @@ def test_collected_link_to_itself_does_no_harm(cli, tmp_path, more, case):
     options = "--shards", "1", "--sync", tree, "--collect", "*.xml", "--junit", "report.xml"
     done = cli("map", *options, "-c", f"ln -s loop.xml loop.xml; {more}", cwd=tmp_path)
     assert (done.returncode, outcomes(tmp_path / "report.xml")) == (0, {case: "passed"})
-    assert (b"left out 'loop.xml'" in done.stderr) == (more == "true")
+    assert str((tmp_path / "1/loop.xml").readlink()) == "loop.xml"
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])

@@ -178,7 +178,9 @@ def _place(task, chance):
         return replace(task, sandbox=where == "sandbox")
     # A stray outlives its attempt there, and would hold the lock against the next.
     stray = "none" if task.retries else chance.choice([task.stray, task.stray, "polite"])
-    return replace(task, workspace=chance.choice(list(WORKSPACES)), stray=stray)
+    task = replace(task, workspace=chance.choice(list(WORKSPACES)), stray=stray)
+    # A stray would keep these booked until the workspace stops, which is after the last job.
+    return replace(task, gpus=0, licence=0) if task.may_leave_background else task
 
 
 def _fault(name, kind, tasks, aimed, flaws, sandbox, chance):

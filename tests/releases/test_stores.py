@@ -6,7 +6,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from farhand import Client
+from farhand import Client, RequestRefused
 from tests.releases.installs import TODAY
 from tests.support.images import build_layout
 from tests.support.waiting import until
@@ -96,6 +96,8 @@ def carry_on_in_workspaces(fleet, patches, folder):
 
     for name in ("edited", "saved", "plain"):
         space = fleet.workspace(name)
+        with pytest.raises(RequestRefused, match="never applied: changes to .*'data'"):
+            space.remove()
         (folder / name / "later").write_text("from the caller\n")
         space.sync(folder / name)
         assert output(name, "cat data later") == "synced\nedit\nfrom the caller\n"

@@ -47,7 +47,6 @@ class JobStatus(Report, frozen=True, kw_only=True):
     after: list[str]
     after_any: list[str]
     shard: int | None
-    item: str | None
     collected: int
     notices: int
     activity: str | None
@@ -62,6 +61,7 @@ class JobStatus(Report, frozen=True, kw_only=True):
     max_rss: int | None = None
     workspace: str | None = None
     restored: bool = False
+    item: str | None = None  # What its batch made it for.
     kept: int = 0  # How many files its worker keeps for a day.
     gone: str | None = None  # Why only its outcome is left: evicted, expired or deleted.
 
