@@ -76,8 +76,8 @@ class TestSync:
         ]
         assert shipped(fleet, tree / "sub") == ["b.txt"]
         assert shipped(fleet, tree / "build") == ["out"]
-        write(tree, {"conf/.gitignore": "*", "conf/key": ""})
-        assert shipped(fleet, tree / "conf") == []
+        write(tree, {"conf/.gitignore": "key", "conf/key": ""})
+        assert shipped(fleet, tree / "conf") == [".gitignore"]
         (tree / "sub").chmod(0o700)
         assert fleet.run("stat -c %a sub", sync=tree).stdout == b"700\n"
 

@@ -233,6 +233,31 @@ def test_partial_clone_with_an_excluded_file_and_a_merge_of_main(fleet, tmp_path
     git(here, "fsck"), space.remove()
 
 
+@pytest.mark.parametrize("sandbox", [False, True])
+def test_work_in_worktrees_and_nested_repositories_is_not_removed(fleet, tmp_path, sandbox):
+    here = repository(tmp_path / "here", {"a": "1", ".gitignore": ".trees/\n"})
+    space = fleet.workspace(tmp_path.name, sync=here, sandbox=sandbox)
+    commit_all = "git add .; git -c user.name=n -c user.email=n@n commit -qm work"
+    space.run(
+        "git worktree add -q .trees/x; git worktree add -q .trees/clean; echo 2 > .trees/x/a; "
+        f"git init -q -b main deep/lib; cd deep/lib; mkdir d; touch d/l; {commit_all}; "
+        f"git checkout -qb other; touch w; {commit_all}; git checkout -q main",
+        check=True,
+    )
+    space.apply()
+    with pytest.raises(RequestRefused, match=r"repository '\.trees/x', 'deep/lib' \("):
+        space.remove()
+    space.run("git -C .trees/x checkout a; git -C deep/lib branch -D other", check=True)
+    space.remove()
+
+
+def test_folder_that_ignores_all_of_itself_is_refused(fleet, tmp_path):
+    write(tmp_path, {".gitignore": "*\n", "p.whl": ""})
+    with pytest.raises(InvalidInput, match="add --include"):
+        fleet.run("ls", sync=tmp_path)
+    assert fleet.run("ls", sync=tmp_path, include="*").stdout == b"p.whl\n"
+
+
 def test_ignore_rules_above_a_synced_subfolder_hold_for_diff(fleet, tmp_path):
     here = repository(tmp_path / "here", {"app/a": "1", ".gitignore": "*.o\n/app/out\n"})
     space, there = synced(fleet, here / "app")

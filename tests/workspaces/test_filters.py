@@ -107,21 +107,34 @@ def test_filter_that_fails_or_is_locked_refuses(fleet, tmp_path):
 def test_job_that_sets_up_the_filter_itself(fleet, tmp_path, kind):
     here = filtered(tmp_path, kind)
     space, there = synced(fleet, here)
-    commit(write(there, {"a.key": "PLAIN before\n"}), "Before")
+    name = "new.key" if kind == "lfs" else "a.key"  # Synced files keep LFS's stand-in.
+    commit(write(there, {name: "PLAIN before\n"}), "Before")
     if kind == "lfs":
-        git(there, "lfs", "install", "--local", "--force")
+        git(there, "lfs", "install", "--local")
     else:
         subprocess.run(["cp", "-r", here / ".git/git-crypt", there / ".git"], check=True)
-        git(there, "config", "--unset-all", "filter.git-crypt.process", fine=(0, 5))
         git(
             there, "config", "filter.git-crypt.clean", git(here, "config", "filter.git-crypt.clean")
         )
     for text in ("PLAIN 1\n", "PLAIN 2\n"):
-        git(write(there, {"a.key": text}), "commit", "-m", "Edit", "a.key")
-    assert "PLAIN" not in git(there, "cat-file", "blob", "HEAD:a.key")
+        git(write(there, {name: text}), "commit", "-m", "Edit", name)
+    assert "PLAIN" not in git(there, "cat-file", "blob", f"HEAD:{name}")
     space.apply(here, branch="fix")
-    versions = [shown(here, f"fix~{back}:a.key") for back in range(3)]
+    versions = [shown(here, f"fix~{back}:{name}") for back in range(3)]
     assert versions == ["PLAIN 2", "PLAIN 1", "PLAIN before"]
+    assert b"PLAIN" not in all_objects(here)
+
+
+@pytest.mark.parametrize(
+    "move", ["git mv a.key a.txt; git commit -qm M", "mv a.key a.txt; git add ."]
+)
+@pytest.mark.parametrize("then", ["", "; git commit -qm Later --allow-empty"])
+def test_file_that_is_moved_out_of_its_filters_reach_is_refused(fleet, tmp_path, move, then):
+    here = filtered(tmp_path, "git-crypt")
+    space, _ = synced(fleet, here)
+    space.run(move + then, check=True)
+    with pytest.raises(RequestRefused, match=r"no filter.*'a\.txt'"):
+        space.apply(here, branch="fix")
     assert b"PLAIN" not in all_objects(here)
 
 

@@ -261,8 +261,12 @@ class TestFilters:
         sh(there, "git stash pop -q")
         sh(here, "git commit -qam edited")
         assert sh(sync(), "touch *.dat; git status -s") == ""
-        # The worker's own Git LFS would keep the content where nothing brings it back from.
-        adding = "git lfs install --local >/dev/null; echo new > n.dat; git add .; git show :n.dat"
+        # The worker's own Git LFS stays out of it.
+        own = "git config -f .git/own filter.lfs.process 'git-lfs filter-process'"
+        own += (
+            "; git config -f .git/own filter.lfs.required true; export GIT_CONFIG_GLOBAL=.git/own"
+        )
+        adding = f"{own}; echo new > n.dat; git add .; git show :n.dat"
         assert sh(there, adding) == "new"
 
 

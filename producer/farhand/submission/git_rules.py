@@ -3,7 +3,6 @@
 import os
 from collections.abc import Iterator
 from contextlib import suppress
-from fnmatch import fnmatchcase
 from pathlib import Path
 
 from farhand_protocol.changes.git import Git
@@ -42,13 +41,15 @@ def _moved_down(rules: bytes, folders: list[bytes]) -> Iterator[bytes]:
 
 def _after(pattern: bytes, folders: list[bytes]) -> Iterator[bytes]:
     """What can be left of a pattern once it has matched these folders."""
+    from wcmatch.fnmatch import CASE, DOTMATCH, fnmatch  # Slow to import.
+
     first, _, rest = pattern.partition(b"/")
     if not (pattern and folders):
         yield from filter(None, [pattern])
     elif first == b"**":
         yield from _after(rest, folders)
         yield from _after(pattern, folders[1:])
-    elif fnmatchcase(folders[0], first):
+    elif fnmatch(folders[0], first, flags=CASE | DOTMATCH):
         yield from _after(rest, folders[1:])
 
 

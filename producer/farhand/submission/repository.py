@@ -9,6 +9,7 @@ from pathlib import Path
 from farhand.submission.git_rules import read_attributes, read_ignored
 from farhand.submission.synced import folder_id
 from farhand_protocol.changes.git import Git, callers_git, is_repository
+from farhand_protocol.changes.trees import filter_names
 from farhand_protocol.model.syncing import Origin, Repository
 
 # All that travels of the configuration: the identity, and what decides whether a file has changed.
@@ -47,7 +48,7 @@ def read_repository(folder: str) -> Repository | None:
         ignored=read_ignored(git, prefix),
         attributes=attributes,
         global_attributes=global_attributes,
-        filtered=git.records("ls-files", "-z", "--", *_FILTERED),
+        filtered=filter_names(git, git.records("ls-files", "-z", "--", *_FILTERED)),
         unwatched=_unwatched(git),
     )
 

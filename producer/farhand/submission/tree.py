@@ -61,6 +61,8 @@ def list_members(
         root = os.path.realpath(folder)
         repair(root)
         members = _choose(root, include, exclude, quiet)
+        if not (members or exclude) and {*os.listdir(root)} - {".git", ".gitignore"}:
+            raise InvalidInput("git ignores all of its files; to ship them, add --include '*'")
         is_outdated = repair_inside(root, (member.name for member in members))
         return _choose(root, include, exclude, quiet) if is_outdated else members
 

@@ -96,3 +96,4 @@ class Work(Struct):
     commits: int = 0  # Those that lead to its HEAD.
     others: list[bytes] = []  # Branches, tags and stashes with further commits, as git names them.
     staged: list[bytes] = []  # Files whose edit is in the index alone.
+    elsewhere: list[bytes] = []  # Nested repositories and linked worktrees that hold further work.

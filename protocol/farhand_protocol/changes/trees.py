@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable
 
 from farhand_protocol.changes.export import Version
-from farhand_protocol.changes.git import Git, as_lines
+from farhand_protocol.changes.git import Git, as_lines, as_records
 
 
 def parse_changes(fields: list[bytes]) -> list[tuple[bytes, Version | None]]:
@@ -16,11 +16,23 @@ def parse_changes(fields: list[bytes]) -> list[tuple[bytes, Version | None]]:
     return changes
 
 
-def files_of(git: Git, commits: Iterable[str]) -> set[tuple[bytes, str | None]]:
+def versions_in(git: Git, commits: Iterable[str]) -> set[tuple[bytes, str | None]]:
     """Each path that these commits change, with each blob that they give it."""
     options = "--stdin", "-r", "-m", "--root", "-z", "--no-commit-id"
     changes = parse_changes(git.records("diff-tree", *options, stdin=as_lines(commits)))
     return {(path, version.blob if version else None) for path, version in changes}
+
+
+def filter_names(git: Git, paths: Iterable[bytes], *options: str) -> dict[bytes, str]:
+    """For those paths that have a filter. `options` are for `git check-attr`."""
+    if not (asked := as_records(b"./" + path for path in paths)):
+        return {}
+    fields = git.records("check-attr", *options, "-z", "--stdin", "filter", stdin=asked)
+    return {
+        path.removeprefix(b"./"): os.fsdecode(name)
+        for path, name in zip(fields[::3], fields[2::3], strict=True)
+        if name not in (b"unspecified", b"unset", b"set")
+    }
 
 
 def clean_commands(git: Git) -> dict[str, bytes]:

@@ -98,7 +98,7 @@ class Checkout:
             refs = read_refs(git)
             pairs = filters.record_pairs(git, commits, refs, arrived, find, changes)
             move(git, refs, pairs, changes)
-            for_filters = filters.attributes(commits, refs | pairs)
+            for_filters = filters.attributes(commits, self._new.filtered, refs | pairs)
         settings.write_rules(git, self._new, for_filters, changes)
 
     def write_index(self, changes: Transaction, *, refresh: bool = False) -> None:

@@ -3,11 +3,14 @@
 History holds a filtered file as git stores it (encrypted, or as a pointer), while the file itself
 arrives as it is on disk. Refs record each such pair of blobs, and a filter looks them up. Content
 that it does not know passes unchanged, and the caller's real filter gets it when it comes back.
+
+A stand-in has the real filter's name. So a job that sets the real one up, as `git-crypt unlock`
+does, replaces the stand-in, and what it pushes is encrypted.
 """
 
 import os
 import re
-from collections.abc import Callable, Mapping, Set
+from collections.abc import Callable, Iterable, Mapping, Set
 
 from farhand_protocol.changes.git import Git
 from farhand_protocol.changes.transaction import Transaction
@@ -18,9 +21,20 @@ _LOOK_UP = (
     b"id=$(git hash-object -w --stdin) && "
     b'git cat-file blob "$(git rev-parse -q --verify refs/farhand/%s/$id || echo $id)"'
 )
-SETTINGS = {f"filter.farhand.{way}": _LOOK_UP % way.encode() for way in ("clean", "smudge")}
+# The worker's account may have a `filter.lfs.process`, which would outweigh a stand-in's `clean`.
+_RENAMED = {"lfs": "farhand"}
 
 _CLEAN, _SMUDGE = b"refs/farhand/clean/", b"refs/farhand/smudge/"
+
+
+def settings(names: Iterable[str]) -> dict[str, bytes]:
+    found = {}
+    for name in set(names):
+        for way in ("clean", "smudge"):
+            found[f"filter.{_RENAMED.get(name, name)}.{way}"] = _LOOK_UP % way.encode()
+        if name in _RENAMED:  # The worker's own would fail, since it has none of the content.
+            found |= {f"filter.{name}.process": b"", f"filter.{name}.required": b""}
+    return found
 
 
 def record_pairs(
@@ -52,12 +66,17 @@ def record_pairs(
     return updates | {_CLEAN + other: one for one, other in pairs}
 
 
-def attributes(commits: Commits, refs: Mapping[bytes, Value]) -> bytes:
-    """No filter of the worker's may run: what its Git LFS took in would never come back."""
-    names = [name for name, blob in commits.stored.items() if _SMUDGE + blob.encode() in refs]
-    patterns = (_quoted(b"/" + re.sub(rb"[\\*?\[]", rb"\\\g<0>", name)) for name in sorted(names))
-    rule = b" filter=farhand -text -ident !eol !working-tree-encoding\n"
-    return b"* -filter\n" + b"".join(pattern + rule for pattern in patterns)
+def attributes(commits: Commits, names: Mapping[bytes, str], refs: Mapping[bytes, Value]) -> bytes:
+    """A stand-in must get a file's bytes as they are on disk, or it would not recognise them."""
+    rules = []
+    for path, blob in sorted(commits.stored.items()):
+        if _SMUDGE + blob.encode() in refs:
+            pattern = _quoted(b"/" + re.sub(rb"[\\*?\[]", rb"\\\g<0>", path))
+            name = os.fsencode(_RENAMED.get(names[path], names[path]))
+            rules.append(
+                b"%s filter=%s -text -ident !eol !working-tree-encoding\n" % (pattern, name)
+            )
+    return b"".join(rules)
 
 
 def _quoted(text: bytes) -> bytes:

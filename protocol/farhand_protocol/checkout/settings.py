@@ -53,7 +53,7 @@ def write_rules(git: Git, new: Repository, for_filters: bytes, changes: Transact
 
 
 def _settings(repository: Repository) -> dict[str, bytes]:
-    settings = _DEFAULTS | repository.settings | (filters.SETTINGS if repository.filtered else {})
+    settings = _DEFAULTS | repository.settings | filters.settings(repository.filtered.values())
     if repository.branch and repository.upstream:
         # With `.` for its remote, the checkout needs none, and a job can add its own `origin`.
         section = "branch." + os.fsdecode(repository.branch.removeprefix(b"refs/heads/"))

@@ -86,7 +86,7 @@ class Repository(Struct, frozen=True):
     ignored: bytes = b""  # The ignore rules that are in no file of the synced folder.
     attributes: bytes = b""  # Its `info/attributes`.
     global_attributes: bytes = b""
-    filtered: list[bytes] = []  # Tracked files that go through a filter, such as Git LFS.
+    filtered: dict[bytes, str] = {}  # For each tracked file that has a filter, its name.
     unwatched: list[
         bytes
     ] = []  # Files that are on disk, but whose changes git is told to overlook.

@@ -33,7 +33,8 @@ async def remove(backend: Backend, name: str, *, force: bool) -> None:
         now = await store.find(name)
         if problem := await _why_work_would_be_lost(backend, now):
             raise _refusal(name, f"was stopped, and now {problem}")
-        if await store.remove(space, most_uses=now.uses + 1):  # The look was a use too.
+        # The check above ran as one job. Any further job is another client's, and may have written.
+        if await store.remove(space, most_uses=now.uses + 1):
             return
     raise _refusal(name, "was stopped, but another client keeps using it")
 

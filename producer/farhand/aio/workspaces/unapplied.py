@@ -36,4 +36,8 @@ def describe(work: Work, workspace: str) -> str | None:
     if work.staged:
         paths = show_paths(work.staged, _MOST_NAMED)
         parts.append(f"edits of {paths} that are only staged (commit them there)")
+    if work.elsewhere:
+        paths = show_paths(work.elsewhere, _MOST_NAMED)
+        fetch = f"commit or push it there, or copy it with `farhand cp {workspace}:PATH .`"
+        parts.append(f"work in the worktree or nested repository {paths} ({fetch})")
     return "; ".join(parts) or None

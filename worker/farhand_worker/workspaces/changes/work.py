@@ -1,11 +1,13 @@
 """Finds the work in a workspace that has not been applied, in its files and in its repository."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
 
 from farhand_protocol.changes.export import SUBMODULE, Change, Work
 from farhand_protocol.changes.git import Git, as_lines
-from farhand_protocol.changes.trees import parse_changes
+from farhand_protocol.changes.trees import clean_commands, parse_changes
+from farhand_worker.sandbox.places import FOLDER
 from farhand_worker.workspaces.baseline import Manifest
 from farhand_worker.workspaces.changes.comparison import old_version
 from farhand_worker.workspaces.changes.listing import open_repository
@@ -27,9 +29,46 @@ def find_work(
         work.commits = len(_own_commits(repository, head, known))
         work.others = list(other_tips(repository, [*known, *head]))
         work.staged = _only_staged(repository, bool(head), manifest, changes)
+        work.elsewhere += _changed_worktrees(repository, home, changes)
     elif os.path.lexists(home.files / ".git"):  # Git cannot read it, so it may hold anything.
         work.files.append(b".git")
+    work.elsewhere += _nested_with_branches(home, [*manifest.files, *changes])
     return work
+
+
+def _nested_with_branches(home: Home, files: Iterable[bytes]) -> Iterator[bytes]:
+    """An apply brings a nested repository's files, but not its other branches or its stash."""
+    folders = {os.path.dirname(path) for path in files}
+    for folder in list(folders):
+        while (folder := os.path.dirname(folder)) not in folders:
+            folders.add(folder)
+    for folder in sorted(folders - {b""}):
+        path = home.files / os.fsdecode(folder)
+        nested = os.path.isdir(path / ".git") and open_repository(path)
+        if nested and other_tips(nested, [*filter(None, [nested.find_commit("HEAD")])]):
+            yield folder
+
+
+def _changed_worktrees(repository: Git, home: Home, changes: Iterable[bytes]) -> Iterator[bytes]:
+    """Linked ones that have uncommitted changes, and that `diff` does not see."""
+    # Or git would run the workspace's filters to compare the files.
+    unfiltered = [
+        word
+        for name in clean_commands(repository)
+        for key in ("clean", "process", "required")
+        for word in ("-c", f"filter.{name}.{key}=")
+    ]
+    for record in sorted(home.files.glob(".git/worktrees/*/gitdir")):
+        folder = Path(os.path.normpath(record.parent / os.fsdecode(record.read_bytes().strip())))
+        if (folder := folder.parent).is_relative_to(FOLDER):  # As a sandboxed job saw it.
+            folder = home.files / folder.relative_to(FOLDER)
+        name = os.fsencode(os.path.relpath(folder, home.files))
+        is_seen = any(path.startswith(name + b"/") for path in changes)
+        if folder.is_relative_to(home.root) and folder.is_dir() and not is_seen:
+            git = repository.using(folder, GIT_DIR=record.parent, GIT_WORK_TREE=folder)
+            git.options += tuple(unfiltered)
+            if git("status", "--porcelain", "--untracked-files=normal", "--ignore-submodules"):
+                yield name
 
 
 def synced_commits(manifest: Manifest) -> list[str]:

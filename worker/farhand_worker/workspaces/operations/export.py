@@ -10,7 +10,7 @@ import msgspec
 
 from farhand_protocol.changes.export import Change, Export, Receipt
 from farhand_protocol.changes.git import Git, as_lines
-from farhand_protocol.changes.trees import files_of
+from farhand_protocol.changes.trees import versions_in
 from farhand_protocol.model.errors import FarhandError
 from farhand_worker.workspaces.baseline import Manifest, read_manifest
 from farhand_worker.workspaces.changes.commits import add_commits, choose_other, lfs_contents
@@ -47,7 +47,7 @@ def run(home: Home, channel: Channel, branch: str | None, source: str | None) ->
         found = find_changes(git, home, manifest)
         changes = {} if export.is_other else dict(found)
         if own and repository:
-            committed = files_of(repository, own)
+            committed = versions_in(repository, own)
             for pointer, file in lfs_contents(repository, {b for _, b in committed if b}):
                 export.large[pointer] = git.line("hash-object", "-w", "--no-filters", file)
             # A stash must stay on the commit that it was made on, or git cannot apply it.

@@ -42,6 +42,7 @@ class Builder:
         self._keeps_modes = self._git.run("config", "--bool", "core.fileMode").stdout != b"false\n"
         # What earlier applies of this workspace put on the branch, newest first.
         self._earlier: list[tuple[str, str, list[str], str]] = []
+        self._plain_texts = filters.hidden_contents(prefix, blobs)
         self.left_out: set[bytes] = set()
 
     def build(self, existing: str | None) -> tuple[str | None, str | None]:
@@ -107,6 +108,7 @@ class Builder:
         """Those entries of a workspace's commit that have a filter, in their stored form."""
         files = {p: each for p, each in entries.items() if each and each.mode in (FILE, EXECUTABLE)}
         chosen = self._filters.choose(files, self._history.tree(parent, entries), parent)
+        self._refuse_exposed({path: files[path] for path in files.keys() - chosen.keys()})
         known = self._history.difference(None, parent) if chosen else {}
         stored = {}
         for path, (name, git) in chosen.items():
@@ -119,6 +121,14 @@ class Builder:
                 data = self._git("cat-file", "blob", file.blob)
             stored[path] = Version(file.mode, self._filters.clean(path, data, name, git, before))
         return stored
+
+    def _refuse_exposed(self, unfiltered: Entries) -> None:
+        if moved := [p for p, it in unfiltered.items() if it and it.blob in self._plain_texts]:
+            raise refusal(
+                "a filtered file's plain text would be committed with no filter, as",
+                sorted(moved),
+                "apply without --branch, check that move, and commit it yourself",
+            )
 
     def _commit_the_rest(self, tip: str | None) -> str | None:
         files = {each.path: each.new for each in self._export.changes}
@@ -167,6 +177,7 @@ class Builder:
         regular = [path for path, each in files.items() if each and each.mode != LINK]
         regular = [path for path in regular if files[path] != known.get(path)]
         chosen = self._filters.choose(regular, self._history.tree(commit, rules), commit)
+        self._refuse_exposed({path: files[path] for path in regular if path not in chosen})
         entries: dict[bytes, Version | None] = {}
         for path, file in files.items():
             before = known.get(path)

@@ -5,15 +5,14 @@ caller's disk, unless the workspace only moved or restored a blob in its *stored
 """
 
 import hashlib
-import os
 from collections.abc import Collection, Iterable, Mapping
 from functools import cached_property
 
 from farhand.aio.workspaces.changes.history import History
 from farhand.aio.workspaces.changes.receiving import refusal
 from farhand_protocol.changes.export import Export, Version
-from farhand_protocol.changes.git import Git, as_lines, as_records, complaint
-from farhand_protocol.changes.trees import clean_commands, files_of
+from farhand_protocol.changes.git import Git, as_lines, complaint
+from farhand_protocol.changes.trees import clean_commands, filter_names, versions_in
 
 _COMMITS_SEARCHED = 10_000
 
@@ -34,6 +33,7 @@ class Filters:
         for name in self._commands:  # Or git would store the plain form when a filter fails.
             self._git.options += ("-c", f"filter.{name}.required=true")
         self._cleaned: dict[tuple[bytes, str, str], str] = {}
+        self._is_salted: dict[str, bool] = {}
 
     def choose(
         self, paths: Collection[bytes], tree: str, parent: str | None
@@ -62,6 +62,12 @@ class Filters:
                 )
             chosen |= {path: (name, git) for path, name in added.items()}
         return chosen
+
+    def hidden_contents(self, prefix: bytes, blobs: Mapping[str, bytes]) -> set[str]:
+        """The ids of what the changed files held when they were synced, where a filter hides it."""
+        old = {prefix + each.path: each.old.blob for each in self._export.changes if each.old}
+        hidden = (old[path] for path, name in self.named_here(old).items() if name != "lfs")
+        return {it for blob in hidden if blobs[blob] for it in (blob, self._id_of(blobs[blob]))}
 
     def named_here(self, paths: Collection[bytes]) -> dict[bytes, str]:
         """By the attributes in the caller's working tree."""
@@ -105,7 +111,11 @@ class Filters:
         blob = store(data)
         earlier = {each for its_path, each in self._on_branch if its_path == path and each}
         earlier |= {known.blob} if known else set()
-        if earlier and blob not in earlier and store(data) != blob:
+        if not earlier or blob in earlier:
+            return blob
+        if data and name not in self._is_salted:
+            self._is_salted[name] = store(data) != blob
+        if self._is_salted.get(name, True):
             # A filter with a random salt must not make an unchanged file look changed.
             return next((each for each in sorted(earlier) if smudge(each) == data), blob)
         return blob
@@ -131,7 +141,7 @@ class Filters:
     def _paths_of_blobs(self) -> dict[str | None, list[bytes]]:
         git, tips = self._repository, self._export.synced
         options = f"--max-count={_COMMITS_SEARCHED}", "--ignore-missing", "--stdin"
-        files = files_of(git, git.line("rev-list", *options, stdin=as_lines(tips)).split())
+        files = versions_in(git, git.line("rev-list", *options, stdin=as_lines(tips)).split())
         for entry in git.records("ls-files", "-z", "--stage"):
             details, _, path = entry.partition(b"\t")
             files.add((path, details.split()[1].decode()))
@@ -145,7 +155,7 @@ class Filters:
         if not self._branch:
             return set()
         synced = [f"^{each}" for each in (self._export.head, *self._export.bases) if each]
-        return files_of(self._git, self._git.line("rev-list", self._branch, *synced).split())
+        return versions_in(self._git, self._git.line("rev-list", self._branch, *synced).split())
 
     def _named_in(self, tree: str | None, paths: Collection[bytes]) -> dict[bytes, str]:
         if not (paths and tree) or self._git.run("read-tree", tree).returncode:
@@ -172,14 +182,6 @@ def plain_forms(
 
 def _filter_names(git: Git, paths: Iterable[bytes], *, is_worktree: bool) -> dict[bytes, str]:
     """From the working tree's attributes alone, or else from the index's alone."""
-    if not (asked := as_records(b"./" + path for path in paths)):
-        return {}
-    if is_worktree:
-        git = git.using(GIT_INDEX_FILE=git.env["GIT_INDEX_FILE"] + ".none")
-    options = () if is_worktree else ("--cached",)
-    fields = git.records("check-attr", *options, "-z", "--stdin", "filter", stdin=asked)
-    return {
-        path.removeprefix(b"./"): os.fsdecode(name)
-        for path, name in zip(fields[::3], fields[2::3], strict=True)
-        if name not in (b"unspecified", b"unset", b"set")
-    }
+    if not is_worktree:
+        return filter_names(git, paths, "--cached")
+    return filter_names(git.using(GIT_INDEX_FILE=git.env["GIT_INDEX_FILE"] + ".none"), paths)
