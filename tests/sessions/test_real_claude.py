@@ -206,6 +206,10 @@ def print_a_secret(cluster, api, home):
     inside = space.session("in", command, secrets="TOKEN", permissions="allow", env=env)
     inside.ask("run printenv TOKEN #inside")
     check(b'"content":"run printenv TOKEN #inside"')
+    assert b"marmot" not in space.diff()
+    space = space.fork("fork")
+    space.run("echo forked > new")
+    check(b"forked")
 
 
 def drive_with_the_sdk(cluster, api, home):

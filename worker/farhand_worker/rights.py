@@ -26,11 +26,22 @@ def launch_helper(
 ) -> Launch:
     """The module must call `take_jobs_rights` once it has imported all that it needs."""
     if entrance:  # What it starts with stays in its memory.
-        workers_env = {k: v for k, v in workers_env.items() if (k + b"=").startswith(_FOR_PYTHON)}
+        workers_env = _for_python(workers_env)
     env = {_LATER + name: value for name, value in jobs_env.items()}
     env[_RIGHTS] = json.dumps([user, entrance]).encode()
     argv = [os.fsencode(sys.executable), b"-P", b"-m", module.encode(), *arguments]
     return Launch(argv, workers_env, env, stdin="pipe")
+
+
+def launch_server(module: str, workers_env: dict[bytes, bytes]) -> Launch:
+    """For `files/serving.py`, which gets a job's rights with each order."""
+    arguments = [module.encode()]
+    env = _for_python(workers_env)
+    return launch_helper("farhand_worker.files.serving", arguments, env, None, None, {})
+
+
+def _for_python(env: dict[bytes, bytes]) -> dict[bytes, bytes]:
+    return {name: value for name, value in env.items() if (name + b"=").startswith(_FOR_PYTHON)}
 
 
 def take_jobs_rights() -> bool:

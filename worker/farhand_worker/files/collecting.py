@@ -25,7 +25,7 @@ _SECOND_CHANCES = 8  # Each packs everything again.
 
 
 def collect(order: dict[str, Any]) -> dict[str, Any]:
-    selection = select_files(order["folder"], order["copy"], order["patterns"])
+    selection = select_files(order["folder"], order["copy"], order["patterns"], order["since"])
     limit = Limit(order["limit"], "FARHAND_MAX_COLLECT")
     count, rest = _pack_what_fits(selection, sys.stdout.buffer, limit)
     left_out = rest and (
@@ -38,7 +38,7 @@ def collect(order: dict[str, Any]) -> dict[str, Any]:
 def keep(order: dict[str, Any]) -> dict[str, Any]:
     """The files that the patterns match, or without any, those that the job has written."""
     if order["patterns"]:
-        selection = select_files(order["folder"], order["copy"], order["patterns"])
+        selection = select_files(order["folder"], order["copy"], order["patterns"], order["since"])
     else:
         selection = select_new_files(order["folder"], order["copy"], order["since"])
     by_size = _smallest_first(selection.members)

@@ -1,13 +1,11 @@
 """Brings a job its tree and its parents' files, and afterwards collects or keeps its own."""
 
 import asyncio
-import json
 import os
 import tempfile
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from functools import partial
-from math import inf
 from typing import IO, Any
 
 from msgspec.structs import replace
@@ -21,6 +19,7 @@ from farhand_protocol.model.units import format_size
 from farhand_protocol.store.archives import ArchiveStore
 from farhand_worker.faults.owner import NOBODY
 from farhand_worker.files.folders import JobFolders
+from farhand_worker.files.helpers import Helpers
 from farhand_worker.files.kept import KeptFiles
 from farhand_worker.files.new_files import new_files
 from farhand_worker.job import outcomes
@@ -28,10 +27,8 @@ from farhand_worker.job.attempt import Attempt
 from farhand_worker.job.launch import Launcher
 from farhand_worker.keeper.channel import Launch
 from farhand_worker.keeper.folders import remove_folder
-from farhand_worker.process.handle import Unstartable
 from farhand_worker.process.pool import KeeperPool
 from farhand_worker.sandbox.places import FOLDER
-from farhand_worker.sandbox.sandbox import Sandbox
 
 _REMOVALS, _REMOVE_AGAIN_AFTER = 20, 1.0
 
@@ -47,7 +44,7 @@ class FileTransfer:
     ) -> None:
         self._kept = kept
         self._launcher = launcher
-        self._pool = pool
+        self.helpers = Helpers(launcher, pool)
         self._open_folders = partial(JobFolders, archives, pool, cache_limit)
         self._folders: JobFolders | None = None
 
@@ -138,7 +135,7 @@ class FileTransfer:
         with tempfile.TemporaryFile() as chunks:
             await folders.cache.copy(tree, chunks)
             chunks.seek(0)
-            report = await self.run_helper({"folder": folder}, chunks, attempt.sandbox)
+            report = await self.helpers.run({"folder": folder}, chunks, attempt.sandbox)
         attempt.filled_at = report["stamp"]
         if (links := report["leaving"]) and not attempt.sandbox:
             notice = f"--sync: links lead out of the tree, to the worker's own files: {links}"
@@ -156,16 +153,16 @@ class FileTransfer:
         with tempfile.TemporaryFile() as chunks:
             await self.fetch(archive, chunks)
             order = {"folder": folder, "collected": True}
-            attempt.filled_at = (await self.run_helper(order, chunks, attempt.sandbox))["stamp"]
+            attempt.filled_at = (await self.helpers.run(order, chunks, attempt.sandbox))["stamp"]
 
     async def _upload(
         self, attempt: Attempt, spec: Spec, launch: Launch, outcome: Outcome
     ) -> Outcome:
-        order = _matching(spec, launch) | {"limit": spec.max_collect}
+        order = _matching(attempt, spec, launch) | {"limit": spec.max_collect}
         try:
             self._launcher.restore_temporary_folder()
             with tempfile.TemporaryFile() as file:
-                report = await self.run_helper(order, file, attempt.sandbox)
+                report = await self.helpers.run(order, file, attempt.sandbox)
                 for warning in report["warnings"]:
                     attempt.output.add_mark(NoticeEntry(f"--collect: {warning}"))
                 if report["left_out"]:
@@ -180,7 +177,7 @@ class FileTransfer:
     async def _keep(
         self, attempt: Attempt, spec: Spec, launch: Launch, outcome: Outcome
     ) -> Outcome:
-        order, own, since = _matching(spec, launch), attempt.own_folder, attempt.filled_at
+        order, own, since = _matching(attempt, spec, launch), attempt.own_folder, attempt.filled_at
         try:
             if own and not outcome.uncollected:
                 # A look at times alone spares most jobs the helper's start.
@@ -197,7 +194,7 @@ class FileTransfer:
                 return outcome
             room = kept.room()
             with kept.draft() as draft:
-                report = await self.run_helper(order | {"room": room}, draft, attempt.sandbox)
+                report = await self.helpers.run(order | {"room": room}, draft, attempt.sandbox)
                 if count := report["count"]:
                     name = await kept.add(draft)
                     outcome = replace(outcome, kept=count, kept_on=kept.disk_id, kept_as=name)
@@ -209,41 +206,15 @@ class FileTransfer:
             return outcomes.not_kept(outcome, why)
         return outcomes.kept_instead(outcome, attempt.id.job) if outcome.uncollected else outcome
 
-    async def run_helper(
-        self,
-        order: dict[str, Any],
-        file: IO[bytes],
-        sandbox: Sandbox | None,
-        module: str = "farhand_worker.files.helper",
-        env: dict[bytes, bytes] | None = None,
-    ) -> dict[str, Any]:
-        """`file` is its stdin and its stdout. `env` replaces the usual variables."""
-        launch = self._launcher.helper(module, [json.dumps(order).encode()], sandbox, env)
-        with tempfile.TemporaryFile() as errors:
-            keeper = self._pool.take()
-            try:
-                descriptors = [file.fileno(), errors.fileno(), file.fileno()]
-                ending = keeper.run(launch, descriptors, inf, None)
-                await asyncio.shield(ending)
-            except asyncio.CancelledError:
-                keeper.stop(0)
-                await ending  # Or it would write into a folder that is being removed.
-                raise
-            finally:
-                self._pool.give_back(keeper)
-            if isinstance(failure := ending.result(), Unstartable):
-                raise failure.error
-            errors.seek(0)
-            last_line = errors.read().decode(errors="replace").strip().rpartition("\n")[2]
-        if not last_line.startswith("{"):
-            raise FarhandError(last_line or "the process that handles them was killed")
-        report: dict[str, Any] = json.loads(last_line)
-        if "error" in report:
-            raise FarhandError(report["error"])
-        return report
 
-
-def _matching(spec: Spec, launch: Launch) -> dict[str, Any]:
+def _matching(attempt: Attempt, spec: Spec, launch: Launch) -> dict[str, Any]:
     """What the helper needs to find the files that the job collects."""
     patterns = [to_local(pattern) for pattern in spec.collect]
-    return {"folder": os.fsdecode(launch.cwd), "copy": launch.scratch, "patterns": patterns}
+    # In a folder that a batch's jobs share, an older file is another job's or an earlier batch's.
+    is_shared = "FARHAND_SHARD" in spec.env and not attempt.own_folder
+    return {
+        "folder": os.fsdecode(launch.cwd),
+        "copy": launch.scratch,
+        "patterns": patterns,
+        "since": attempt.claimed_at if is_shared else 0,
+    }

@@ -43,6 +43,7 @@ class Attempt:
         # A folder that goes when the job ends, by the worker's path, and when it had been filled.
         self.own_folder: str | None = None
         self.filled_at = 0
+        self.claimed_at = time.time_ns()
         self.variables: dict[str, str] = {}  # Its spec's by then, expanded if that says so.
         self.sandbox: Sandbox | None = None
         self.secrets: dict[bytes, bytes] = {}  # Its variables that come from the worker.

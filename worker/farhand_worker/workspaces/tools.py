@@ -32,7 +32,7 @@ class Tools:
             order = {"home": str(WORKSPACES / home.root.name if sandbox else home.root), **details}
             with ExitStack() as stack:
                 file = file or stack.enter_context(tempfile.TemporaryFile())
-                return await self.files.run_helper(order, file, sandbox, module)
+                return await self.files.helpers.run(order, file, sandbox, module)
 
     async def roll_back_killed_sync(self, home: Home) -> None:
         """Raises NotRun, since no job may meet half of a sync."""

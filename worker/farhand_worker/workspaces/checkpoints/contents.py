@@ -2,9 +2,11 @@
 
 import hashlib
 import os
+import re
 import stat
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 from farhand_protocol.archive.packing import Member
@@ -12,17 +14,21 @@ from farhand_protocol.changes.git import ON_WORKER, GitFailed, GitMissing, repos
 from farhand_protocol.model.errors import FarhandError
 from farhand_worker.workspaces.baseline import read_manifest
 from farhand_worker.workspaces.changes.listing import is_real_folder
-from farhand_worker.workspaces.checkpoints.conversations import DRAFT
+from farhand_worker.workspaces.checkpoints.conversations import DRAFT, is_unmasked
 from farhand_worker.workspaces.home import Home
 
 _KINDS = (stat.S_IFREG, stat.S_IFLNK, stat.S_IFDIR)
+# Where Claude keeps its transcripts, if its own folder lies among the files.
+_TRANSCRIPTS = re.compile(r".*/projects/-[^/]*/")
 
 
 def list_contents(home: Home) -> list[Member]:
-    root, members = str(home.root), []
+    root, members, is_marked = str(home.root), [], cache(is_unmasked)
     parts = (home.files, home.baseline, home.applied, home.setup, home.conversations)
     for name in {name for part in parts for name in _walk(root, part.name)} | _synced(home):
         with suppress(FileNotFoundError, NotADirectoryError):  # Deleted, but still tracked.
+            if (folder := _TRANSCRIPTS.match(name)) and is_marked(f"{root}/{folder[0]}"):
+                continue
             found = os.lstat(path := f"{root}/{name}")
             # A lock would be stale wherever it arrived.
             is_lock = "/.git/" in name and name.endswith(".lock")

@@ -13,7 +13,7 @@ import msgspec
 
 from farhand_protocol.model.errors import FarhandError
 from farhand_worker.secret_files import read_secrets
-from farhand_worker.workspaces.checkpoints.conversations import Transcripts
+from farhand_worker.workspaces.checkpoints.conversations import Transcripts, is_among_files
 from farhand_worker.workspaces.home import Home
 from farhand_worker.workspaces.tools import Tools
 
@@ -50,14 +50,17 @@ class ConversationKeeper:
             note.transcripts |= transcripts
             note.secret_names |= set(map(os.fsdecode, secrets))
             self._write_note(home, note)
-            if kept := [each for each in transcripts if (home.conversations / each.name).exists()]:
-                await self._tools.run_step("bring_conversations", home, transcripts=kept)
+            if any(
+                (home.conversations / name).exists() or is_among_files(folder, home)
+                for folder, name in transcripts
+            ):
+                await self._tools.run_step("bring_conversations", home, transcripts=[*transcripts])
 
-    async def copy(self, home: Home) -> list[str]:
-        """Brings the masked copies up to date, and returns the folders of the originals."""
+    async def copy(self, home: Home) -> None:
+        """Brings the masked copies up to date."""
         async with self._lock(home):
             if not (transcripts := list((note := _read_note(home)).transcripts)):
-                return []
+                return
             secrets = self._given[home.root.name]
             for name in note.secret_names:
                 with suppress(FarhandError):
@@ -68,7 +71,6 @@ class ConversationKeeper:
                 await self._tools.run_step(
                     "keep_conversations", home, file, transcripts=transcripts
                 )
-            return [each.folder for each in transcripts]
 
     def _lock(self, home: Home) -> asyncio.Lock:
         return self._locks.setdefault(home.root.name, asyncio.Lock())

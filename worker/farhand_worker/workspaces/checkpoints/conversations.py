@@ -15,6 +15,7 @@ from farhand_worker.workspaces.checkpoints.transcripts import write_masked
 from farhand_worker.workspaces.home import Home
 
 DRAFT = ".farhand-"
+_MARK = b"# Transcripts may hold secrets, so Farhand saves only a masked copy of this folder.\n*\n"
 
 
 class Transcripts(NamedTuple):
@@ -40,14 +41,31 @@ def find_transcripts(launch: Launch, home: Home, *, in_sandbox: bool) -> set[Tra
     return {Transcripts(f"{projects}/{folder}", name) for name, folder in folders.items()}
 
 
+def is_among_files(folder: str, home: Home) -> bool:
+    return any(Path(folder).is_relative_to(top) for top in (FOLDER, os.path.realpath(home.files)))
+
+
+def mark_unmasked(folder: str) -> None:
+    """Keeps it out of commits, diffs and checkpoints, also those of a fork."""
+    if not is_unmasked(folder):
+        os.makedirs(folder, exist_ok=True)
+        Path(folder, ".gitignore").write_bytes(_MARK)
+
+
+def is_unmasked(folder: str) -> bool:
+    mark = Path(folder, ".gitignore")
+    return mark.is_file() and mark.stat().st_size == len(_MARK) and mark.read_bytes() == _MARK
+
+
 def _as_name(path: str) -> str:
     return re.sub("[^A-Za-z0-9]", "-", path)
 
 
 def copy_newer(source: Path, target: Path, masker: Masker | None = None) -> None:
     if source.is_dir():
-        drafts, copy = shutil.ignore_patterns(f"{DRAFT}*"), partial(_copy_if_newer, masker=masker)
-        shutil.copytree(source, target, ignore=drafts, copy_function=copy, dirs_exist_ok=True)
+        ours = shutil.ignore_patterns(f"{DRAFT}*", ".gitignore")
+        copy = partial(_copy_if_newer, masker=masker)
+        shutil.copytree(source, target, ignore=ours, copy_function=copy, dirs_exist_ok=True)
 
 
 def _copy_if_newer(source: str, target: str, masker: Masker | None) -> None:

@@ -1,7 +1,6 @@
 """Does the work on a checkpoint's files with the job's rights, as `files/helper.py` does."""
 
 import fcntl
-import json
 import os
 import shutil
 import subprocess
@@ -14,11 +13,14 @@ from farhand_protocol.archive.notes import Note
 from farhand_protocol.archive.packing import Limit, pack
 from farhand_protocol.archive.unpacking import unpack
 from farhand_protocol.model.errors import FarhandError
-from farhand_worker.files.helper import perform
 from farhand_worker.keeper.folders import remove_folder
 from farhand_worker.streams.masking import Masker
 from farhand_worker.workspaces.checkpoints.contents import digest_of, list_contents
-from farhand_worker.workspaces.checkpoints.conversations import copy_newer
+from farhand_worker.workspaces.checkpoints.conversations import (
+    copy_newer,
+    is_among_files,
+    mark_unmasked,
+)
 from farhand_worker.workspaces.home import Home
 from farhand_worker.workspaces.syncing.journal import lock_whole
 
@@ -31,10 +33,7 @@ def _save(home: Home, order: dict[str, Any]) -> Report:
     """Packs it to stdout, unless it has the digest that is given or there is no limit."""
     os.nice(10)
     lock_whole(home, fcntl.LOCK_SH)
-    # Claude's own folder may lie among the files. Only the masked copy of it is saved.
-    unmasked = tuple(f"{os.path.realpath(folder)}/" for folder in order["unmasked"])
-    root = os.path.realpath(home.root)
-    members = [it for it in list_contents(home) if not f"{root}/{it.name}".startswith(unmasked)]
+    members = list_contents(home)
     digest = digest_of(members)
     if digest != order["digest"] and order["limit"]:
         notes = (Note(name, found.st_mtime_ns) for name, _, found in members)
@@ -72,6 +71,8 @@ def _keep_conversations(home: Home, order: dict[str, Any]) -> Report:
     os.nice(10)
     masker = Masker(sys.stdin.buffer.read().split(b"\0"))
     for folder, name in order["transcripts"]:
+        if is_among_files(folder, home) and os.path.isdir(folder):
+            mark_unmasked(folder)  # Again, since `git clean` may have deleted the mark.
         copy_newer(Path(folder), home.conversations / name, masker)
     return {}
 
@@ -79,6 +80,8 @@ def _keep_conversations(home: Home, order: dict[str, Any]) -> Report:
 def _bring_conversations(home: Home, order: dict[str, Any]) -> Report:
     try:
         for folder, name in order["transcripts"]:
+            if is_among_files(folder, home):
+                mark_unmasked(folder)
             copy_newer(home.conversations / name, Path(folder))
     except OSError as error:
         raise FarhandError(f"Claude's conversations cannot be copied: {error!s:.300}") from None
@@ -93,5 +96,6 @@ _STEPS = {
     "bring_conversations": _bring_conversations,
 }
 
-if __name__ == "__main__":
-    perform(lambda it: _STEPS[it["step"]](Home(Path(it["home"])), it), json.loads(sys.argv[1]))
+
+def work(order: dict[str, Any]) -> dict[str, Any]:
+    return _STEPS[order["step"]](Home(Path(order["home"])), order)

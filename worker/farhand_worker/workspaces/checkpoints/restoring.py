@@ -72,7 +72,7 @@ class Restorer:
             # A job may have put a link or a pipe in its place.
             flags = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
             with open(os.open(home.setup, flags), "rb") as text:
-                await self._tools.files.run_helper(
+                await self._tools.files.helpers.run(
                     order, text, attempt.sandbox, CHECKPOINT_HELPER, like.base_env | like.env
                 )
             home.set_up.mkdir()

@@ -91,7 +91,7 @@ class Saver:
         details: dict[str, Any] = {"digest": space.digest, "limit": self._limit}
         upload = ""
         try:
-            details["unmasked"] = await self.conversations.copy(home)
+            await self.conversations.copy(home)
             with tempfile.TemporaryFile() as file:
                 found = await self._tools.run_step("save", home, file, **details)
                 if found["digest"] != space.digest:
@@ -107,8 +107,8 @@ class Saver:
         if not home.files.exists():
             return ""
         with suppress(FarhandError, OSError):
-            unmasked = await self.conversations.copy(home)
-            found = await self._tools.run_step("save", home, digest="", limit=0, unmasked=unmasked)
+            await self.conversations.copy(home)
+            found = await self._tools.run_step("save", home, digest="", limit=0)
             if found["digest"] == copy.digest:
                 return ""
         message = (

@@ -1,10 +1,8 @@
 """Makes a sync all or nothing, also if its process or the whole worker is killed."""
 
 import fcntl
-import json
 import os
 import signal
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -14,7 +12,6 @@ from farhand_protocol.changes.git import ON_WORKER, repository_git
 from farhand_protocol.changes.transaction import Journal, Transaction
 from farhand_protocol.checkout.refs import Undone, move_back
 from farhand_protocol.model.errors import FarhandError
-from farhand_worker.files.helper import perform
 from farhand_worker.workspaces.home import Home
 
 # What a rollback leaves as the sync made it, so that git misses no commit that something names.
@@ -61,11 +58,7 @@ def _interrupt(*_: object) -> None:
     raise FarhandError("the sync was interrupted, and changed nothing")
 
 
-def _recover(order: dict[str, Any]) -> dict[str, Any]:
+def work(order: dict[str, Any]) -> dict[str, Any]:
     with suppress(BlockingIOError):  # The sync is alive, and a job need not wait for it.
         lock_whole(Home(Path(order["home"])), fcntl.LOCK_SH | fcntl.LOCK_NB)
     return {}
-
-
-if __name__ == "__main__":
-    perform(_recover, json.loads(sys.argv[1]))
