@@ -41,7 +41,7 @@ def project(tmp_path):
 
 
 def follow_the_advice(printed, boxes, project):
-    [(command, name)] = re.findall(r"(cd .* && farhand apply (\S+))", printed)
+    [(command, name)] = re.findall(r"`(cd [^`]* && farhand apply ([\w-]+))`", printed)
     assert boxes.cli.shell(command).returncode == 0
     assert (project / "note").read_text() == "new\n"
     assert boxes.cli("workspace", "rm", name).returncode == 0

@@ -41,8 +41,9 @@ def test_other_jobs_and_sessions_do_not_exist_for_it(cluster, options):
 
             first = await agent("shell", cmd="echo $x$PWD; y=mine", key="build", fresh=True)
             assert first["output"] == "/workspace\n"
+            same = fleet.submit("true", name="same").wait()
             own = await agent("start_job", cmd="cat", name="same", detach=True)
-            fleet.submit("true", name="same").wait()
+            assert fleet.job("same").id == same.id
             for each in (own["job_id"][:6], "same"):
                 assert (await agent("view_job", job_id=each))["job_id"] == own["job_id"]
 

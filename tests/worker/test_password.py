@@ -60,6 +60,7 @@ def test_it_is_nowhere_in_proc(cluster, way):
 
 def test_variables_that_hold_it_are_not_passed_on(cluster):
     env = {"REDIS_PASSWORD": PASSWORD, "BROKER": f"{cluster.url}/1", "OTHER": "redis://:harmless@x"}
+    env["REDIS_ARGS"] = f"--requirepass {PASSWORD} --save 1"
     worker = cluster.worker(prefix=unprivileged(), env=env)
     assert places_with(SECRET, cluster, worker) == set()
     assert places_with("harmless", cluster, worker) == {"environ", "mem"}

@@ -12,6 +12,8 @@ from farhand_protocol.environment import own_environment
 from farhand_worker.logs import log
 
 _PR_SET_DUMPABLE = 4
+# A job can learn these anyway, and needs them even if the password is the same word.
+_PUBLIC = {"USER", "LOGNAME", "HOSTNAME"}
 # In a URL: after the user's name, or as an option such as `password` or `sentinel_password`.
 _PASSWORD = re.compile(r"://[^:/?#]*:([^/?#]+)@|[?&]\w*password=([^&#]+)")
 
@@ -25,10 +27,13 @@ def hide_password(url: str) -> None:
         ctypes.CDLL(None).prctl(_PR_SET_DUMPABLE, *map(ctypes.c_ulong, (0, 0, 0, 0)))
         _mask_arguments()
     os.environ.pop("FARHAND_URL", None)
-    passwords = _passwords_in(url)
+    if not (passwords := _passwords_in(url)):
+        return
+    # As a word of its own, as in `--requirepass PASSWORD`, and not as a part of a path or a name.
+    word = re.compile(rf"(?<![\w./-])(?:{'|'.join(map(re.escape, passwords))})(?![\w./-])")
     # A deployment often builds the URL from another variable, such as REDIS_PASSWORD.
     for name, value in list(os.environ.items()):
-        if not passwords.isdisjoint({value, *_passwords_in(value)}):
+        if name not in _PUBLIC and (word.search(value) or passwords & _passwords_in(value)):
             del os.environ[name]
             log.info("jobs do not get the variable %s, which holds Redis's password", name)
 

@@ -125,11 +125,9 @@ def _advice_if_kept(name: str, synced: Path) -> Iterator[None]:
     try:
         yield
     except RequestRefused as refusal:
-        print(
-            f"farhand: kept workspace {name}. To fetch the agent's work:\n"
-            f"  cd {shlex.quote(str(synced))} && farhand apply {name}\n({refusal})",
-            file=sys.stderr,
-        )
+        # The refusal has a command for each kind of work, and each must run in the synced folder.
+        apply = f"`cd {shlex.quote(str(synced))} && farhand apply "
+        print(f"farhand: kept: {str(refusal).replace('`farhand apply ', apply)}", file=sys.stderr)
 
 
 @contextmanager

@@ -55,6 +55,10 @@ class Place:
         """They tell a model's jobs, also an earlier server's, from the workspace's other jobs."""
         return {"mcp": self.workspace} if self.workspace else {}
 
+    def stored_name(self, name: str | None) -> str | None:
+        """For a confined model's shell or job, since the plain name may be somebody else's."""
+        return f"mcp/{self.workspace}/{name}" if name and self.is_confined else name
+
     async def look_for_a_sandbox(self) -> None:
         """Before each tool call: a workspace or a worker may impose one that no option names."""
         if self.is_confined:
@@ -78,6 +82,7 @@ class Place:
         client = self.fleet if detach else self._scoped
         if self.workspace:
             space = await self._prepare(client)
+            options["name"] = self.stored_name(options.get("name"))
             return await space.submit(command, tags=self.tags, **options, **self._only(*_SANDBOX))
         return await client.submit(command, **options, **await self._route())
 
@@ -86,9 +91,7 @@ class Place:
         self._has_own_shell |= not key
         if self.workspace:
             space = await self._prepare(self._scoped)
-            if key and self.is_confined:  # The plain key may be anyone's session.
-                key = f"mcp/{self.workspace}/{key}"
-            return space.shell(key or self._own_name, **self._only(*_SANDBOX))
+            return space.shell(self.stored_name(key) or self._own_name, **self._only(*_SANDBOX))
         if key and (found := await self.fleet.shell(key).status()) and found.worker:
             return self._scoped.shell(key, **self._only("secrets"))  # It stays where it is.
         return self._scoped.shell(key or self._own_name, **await self._route())

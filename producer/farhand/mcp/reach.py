@@ -24,9 +24,9 @@ async def find_job(place: Place, reference: str) -> AsyncJob:
         status = await (job := await place.fleet.job(reference)).status()
         if status.workspace == place.workspace and place.tags.items() <= status.tags.items():
             return job
-    # Another job may have the same name, or share the prefix.
+    # Its names are stored behind a prefix, and another job may share the start of an id.
     own = await list_jobs(place, list(State), None)
-    found = [each for each in own if each.name == reference][:1]
+    found = [each for each in own if each.name in (reference, place.stored_name(reference))][:1]
     if not found and len(reference) >= _SHORTEST_PREFIX:
         found = [each for each in own if each.id.startswith(reference)]
     if len(found) != 1:
