@@ -152,6 +152,9 @@ def test_empty_object_reaches_the_job(cli):
     [
         (["sh", "-c", "echo {}"], "é-1.txt", "a; touch x"),
         (["sudo", "/bin/bash", "-o", "pipefail", "-ec", 'cat "{}"'], "it's a", "$(touch x)"),
+        (["bash", "-c", "--", "echo {}"], "a", "a; touch x"),
+        (["bash", "-c", "-e", "-O", "extglob", "echo {}"], "a", "a; touch x"),
+        ('bash --norc -euo errexit -c "echo {}"', "a", "a; touch x"),
         (["bash", "-c", "cat '{}'"], "a $b", "it's"),
         ("docker run i sh -c 'echo {}'", "a", "`touch x`"),
         ("echo $(( {} + 1 ))", "2 * 3", "a[$(touch x)]"),
@@ -178,6 +181,8 @@ def test_inner_shell_takes_an_item_as_an_argument_or_as_its_whole_text():
         (["x/a", "y/a"], {"collect": "{/}.txt", "path_parts": True}),
         (["1", "2", "10"], {"collect": "r-{}*"}),
         (["1", "2", "31"], {"collect": "*{}.txt"}),
+        (["1", "2"], {"collect": "*{}*"}),
+        ([("a", "b"), ("b", "c")], {"collect": ["{1}.txt", "{2}.txt"]}),
         ([("a", "1"), ("a", "2")], {"collect": "r", "cwd": "{1}"}),
     ],
 )
@@ -208,3 +213,21 @@ def test_attach_names_jobs_by_item_and_unused_columns_are_not_stored(cli, fleet,
     done = cli("attach", "--tag", f"batch={key}", "--json")
     assert sorted(job["item"] for job in json.loads(done.stdout)) == ["b c", "caf\udce9"]
     assert (b"b c" in done.stderr, b"test" in done.stderr) == (True, False)
+
+
+def test_fill_of_a_name_without_a_value_is_refused():
+    with pytest.raises(InvalidInput, match=r"\{name\} has no value"):
+        planned("echo {} > {name}.txt", ["a"], fill="{name}")
+
+
+def test_dollar_sign_before_the_item_is_text(cli):
+    assert cli("map", "-c", """echo ${} "${}" '${}'""", ":::", "a").stdout == b"$a $a $a\n"
+
+
+def test_older_file_in_a_shared_folder_is_not_collected(cli, tmp_path):
+    for name in ("1.txt", "2.txt"):
+        (tmp_path / name).write_text("stale")
+    options = "--cwd", tmp_path, "--out", tmp_path / "out", "--collect", "{}.txt"
+    done = cli("map", "--shards", "2", *options, "-c", "[ {} = 1 ] || echo new > {}.txt")
+    assert [path.read_text() for path in tmp_path.glob("out/*/*")] == ["new\n"]
+    assert b"left out '1.txt', which was there before the job" in done.stderr

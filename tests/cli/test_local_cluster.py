@@ -192,3 +192,13 @@ def test_collect_does_not_copy_a_file_onto_itself(cli, tmp_path):
     (tmp_path / "latest.log").symlink_to("v1.log")
     assert cli("run", "--collect", "*.log", "true", cwd=tmp_path).returncode == 0
     assert (tmp_path / "latest.log").is_symlink()
+
+
+@pytest.mark.slow
+def test_resume_compares_the_callers_variables_but_not_its_terminals(cli):
+    command = "map", "--resume", "--tag", "batch=b", "printenv", ":::", "MODEL"
+    for terminal in ("1", "2"):
+        env = {"MODEL": "old", "TMUX_PANE": terminal, "SSH_TTY": terminal}
+        assert cli(*command, env=env).stdout == b"old\n"
+    refused = cli(*command, env={"MODEL": "new"})
+    assert (refused.returncode, b"changed: $MODEL." in refused.stderr) == (125, True)

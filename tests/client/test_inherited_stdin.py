@@ -150,3 +150,24 @@ with farhand.Client() as fleet:
     assert run.stdout == b"b'1\\n' ['2', '3']\n"
     with pytest.raises(InvalidInput, match="needs `run`"):
         fleet.submit("cat", stdin="inherit")
+
+
+@pytest.mark.parametrize("form", ["seq 5 | {}", "seq 5 > lines; {} < lines"])
+def test_submit_sends_input_that_is_meant_for_it_alone(cli, fleet, tmp_path, form):
+    job_id = cli.shell(form.format("farhand submit wc -l"), cwd=tmp_path).stdout.decode().strip()
+    assert fleet.job(job_id).wait().stdout == b"5\n"
+
+
+def test_submit_leaves_a_loops_input_and_refuses_an_endless_one(cli):
+    loop = "seq 2 | while read x; do id=$(farhand submit wc -l); echo $x; done"
+    assert cli.shell(loop).stdout == b"1\n2\n"
+    refused = cli.shell("yes | farhand submit wc -l")
+    assert (refused.returncode, refused.stdout) == (125, b"")
+    assert b"stream it with `farhand run`" in refused.stderr
+
+
+def test_retry_says_how_to_give_the_input_again(cli):
+    name = uuid.uuid4().hex
+    cli.shell(f"seq 5 | farhand run --name {name} -c 'wc -l; exit 1'")
+    assert b"pipe that to `farhand attach" in cli("retry", name).stderr
+    assert cli.shell(f"seq 3 | farhand attach {name}").stdout.endswith(b"3\n")

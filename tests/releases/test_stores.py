@@ -96,7 +96,7 @@ def carry_on_in_workspaces(fleet, patches, folder):
 
     for name in ("edited", "saved", "plain"):
         space = fleet.workspace(name)
-        with pytest.raises(RequestRefused, match="never applied: changes to .*'data'"):
+        with pytest.raises(RequestRefused, match=r"never applied: changes to .*'data'"):
             space.remove()
         (folder / name / "later").write_text("from the caller\n")
         space.sync(folder / name)

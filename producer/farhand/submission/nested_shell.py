@@ -12,9 +12,13 @@ from farhand.submission.placeholders import PLACEHOLDER, Place, Placeholders, Ro
 from farhand_protocol.model.errors import InvalidInput
 from farhand_protocol.model.shell_text import DOCUMENT, QUOTED_DOCUMENT, replace_words
 
+# One of a shell's options, with its value if it takes one.
+_OPTION = r"(?: (?:[-+][a-zA-Z]*[oO][a-zA-Z]*|--rcfile|--init-file) \s+ \S+ | [-+][\w-]* ) \s+"
 _INNER_SHELL = re.compile(
-    r"""(?<![\w.-]) (?:ba|da|a|k|z)?sh \s+ (?:[-+][\w-]+ \s+ (?:pipefail\s+)?){0,9}? -[a-z]*c[a-z]*
-        \s+ ((?: '[^']*' | "(?:\\.|[^"\\])*+" | \\. | [^\s;&|()'"\\] )++)""",
+    r"""(?<![\w.-]) (?:ba|da|a|k|z)?sh \s+ OPTION{0,9}? (?=-[a-zA-Z]*c) OPTION{1,9}+
+        ((?: '[^']*' | "(?:\\.|[^"\\])*+" | \\. | [^\s;&|()'"\\] )++)""".replace(
+        "OPTION", f"(?:{_OPTION})"
+    ),
     re.VERBOSE | re.DOTALL,
 )
 _ARITHMETIC = re.compile(r"\(\((?:[^()]|\([^()]*\))*+\)\)")

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from farhand_protocol.environment import unread_bytes
 from farhand_protocol.model.errors import InvalidInput
+from farhand_protocol.model.units import format_size
 
 _STDIN = 0
 # What one `write` sends in a single round trip.
@@ -42,6 +43,32 @@ def skip(size: int) -> None:
     with suppress(OSError):
         while size > 0 and _is_readable() and (data := os.read(_STDIN, size)):
             size -= len(data)
+
+
+def read_if_unshared(most: int) -> bytes:
+    """All of a pipe or file that was given to this process alone, and otherwise nothing.
+
+    If the parent has it open too, it is a loop's input, or a pipe that may never be closed.
+    """
+    try:
+        found, others = os.fstat(_STDIN), f"/proc/{os.getppid()}/fd"
+        if not (stat.S_ISFIFO(found.st_mode) or stat.S_ISREG(found.st_mode)):
+            return b""
+        for name in os.listdir(others):
+            with suppress(FileNotFoundError):  # It has just closed that one.
+                if os.path.samestat(found, os.stat(f"{others}/{name}")):
+                    return b""
+    except OSError:
+        return b""
+    os.set_blocking(_STDIN, True)
+    with open(_STDIN, "rb", closefd=False) as file:
+        data = file.read(most + 1)
+    if len(data) > most:
+        raise InvalidInput(
+            f"the input is over {format_size(most)} (FARHAND_MAX_UNREAD), which is all that can "
+            "wait for a job; stream it with `farhand run`, or ship it as a file with --sync"
+        )
+    return data
 
 
 def _is_readable() -> bool:

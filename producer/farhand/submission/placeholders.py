@@ -184,16 +184,17 @@ class Placeholders:
             hint = "The job's number is {shard}" if "#" in token else "Those are {}, {1}, {shard}"
             more = "" if "#" in token else ", {shards}, {.}, {/}, {//} and {/.}"
             return f"is none of Farhand's placeholders. {hint}{more}"
+        if_asked = "has no value. Names need the header of --csv" if token in self._fill else None
         if not (found := _NAME.match(token)):
-            return None
+            return if_asked
         if found[1].isdigit():
-            if (_REPEATABLE if self.is_plain else _CHARACTER_CLASS).search(before):
+            if not if_asked and (_REPEATABLE if self.is_plain else _CHARACTER_CLASS).search(before):
                 return None
             if self.is_plain:
                 return "has no value: an item is one value, {}. For several, use ::: or --csv"
             return f"has no value: an item's values are {{1}} to {{{len(self._all)}}}"
         if not self._columns:
-            return None
+            return if_asked
         close = get_close_matches(fold(found[1]), list(map(fold, self._columns)), 1, 0.75)
         columns = ", ".join(f"{name!r:.40}" for name in self._columns[:20])
         hint = f"; did you mean {{{close[0]}}}?" if close else ""

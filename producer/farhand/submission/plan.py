@@ -163,9 +163,10 @@ class Plan:
         for pattern in patterns:
             if not self._names.varies(f"{folder} {pattern}"):
                 raise refusal(pattern, self.options)
-            is_numbered = "{shard}" in pattern and "*" not in pattern
-            if not is_numbered and (jobs := find_overlap(self._paths(pattern))):
-                raise refusal(pattern, self.options, "jobs {} and {}".format(*jobs))
+        if len(patterns) == 1 and "{shard}" in patterns[0] and "*" not in patterns[0]:
+            return
+        if jobs := find_overlap(path for each in patterns for path in self._paths(each)):
+            raise refusal(" ".join(patterns), self.options, "jobs {} and {}".format(*jobs))
 
     def _paths(self, pattern: str) -> Iterator[tuple[str, int]]:
         """The pattern as each job sees it, behind the job's workspace and directory."""

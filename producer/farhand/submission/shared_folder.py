@@ -1,12 +1,15 @@
 """Refuses a batch whose jobs would collect each other's files from a shared folder. No I/O."""
 
 import posixpath
+import re
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
 from itertools import pairwise
 
 from farhand.submission.keywords import JobOptions, parse_sandbox
 from farhand_protocol.model.errors import InvalidInput
+
+_STARS = re.compile(r"\*[^/]*\*")
 
 
 def has_own_folder(options: JobOptions, cwd: str) -> bool:
@@ -29,7 +32,8 @@ def refusal(pattern: str, options: JobOptions, jobs: str = "the jobs") -> Invali
 
 def find_overlap(paths: Iterable[tuple[str, int]]) -> tuple[int, int] | None:
     """Two jobs whose patterns name the same file. Each pattern comes with its job's number."""
-    ordered = sorted((posixpath.normpath(path), shard) for path, shard in paths)
+    # One name can match both `*1*` and `*2*`, so what lies between two stars tells no jobs apart.
+    ordered = sorted((_STARS.sub("*", posixpath.normpath(path)), shard) for path, shard in paths)
     orders = [ordered]
     if any("*" in path for path, _ in ordered):  # `1*` overlaps `10*`, and `*1` overlaps `*21`.
         orders.append(sorted(ordered, key=lambda each: each[0][::-1]))

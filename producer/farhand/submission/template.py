@@ -83,11 +83,14 @@ class Template:
                 raise InvalidInput(
                     f"{token} cannot stand in a here-document with a quoted delimiter"
                 )
+            if token == "${}":  # The shell has no such form, so it is a dollar sign and the item.
+                return ("$" if inside in ("'", "$'") else "\\$") + put("{}", inside)
             columns, part = places[token]
             names = [self._variable(Place((column,), part)) for column in columns]
             return " ".join(refer_to(name, inside) for name in names)
 
         words = [r"(?<!\$)" * (token != "{}") + re.escape(token) for token in places]
+        words += [r"\$\{\}"] * ("{}" in places)
         return replace_words(text, "|".join(words), put) if places else text
 
     def _variable(self, place: Place) -> str:

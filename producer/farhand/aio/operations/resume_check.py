@@ -23,6 +23,14 @@ _MOST_NAMED = 10
 # The options that a spec holds, each under its own name.
 _IN_SPEC = [name for name in Spec.__struct_fields__ if name in OPTIONS.keys() - {"env", "tty"}]
 _VARIABLE = re.compile(r"\$\{?([A-Za-z_]\w*)")
+# Variables that differ from one terminal, login or CI step to the next, and matter to no job.
+_OF_THE_TERMINAL = re.compile(
+    r"""_.* | SHLVL | (OLD)?PWD | LINES | COLUMNS | PS[1-4] | STY | WINDOW(ID)? | LS_COLORS
+      | (\w+_)?DISPLAY | XAUTHORITY | (COLOR)?TERM(CAP|INFO|_\w+)? | INVOCATION_ID | JOURNAL_STREAM
+      | (FARHAND|SSH|TMUX|ZELLIJ|XDG|DBUS|GPG|GNOME|KONSOLE|VSCODE|I?TERM|KITTY|GITHUB)(_\w+)?
+      | \w*(SESSION(_?ID)?|WINDOW_ID|PANE|_PID|SOCK(ET)?|TTY)""",
+    re.VERBOSE,
+)
 
 
 async def refuse_changes(
@@ -45,9 +53,8 @@ async def refuse_changes(
             return []
         new = build(task)
         found = [*_in_spec(decode_spec(data), decode_spec(new.data)), *_in_place(status, new, task)]
-        # A job that was stored without a digest cannot tell.
-        if (before := earlier.trees.get(status.id)) and before != (tree and tree.value):
-            found.append(_name_tree(tree, status) if tree else "--sync")
+        if (before := earlier.trees.get(status.id)) != (tree and tree.value):
+            found.append(_name_tree(tree, status, is_known=bool(before)) if tree else "--sync")
         return found
 
     kept = (task for task in plan.tasks() if task.shard in earlier.kept)
@@ -72,11 +79,11 @@ def _in_spec(old: Spec, new: Spec) -> Iterator[str]:
         if old.env.get(name) != new.env.get(name):
             yield f"-e {printable(name)}"
     if old.inherited and new.inherited:
-        # Most of a shell's variables differ from one terminal to the next, and matter to no job.
-        used = set(_VARIABLE.findall(" ".join([*new.command, *new.env.values()]))) - new.env.keys()
-        for name in sorted(used):
-            if old.inherited.env.get(name) != new.inherited.env.get(name):
-                yield f"${name}"
+        named = set(_VARIABLE.findall(" ".join([*new.command, *new.env.values()])))
+        differing = {name for name, _ in old.inherited.env.items() ^ new.inherited.env.items()}
+        for name in sorted(differing - new.env.keys()):
+            if name in named or not _OF_THE_TERMINAL.fullmatch(name):
+                yield f"${printable(name)}"
     for name in _IN_SPEC:
         if getattr(old, name) != getattr(new, name):
             yield "the directory (--cwd)" if name == "cwd" else _flag(name)
@@ -109,6 +116,8 @@ def _flag(keyword: str) -> str:
     return OPTIONS[keyword].usage.partition(" ")[0] or keyword
 
 
-def _name_tree(tree: TreeDigest, job: JobStatus) -> str:
+def _name_tree(tree: TreeDigest, job: JobStatus, *, is_known: bool) -> str:
+    if not is_known:
+        return "--sync, or perhaps its files, which were not recorded"
     newer = [printable(name) for time, name in tree.newest if time > job.submitted_at.timestamp()]
     return "the files of --sync" + (f" (last written: {', '.join(newer)})" if newer else "")

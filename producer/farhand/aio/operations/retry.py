@@ -21,6 +21,11 @@ from farhand_protocol.store.payload import decode_spec, encode_spec
 
 log = logging.getLogger("farhand")
 
+_WITHOUT_INPUT = (
+    "the input of job %s was not stored. If it reads its stdin, it waits until you pipe that to "
+    "`farhand attach %s`"
+)
+
 
 class Retrial:
     """For any number of jobs, which share the packing of the tree and the search for dependants."""
@@ -46,6 +51,8 @@ class Retrial:
         else:
             answer = await self._again(job, self._root)
         if answer == "applied":
+            if job.stdin and not any(each.stdin for each in self._parents.values()):
+                log.warning(_WITHOUT_INPUT, job.id, job.id)
             self._parents[job.id] = job
         return answer
 

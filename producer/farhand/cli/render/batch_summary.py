@@ -51,7 +51,7 @@ class Summary:
         self._kinds: dict[tuple[str, str], _Kind] = {}
         self._flaky_lines: list[str] = []
         self._slowest: list[tuple[float, str]] = []
-        self._has_lost = False
+        self._has_lost = self._has_evicted = False
 
     @property
     def reported(self) -> int:
@@ -87,6 +87,7 @@ class Summary:
 
     def _add_failure(self, result: Result[bytes], item: str) -> None:
         self.failed += 1
+        self._has_evicted |= bool(result.status.gone)
         status, line = result.status, last_line(result.stdout, result.stderr)
         ending = show_ending(status)
         key = ending, likeness(line, item)
@@ -118,7 +119,9 @@ class Summary:
         yield f"{self.succeeded} of {jobs} succeeded{rest} ({show_pairs(self._tags)})"
         if has_files:
             yield f"for their files: farhand get {tag_options(self._tags)}"
-        if self.failed or self._cut_short:
+        if self._has_evicted:  # `retry` needs a job's command, which has gone with it.
+            yield f"to try again: the same map, with --resume {tag_options(self._tags)}"
+        elif self.failed or self._cut_short:
             force = " --force" * self._has_lost
             yield f"to try again: farhand retry --failed{force} {tag_options(self._tags)}"
 

@@ -44,7 +44,7 @@ def _print(events: Iterable[Event]) -> bool:
                 emit(event.data, DESCRIPTORS[event.stream])
             case Gap():
                 has_gap = True
-                say(f"{event.bytes} bytes of {event.stream} were not kept")
+                say(f"{event.bytes} bytes of {event.stream} were not kept (--max-output)")
     return has_gap
 
 

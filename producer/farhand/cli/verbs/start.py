@@ -8,6 +8,7 @@ from typing import Any
 
 import click
 
+from farhand import RequestRefused
 from farhand.cli.arguments.common import (
     connect,
     given_url,
@@ -98,8 +99,23 @@ def run(
 @command_and_options()
 def submit(shell: str | None, argv: tuple[str, ...], as_json: bool, **options: Any) -> None:
     """Queue a command and print its id."""
-    mention_unread_input("`farhand attach` can send it to a job that has -i")
-    job = connect().submit(choose_command(shell, argv), tty_size=terminal_size(), **options)
+    from farhand.submission.limits import Limits
+    from farhand.submission.own_stdin import read_if_unshared
+
+    command, data = choose_command(shell, argv), b""
+    if not (options.get("stdin") or options.get("tty")):
+        data = read_if_unshared(Limits.from_environment().unread)
+    if data and options.get("idempotency_key"):
+        raise click.UsageError("--idempotency-key cannot tell if the piped input is the same")
+    if data:
+        options["stdin"] = True
+    else:
+        mention_unread_input("`farhand attach` can send it to a job that has -i")
+    job = connect().submit(command, tty_size=terminal_size(), **options)
+    if data:
+        with suppress(RequestRefused):  # The job has ended, or has closed its stdin.
+            job.write(data)
+            job.close_stdin()
     if as_json:
         emit_json(job.status().to_dict())
     else:
