@@ -4,7 +4,6 @@ import os
 import subprocess
 import tempfile
 import uuid
-from pathlib import Path
 
 import pytest
 
@@ -44,18 +43,6 @@ def count(folder):
 def here(tmp_path):
     commit(folder := init(tmp_path / "here"), "a", "b", "c")
     return folder
-
-
-@pytest.fixture
-def sync(fleet, here):
-    """Returns the workspace's folder."""
-    name = uuid.uuid4().hex
-
-    def sync(folder=here, **options):
-        return Path(fleet.workspace(name, sync=folder, **options).status().path)
-
-    yield sync
-    fleet.workspace(name).remove(force=True)
 
 
 def test_checkout_is_the_callers_without_hooks_and_remotes(here, sync):

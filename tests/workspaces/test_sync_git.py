@@ -3,7 +3,6 @@
 import os
 import shutil
 import uuid
-from pathlib import Path
 
 import pytest
 
@@ -23,18 +22,6 @@ COMPARISONS = (
 def here(tmp_path):
     commit(folder := init(tmp_path / "here"), "a", "b")
     return folder
-
-
-@pytest.fixture
-def sync(fleet, here):
-    """Returns the workspace's folder."""
-    name = uuid.uuid4().hex
-
-    def sync(folder=here, **options):
-        return Path(fleet.workspace(name, sync=folder, **options).status().path)
-
-    yield sync
-    fleet.workspace(name).remove(force=True)
 
 
 def clone(source, options=""):
