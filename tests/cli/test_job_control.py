@@ -337,7 +337,7 @@ def test_repl_started_detached_survives_a_closed_terminal(open_shell, fleet):
 
 
 def test_piped_input_that_no_job_will_get_is_mentioned(shell):
-    assert "does not get this input" in shell.command("echo data | farhand submit true")
+    assert "does not get this input" in shell.command("echo data | farhand submit -i true")
 
 
 def test_leaving_undoes_a_programs_screen_modes():

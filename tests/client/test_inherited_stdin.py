@@ -158,6 +158,11 @@ def test_submit_sends_input_that_is_meant_for_it_alone(cli, fleet, tmp_path, for
     assert fleet.job(job_id).wait().stdout == b"5\n"
 
 
+def test_submit_leaves_its_input_to_an_option_that_names_it(cli, fleet):
+    job_id = cli.shell("echo A=1 | farhand submit --env-file /dev/stdin printenv A").stdout
+    assert fleet.job(job_id.decode().strip()).wait().stdout == b"1\n"
+
+
 def test_submit_leaves_a_loops_input_and_refuses_an_endless_one(cli):
     loop = "seq 2 | while read x; do id=$(farhand submit wc -l); echo $x; done"
     assert cli.shell(loop).stdout == b"1\n2\n"

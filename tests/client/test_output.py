@@ -59,7 +59,7 @@ def test_logs_report_the_gap(cli):
         "id=$(farhand submit --max-output 1k seq 9999); farhand wait $id; farhand logs $id"
     )
     dropped = len(numbers(9999)) - len(run.stdout)
-    assert run.stderr == b"farhand: %d bytes of stdout were not kept\n" % dropped
+    assert run.stderr == b"farhand: %d bytes of stdout were not kept (--max-output)\n" % dropped
 
 
 def test_slow_reader_holds_the_job_back_and_that_is_not_silence(fleet):

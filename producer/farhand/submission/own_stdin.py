@@ -7,6 +7,7 @@ import selectors
 import socket
 import stat
 import threading
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -45,18 +46,19 @@ def skip(size: int) -> None:
             size -= len(data)
 
 
-def read_if_unshared(most: int) -> bytes:
+def read_if_unshared(most: int, files: Iterable[str]) -> bytes:
     """All of a pipe or file that was given to this process alone, and otherwise nothing.
 
     If the parent has it open too, it is a loop's input, or a pipe that may never be closed.
+    `files` are read for other purposes, and one of them may be `/dev/stdin`.
     """
     try:
         found, others = os.fstat(_STDIN), f"/proc/{os.getppid()}/fd"
         if not (stat.S_ISFIFO(found.st_mode) or stat.S_ISREG(found.st_mode)):
             return b""
-        for name in os.listdir(others):
-            with suppress(FileNotFoundError):  # It has just closed that one.
-                if os.path.samestat(found, os.stat(f"{others}/{name}")):
+        for path in (*files, *(f"{others}/{name}" for name in os.listdir(others))):
+            with suppress(FileNotFoundError):  # The parent has just closed that one.
+                if os.path.samestat(found, os.stat(path)):
                     return b""
     except OSError:
         return b""

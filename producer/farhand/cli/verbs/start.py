@@ -104,7 +104,7 @@ def submit(shell: str | None, argv: tuple[str, ...], as_json: bool, **options: A
 
     command, data = choose_command(shell, argv), b""
     if not (options.get("stdin") or options.get("tty")):
-        data = read_if_unshared(Limits.from_environment().unread)
+        data = read_if_unshared(Limits.from_environment().unread, options.get("env_file") or ())
     if data and options.get("idempotency_key"):
         raise click.UsageError("--idempotency-key cannot tell if the piped input is the same")
     if data:
