@@ -8,7 +8,7 @@ import pytest
 from farhand import RequestRefused
 from farhand_protocol.keys import KEY
 from tests.support.cluster import gate
-from tests.support.waiting import until
+from tests.support.waiting import until, wait_for_output
 from tests.workspaces.changes_support import repository, write
 
 
@@ -86,6 +86,23 @@ def die_during_a_sync(cluster, tmp_path, *words):
     client.kill(), client.wait()
     (tmp_path / "go").touch()
     return folder
+
+
+def test_job_of_a_removed_workspace_leaves_its_namesake_alone(cluster, tmp_path):
+    cluster.worker()
+    space = cluster.fleet.workspace("w")
+    late = space.submit(f"trap '' TERM; echo armed; {gate(tmp_path / 'go')}", grace=60)
+    wait_for_output(late, b"armed")
+
+    async def forget(client):
+        store = client._backend.store.workspaces
+        await store.remove(await store.find("w"))
+
+    cluster.fleet._call(forget)
+    space = cluster.fleet.workspace("w")
+    (tmp_path / "go").touch()
+    late.wait()
+    assert space.run("true").state == "succeeded"
 
 
 @pytest.mark.slow

@@ -3,6 +3,7 @@
 local Amounts = require 'scheduling/amounts'
 local Fleet = require 'workers/fleet'
 local Inbox = require 'workers/inbox'
+local Job = require 'job/record'
 local Worker = require 'workers/record'
 
 local Workspace = {}
@@ -183,6 +184,7 @@ function Workspace.describe(job)
     return cjson.encode({name = job.workspace, problem = problem, slotless = job.slotless ~= nil})
   end
   Workspace.save(space, {used_at = now})
+  Job.save(job, {workspace_id = space.id})
   if space.drained then call('HDEL', KEY.workspace .. space.name, 'drained') end
   return cjson.encode({name = space.name, id = space.id, env = space.env, is_new = not space.made,
     slotless = job.slotless ~= nil, idle_expiry = tonumber(space.idle_expiry),
@@ -194,7 +196,9 @@ end
 -- A job has run there. From now on the workspace stays on its disk, and a missing folder is a loss.
 function Workspace.note_use(job)
   local space = Workspace.read(job.workspace)
-  if space and space.disk == call('HGET', KEY.worker .. job.owner, 'disk') then
+  -- The job's workspace may have been removed meanwhile, and another made under its name.
+  if not space or space.id ~= job.workspace_id then return end
+  if space.disk == call('HGET', KEY.worker .. job.owner, 'disk') then
     Workspace.save(space, {made = 1, used_at = now})
   end
 end
