@@ -220,8 +220,8 @@ class AsyncBatch:
         if whole := self._output:
             group = [await whole.complete(report) for report in group]
         ended = await fetch_output(self._backend, group, may_be_gone=True)
-        for status, _ in ended:
-            if whole:
+        if whole:
+            for status, _ in ended:
                 whole.release(status.id)
         return ended
 

@@ -111,12 +111,7 @@ def _release_and_close(fleet: Client, name: str, synced: Path | None, owner: int
         threading.Thread(target=_release_and_close, args=arguments, daemon=False).start()
         return
     with fleet, _warning_if_left(name):
-        if synced is None:
-            fleet._workspace(name).remove(force=True)
-            return
-        with _advice_if_kept(name, synced):
-            fleet._workspace(name).stop()
-            fleet._workspace(name).remove()
+        fleet._call(lambda aio: release(aio, name, synced))
 
 
 @contextmanager

@@ -15,10 +15,8 @@ from farhand_protocol.model.shell_text import DOCUMENT, QUOTED_DOCUMENT, replace
 # One of a shell's options, with its value if it takes one.
 _OPTION = r"(?: (?:[-+][a-zA-Z]*[oO][a-zA-Z]*|--rcfile|--init-file) \s+ \S+ | [-+][\w-]* ) \s+"
 _INNER_SHELL = re.compile(
-    r"""(?<![\w.-]) (?:ba|da|a|k|z)?sh \s+ OPTION{0,9}? (?=-[a-zA-Z]*c) OPTION{1,9}+
-        ((?: '[^']*' | "(?:\\.|[^"\\])*+" | \\. | [^\s;&|()'"\\] )++)""".replace(
-        "OPTION", f"(?:{_OPTION})"
-    ),
+    rf"""(?<![\w.-]) (?:ba|da|a|k|z)?sh \s+ (?:{_OPTION}){{0,9}}? (?=-[a-zA-Z]*c)
+        (?:{_OPTION}){{1,9}}+ ((?: '[^']*' | "(?:\\.|[^"\\])*+" | \\. | [^\s;&|()'"\\] )++)""",
     re.VERBOSE | re.DOTALL,
 )
 _ARITHMETIC = re.compile(r"\(\((?:[^()]|\([^()]*\))*+\)\)")

@@ -49,7 +49,7 @@ def read_repository(folder: str) -> Repository | None:
         attributes=attributes,
         global_attributes=global_attributes,
         filtered=filter_names(git, git.records("ls-files", "-z", "--", *_FILTERED)),
-        unwatched=_unwatched(git),
+        unwatched=[name for name in git.overlooked() if _is_file(git, name)],
     )
 
 
@@ -111,12 +111,6 @@ def _other_branches(
     names = {upstream, *(place + name for place in (_HEADS, *remotes) for name in defaults)}
     others = {name: ids[name] for name in sorted(names & ids.keys()) if name != current}
     return others, aliases, upstream if upstream in others else None
-
-
-def _unwatched(git: Git) -> list[bytes]:
-    """`ls-files -v` marks skip-worktree with an S, and assume-unchanged with a small letter."""
-    entries = git.records("ls-files", "-z", "-v")
-    return [each[2:] for each in entries if each[:1] in b"Ssh" and _is_file(git, each[2:])]
 
 
 def _tags(git: Git) -> dict[bytes, tuple[str, str]]:

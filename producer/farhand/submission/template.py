@@ -158,7 +158,7 @@ def fixed_texts(options: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
             texts += given.values()
         for text in texts:
             if keyword in OPTIONS and isinstance(text, str | bytes | os.PathLike):
-                yield OPTIONS[keyword].usage.partition(" ")[0], os.fsdecode(text)
+                yield OPTIONS[keyword].flag, os.fsdecode(text)
 
 
 def fill_pattern(pattern: str, names: Placeholders, row: Row, shard: int, shards: int) -> str:

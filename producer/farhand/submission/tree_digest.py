@@ -2,11 +2,9 @@
 
 import hashlib
 import heapq
-import logging
 import os
 import re
 import stat
-import threading
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -49,7 +47,7 @@ def digest_tree(
 
     files = [
         (name, path, found)
-        for name, path, found in _list_quietly(root, include, exclude)
+        for name, path, found in list_members(root, include, exclude, quiet=True)  # The sync warns.
         if not stat.S_ISDIR(found.st_mode) and not is_result(path)
     ]
     digest = hashlib.blake2s(digest_size=12)
@@ -57,20 +55,6 @@ def digest_tree(
         digest.update(os.fsencode(f"{file[0]}\0{_content(Member(*file))}\0"))
     newest = heapq.nlargest(3, ((found.st_mtime, name) for name, _, found in files))
     return TreeDigest(digest.hexdigest(), newest)
-
-
-def _list_quietly(root: str, include: Sequence[str], exclude: Sequence[str]) -> list[Member]:
-    """The sync lists the files too, and gives the warnings."""
-    log, thread = logging.getLogger("farhand"), threading.get_ident()
-
-    def is_from_elsewhere(record: logging.LogRecord) -> bool:
-        return record.thread != thread
-
-    log.addFilter(is_from_elsewhere)
-    try:
-        return list_members(root, include, exclude)
-    finally:
-        log.removeFilter(is_from_elsewhere)
 
 
 def _content(member: Member) -> str | None:

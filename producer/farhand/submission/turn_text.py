@@ -8,7 +8,7 @@ from farhand_protocol.model.errors import InvalidInput
 from farhand_protocol.model.units import format_size
 from farhand_protocol.store.payload import HARD_LIMIT
 
-_WIDEST_CHARACTER = 4  # In bytes, in UTF-32.
+_WIDEST_CHARACTER = 4  # In bytes, in UTF-8 and in UTF-16.
 
 
 def read_turn_text(file: io.BufferedIOBase) -> str:

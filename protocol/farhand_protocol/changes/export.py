@@ -76,6 +76,11 @@ class Export(Struct):
     large: dict[ObjectId, ObjectId] = {}  # From an LFS pointer in them to the blob of its content.
     filters: dict[str, bytes] = {}  # The clean command of each filter that it has configured.
 
+    @property
+    def foundation(self) -> list[str]:
+        """The caller's commits that a branch builds on."""
+        return [each for each in (self.head, *self.bases) if each]
+
     def blobs(self) -> set[str]:
         return {*self.large.values(), *(blob for each in self.changes for blob in each.blobs())}
 

@@ -120,6 +120,11 @@ class Git:
         entries = (each.partition(b"\t") for each in self.records("ls-tree", "-rz", commit))
         return {path: head.split()[2].decode() for head, _, path in entries if b" blob " in head}
 
+    def overlooked(self) -> list[bytes]:
+        """The files under skip-worktree (an S in `ls-files -v`) or assume-unchanged (lowercase)."""
+        entries = self.records("ls-files", "-z", "-v")
+        return [each[2:] for each in entries if each[:1] == b"S" or each[:1].islower()]
+
     def find_commit(self, name: str) -> str | None:
         found = self.run("rev-parse", "--quiet", "--verify", f"{name}^{{commit}}")
         return found.stdout.decode().strip() or None

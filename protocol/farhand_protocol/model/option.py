@@ -28,6 +28,11 @@ class Option:
     form: Form = "value"
     keyword: str | None = None
 
+    @property
+    def flag(self) -> str:
+        """The first of its flags, for messages."""
+        return self.usage.partition(" ")[0]
+
 
 def parse_switch(value: object, what: str) -> bool:
     # Someone who knows `subprocess` may pass a file or DEVNULL, which would count as true.

@@ -87,9 +87,7 @@ class Repository(Struct, frozen=True):
     attributes: bytes = b""  # Its `info/attributes`.
     global_attributes: bytes = b""
     filtered: dict[bytes, str] = {}  # For each tracked file that has a filter, its name.
-    unwatched: list[
-        bytes
-    ] = []  # Files that are on disk, but whose changes git is told to overlook.
+    unwatched: list[bytes] = []  # Files on disk whose changes git is told to overlook.
 
 
 class Offer(Struct, frozen=True):

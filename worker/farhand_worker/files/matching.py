@@ -61,9 +61,8 @@ class Selection:
             parent, last = os.path.split(place)
             real_place = os.path.join(folder := self._real_folder(parent), last)
             is_link = stat.S_ISLNK((found := os.lstat(real_place)).st_mode)
-            if not _is_inside(
-                path := os.path.realpath(place) if is_link else real_place, self._root
-            ):
+            path = os.path.realpath(place) if is_link else real_place
+            if not _is_inside(path, self._root):
                 return "is not a file inside the job's directory"
             if _is_older(found, self._since) and _is_older(os.lstat(path), self._since):
                 return "was there before the job, and may be another's"

@@ -113,7 +113,7 @@ def _in_place(old: JobStatus, new: Submission, task: Task) -> Iterator[str]:
 
 
 def _flag(keyword: str) -> str:
-    return OPTIONS[keyword].usage.partition(" ")[0] or keyword
+    return OPTIONS[keyword].flag or keyword
 
 
 def _name_tree(tree: TreeDigest, job: JobStatus, *, is_known: bool) -> str:

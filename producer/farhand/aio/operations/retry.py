@@ -35,6 +35,7 @@ class Retrial:
         self._force = force
         self._root = None if sync is None else local_path(sync, "sync")
         self._revives = dependants
+        self._has_told_of_input = False
         self._parents: dict[str, JobStatus] = {}
         self._trees: dict[object, asyncio.Task[str]] = {}
         self._workspaces: dict[str, asyncio.Future[object]] = {}
@@ -51,7 +52,8 @@ class Retrial:
         else:
             answer = await self._again(job, self._root)
         if answer == "applied":
-            if job.stdin and not any(each.stdin for each in self._parents.values()):
+            if job.stdin and not self._has_told_of_input:
+                self._has_told_of_input = True
                 log.warning(_WITHOUT_INPUT, job.id, job.id)
             self._parents[job.id] = job
         return answer

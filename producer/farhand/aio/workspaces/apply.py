@@ -16,7 +16,6 @@ from farhand.aio.workspaces.changes.merging import Plan, plan_merge
 from farhand.aio.workspaces.changes.receiving import (
     check_export,
     read_blobs,
-    receive_as,
     receive_file,
     show_paths,
 )
@@ -75,7 +74,7 @@ async def _apply(
 
     with scratch_git(ON_CLIENT) as scratch, TemporaryFile() as pack, TemporaryFile() as commits:
         async with operation(backend, workspace, "export", branch=branch, source=source) as channel:
-            check_export(export := await receive_as(channel, Export))
+            check_export(export := await channel.receive_as(Export))
             await receive_file(channel, pack, limit)
             if export.tip:
                 await receive_file(channel, commits, limit)
@@ -108,7 +107,7 @@ async def _note(backend: Backend, workspace: str, delivery: Delivery) -> Work | 
     try:
         async with operation(backend, workspace, "note_applied") as channel:
             await channel.send(delivery)
-            rest = await receive_as(channel, Work)
+            rest = await channel.receive_as(Work)
     except FarhandError as error:
         _log.warning(
             "applied, but the workspace has no note of it until you apply again: %s", error

@@ -4,8 +4,9 @@ import json
 import logging
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing, asynccontextmanager, suppress
-from typing import IO, Any
+from typing import IO, Any, TypeVar
 
+import msgspec
 from msgspec.structs import replace
 
 from farhand.aio.backend import Backend
@@ -22,6 +23,8 @@ from farhand_protocol.model.spec import Spec
 from farhand_protocol.model.states import State
 from farhand_protocol.model.submission import Submission
 from farhand_protocol.store.payload import HARD_LIMIT, encode_spec
+
+T = TypeVar("T")
 
 # Seconds. A worker that is online takes such a job at once.
 QUEUE_TIMEOUT = 30
@@ -106,6 +109,12 @@ class Channel:
         with suppress(ValueError, RecursionError):
             return unpack_frame(body)
         raise FarhandError(f"{self._subject}: its worker's answer is damaged")
+
+    async def receive_as(self, kind: type[T]) -> T:
+        try:
+            return msgspec.convert(await self.receive(), kind)
+        except msgspec.ValidationError as error:
+            raise RequestRefused(f"the workspace's answer is damaged: {error}") from None
 
     async def send_file(self, file: IO[bytes]) -> None:
         """From where it stands to its end."""

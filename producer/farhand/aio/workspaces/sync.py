@@ -8,9 +8,7 @@ import tempfile
 import time
 from collections.abc import Sequence
 from functools import partial
-from typing import IO, NamedTuple, TypeVar
-
-import msgspec
+from typing import IO, NamedTuple
 
 from farhand.aio.backend import Backend
 from farhand.aio.workspaces.channel import Channel, operation
@@ -35,8 +33,6 @@ from farhand_protocol.model.syncing import (
     pack_stamp,
     parse_git_depth,
 )
-
-T = TypeVar("T")
 
 log = logging.getLogger("farhand")
 
@@ -63,7 +59,7 @@ async def sync_folder(
     # The worker's side starts while the folder is looked at.
     async with operation(backend, workspace, "sync", title=workspace, force=force) as channel:
         found = await asyncio.to_thread(survey, include, exclude)
-        remembered = await _receive(channel, Remembered)
+        remembered = await channel.receive_as(Remembered)
         if not force:
             origins = remembered.origin, found.offer.origin
             await asyncio.to_thread(refuse_other_origin, workspace, folder, *origins)
@@ -88,7 +84,7 @@ class _Sync:
     async def run(self) -> list[str]:
         """Return what the caller should be told."""
         await self._channel.send(self._offer)
-        request = await _receive(self._channel, Request)
+        request = await self._channel.receive_as(Request)
         if not request.is_empty:
             deleted = await asyncio.to_thread(_deleted, self._folder, request.missing)
             waiting = (
@@ -105,7 +101,7 @@ class _Sync:
                 f"{os.fsdecode(repository.prefix)!r} is a subfolder of its repository, so it "
                 "arrives without git; for a checkout, sync the top folder and use --cwd"
             )
-        return notices + await _receive(self._channel, list[str])
+        return notices + await self._channel.receive_as(list[str])
 
     async def _send_files(self, names: list[bytes]) -> None:
         if not self._members.keys() >= set(names):
@@ -139,13 +135,6 @@ class _Sync:
             commits = packer.pack(asked, file, self._room)
             once = [] if asked.tips else caveats(self._folder, repository, asked.depth)
             return commits, [*once, *packer.notices]
-
-
-async def _receive(channel: Channel, kind: type[T]) -> T:
-    try:
-        return msgspec.convert(await channel.receive(), kind)
-    except msgspec.ValidationError as error:
-        raise FarhandError(f"the worker's answer to the sync is damaged: {error}") from None
 
 
 def _with_remembered(given: Offer, earlier: Remembered) -> tuple[list[bytes], list[bytes]]:

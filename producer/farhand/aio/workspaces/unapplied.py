@@ -4,7 +4,7 @@ import os
 import shlex
 
 from farhand.aio.backend import Backend
-from farhand.aio.workspaces.changes.receiving import receive_as, show_paths
+from farhand.aio.workspaces.changes.receiving import show_paths
 from farhand.aio.workspaces.channel import operation
 from farhand.results.text import printable
 from farhand_protocol.changes.export import Work
@@ -18,7 +18,7 @@ async def unapplied_work(backend: Backend, workspace: str) -> str | None:
     It raises `RequestRefused` if the workspace's worker cannot look.
     """
     async with operation(backend, workspace, "unapplied") as channel:
-        return describe(await receive_as(channel, Work), workspace)
+        return describe(await channel.receive_as(Work), workspace)
 
 
 def describe(work: Work, workspace: str) -> str | None:

@@ -51,6 +51,8 @@ def _nested_with_branches(home: Home, files: Iterable[bytes]) -> Iterator[bytes]
 
 def _changed_worktrees(repository: Git, home: Home, changes: Iterable[bytes]) -> Iterator[bytes]:
     """Linked ones that have uncommitted changes, and that `diff` does not see."""
+    if not (records := sorted(home.files.glob(".git/worktrees/*/gitdir"))):
+        return
     # Or git would run the workspace's filters to compare the files.
     unfiltered = [
         word
@@ -58,7 +60,7 @@ def _changed_worktrees(repository: Git, home: Home, changes: Iterable[bytes]) ->
         for key in ("clean", "process", "required")
         for word in ("-c", f"filter.{name}.{key}=")
     ]
-    for record in sorted(home.files.glob(".git/worktrees/*/gitdir")):
+    for record in records:
         folder = Path(os.path.normpath(record.parent / os.fsdecode(record.read_bytes().strip())))
         if (folder := folder.parent).is_relative_to(FOLDER):  # As a sandboxed job saw it.
             folder = home.files / folder.relative_to(FOLDER)

@@ -45,7 +45,7 @@ def make_branch(
     """Returns the paths that changed on the branch, and the changes that stayed off it."""
     if (git := target.repository) is None:
         raise refusal(f"--branch needs a git repository, and {target.folder} is in none")
-    synced = [each for each in (export.head, *export.bases) if each]
+    synced = export.foundation
     if lacking := [each for each in synced if not git.find_commit(each)]:
         raise refusal(
             f"this repository lacks the commit {lacking[0]:.12}, which was synced",
@@ -57,7 +57,7 @@ def make_branch(
             history.git("index-pack", "--stdin", "--strict", stdin=commits)
             history.git("rev-list", "--quiet", "--objects", export.tip, "--not", *synced)
         filters = Filters(git, history, export, existing)
-        unwanted = Unwanted(ignored, _hidden(git.using(target.folder)))
+        unwanted = Unwanted(ignored, set(git.using(target.folder).overlooked()))
         builder = Builder(history, filters, workspace, export, blobs, target.prefix, unwanted)
         base, tip = builder.build(existing)
         if tip is None:
@@ -89,11 +89,6 @@ def quarantine(git: Git) -> Iterator[History]:
         objects = git.folder / git.line("rev-parse", "--git-path", "objects")
         (folder / "info/alternates").write_bytes(bytes(objects) + b"\n")
         yield History(git.using(GIT_OBJECT_DIRECTORY=folder), folder / "index")
-
-
-def _hidden(git: Git) -> set[bytes]:
-    entries = git.records("ls-files", "-z", "-v")
-    return {each[2:] for each in entries if each[:1] == b"S" or each[:1].islower()}
 
 
 def _check_not_in_use(git: Git, name: str, existing: str | None) -> None:

@@ -38,7 +38,7 @@ class Builder:
         self._git, self._history, self._filters = history.git, history, filters
         self._workspace, self._export, self._blobs = workspace, export, blobs
         self._prefix, (self._ignored, self._hidden) = prefix, unwanted
-        self._not_synced = [f"^{each}" for each in (export.head, *export.bases) if each]
+        self._not_synced = [f"^{each}" for each in export.foundation]
         self._keeps_modes = self._git.run("config", "--bool", "core.fileMode").stdout != b"false\n"
         # What earlier applies of this workspace put on the branch, newest first.
         self._earlier: list[tuple[str, str, list[str], str]] = []

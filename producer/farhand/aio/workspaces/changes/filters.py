@@ -154,7 +154,7 @@ class Filters:
     def _on_branch(self) -> set[tuple[bytes, str | None]]:
         if not self._branch:
             return set()
-        synced = [f"^{each}" for each in (self._export.head, *self._export.bases) if each]
+        synced = [f"^{each}" for each in self._export.foundation]
         return versions_in(self._git, self._git.line("rev-list", self._branch, *synced).split())
 
     def _named_in(self, tree: str | None, paths: Collection[bytes]) -> dict[bytes, str]:

@@ -4,17 +4,13 @@ import os
 import re
 from collections.abc import Iterable
 from io import BytesIO
-from typing import IO, TypeVar
-
-import msgspec
+from typing import IO
 
 from farhand.aio.workspaces.channel import Channel
 from farhand_protocol.changes.export import EXECUTABLE, FILE, LINK, Export, is_safe
 from farhand_protocol.changes.git import Git, as_lines
 from farhand_protocol.model.errors import RequestRefused
 from farhand_protocol.model.units import format_size
-
-T = TypeVar("T")
 
 _NAMES_SHOWN = 50
 
@@ -36,13 +32,6 @@ async def receive_file(channel: Channel, file: IO[bytes], limit: int) -> None:
         _check_size(file.tell() + len(piece), limit)
         file.write(piece)
     file.seek(0)
-
-
-async def receive_as(channel: Channel, kind: type[T]) -> T:
-    try:
-        return msgspec.convert(await channel.receive(), kind)
-    except msgspec.ValidationError as error:
-        raise RequestRefused(f"the workspace's answer is damaged: {error}") from None
 
 
 def check_export(export: Export) -> None:
