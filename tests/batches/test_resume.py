@@ -199,3 +199,14 @@ def test_pages_keep_the_order_of_the_items(fleet, tmp_path, monkeypatch):
     with fleet.batch(f"echo {{}} >> {tmp_path}/ran", shards=7, concurrency=1) as batch:
         assert len(list(batch.results())) == 7
     assert (tmp_path / "ran").read_text().split() == list("1234567")
+
+
+def test_tree_that_was_not_recorded_counts_as_changed(cluster, tmp_path):
+    cluster.worker()
+    (tree := tmp_path / "tree").mkdir()
+    options = {"tags": {"batch": "old"}, "sync": tree}
+    run(cluster.fleet, "echo", ["a"], **options)
+    [job] = cluster.fleet.jobs(tags={"batch": "old"})
+    assert cluster.redis.hdel(f"farhand:job:{job.id}", "tree_digest")
+    with pytest.raises(InvalidInput, match="which were not recorded"):
+        run(cluster.fleet, "echo", ["a"], **options)

@@ -152,7 +152,9 @@ with farhand.Client() as fleet:
         fleet.submit("cat", stdin="inherit")
 
 
-@pytest.mark.parametrize("form", ["seq 5 | {}", "seq 5 > lines; {} < lines"])
+@pytest.mark.parametrize(
+    "form", ["seq 5 | {}", "seq 5 > lines; {} < lines", "seq 5 > lines; ({}; :) < lines"]
+)
 def test_submit_sends_input_that_is_meant_for_it_alone(cli, fleet, tmp_path, form):
     job_id = cli.shell(form.format("farhand submit wc -l"), cwd=tmp_path).stdout.decode().strip()
     assert fleet.job(job_id).wait().stdout == b"5\n"
@@ -163,9 +165,11 @@ def test_submit_leaves_its_input_to_an_option_that_names_it(cli, fleet):
     assert fleet.job(job_id.decode().strip()).wait().stdout == b"1\n"
 
 
-def test_submit_leaves_a_loops_input_and_refuses_an_endless_one(cli):
+def test_submit_leaves_a_loops_input_and_refuses_an_endless_one(cli, tmp_path):
     loop = "seq 2 | while read x; do id=$(farhand submit wc -l); echo $x; done"
     assert cli.shell(loop).stdout == b"1\n2\n"
+    loop = loop.removeprefix("seq 2 | ")
+    assert cli.shell(f"seq 2 > lines; {loop} < lines", cwd=tmp_path).stdout == b"1\n2\n"
     refused = cli.shell("yes | farhand submit wc -l")
     assert (refused.returncode, refused.stdout) == (125, b"")
     assert b"stream it with `farhand run`" in refused.stderr

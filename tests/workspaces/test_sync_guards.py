@@ -81,6 +81,18 @@ def test_waiting_job_keeps_the_tree_that_it_was_submitted_with(fleet, space, her
     assert fleet.run("cat a", **options).stdout == b"edited"
 
 
+def test_running_job_keeps_its_tree_for_its_retries(fleet, space, here, tmp_path):
+    options = {"workspace": space.name, "sync": here}
+    job = fleet.submit(f"{gate(tmp_path / 'go')}; cat a; false", retries=1, **options)
+    until(lambda: job.status().state == "running")
+    write(here, {"a": "edited"})
+    with pytest.raises(RequestRefused, match=f"job {job.id} still waits"):
+        fleet.submit("cat a", **options)
+    (tmp_path / "go").touch()
+    last = job.wait()
+    assert (last.status.attempt, last.stdout) == (2, b"x\n")
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("step", ["read-tree", "update-ref"])
 @pytest.mark.parametrize("victim", ["worker", "sync"])

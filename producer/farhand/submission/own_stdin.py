@@ -46,31 +46,44 @@ def skip(size: int) -> None:
             size -= len(data)
 
 
-def read_if_unshared(most: int, files: Iterable[str]) -> bytes:
-    """All of a pipe or file that was given to this process alone, and otherwise nothing.
+def read_own_input(most: int, files: Iterable[str]) -> bytes:
+    """All of a pipe or file that is meant for this process, and otherwise nothing.
 
-    If the parent has it open too, it is a loop's input, or a pipe that may never be closed.
+    A pipe that the parent has open too is a loop's input, or may never be closed. A file that it
+    has open is a loop's once it has been read from, and until then may be dash's `< file`.
     `files` are read for other purposes, and one of them may be `/dev/stdin`.
     """
     try:
-        found, others = os.fstat(_STDIN), f"/proc/{os.getppid()}/fd"
-        if not (stat.S_ISFIFO(found.st_mode) or stat.S_ISREG(found.st_mode)):
+        found, parents = os.fstat(_STDIN), f"/proc/{os.getppid()}/fd"
+        is_file = stat.S_ISREG(found.st_mode)
+        if not (is_file or stat.S_ISFIFO(found.st_mode)) or _is_among(found, files):
             return b""
-        for path in (*files, *(f"{others}/{name}" for name in os.listdir(others))):
-            with suppress(FileNotFoundError):  # The parent has just closed that one.
-                if os.path.samestat(found, os.stat(path)):
-                    return b""
+        if is_file and not os.lseek(_STDIN, 0, os.SEEK_CUR):
+            data = os.pread(_STDIN, most + 1, 0)  # It stays there for whoever shares it.
+        elif _is_among(found, (f"{parents}/{name}" for name in os.listdir(parents))):
+            return b""
+        else:
+            data = None
     except OSError:
         return b""
-    os.set_blocking(_STDIN, True)
-    with open(_STDIN, "rb", closefd=False) as file:
-        data = file.read(most + 1)
+    if data is None:
+        os.set_blocking(_STDIN, True)
+        with open(_STDIN, "rb", closefd=False) as file:
+            data = file.read(most + 1)
     if len(data) > most:
         raise InvalidInput(
             f"the input is over {format_size(most)} (FARHAND_MAX_UNREAD), which is all that can "
             "wait for a job; stream it with `farhand run`, or ship it as a file with --sync"
         )
     return data
+
+
+def _is_among(found: os.stat_result, paths: Iterable[str]) -> bool:
+    for path in paths:
+        with suppress(FileNotFoundError):  # A descriptor that has just been closed.
+            if os.path.samestat(found, os.stat(path)):
+                return True
+    return False
 
 
 def _is_readable() -> bool:

@@ -39,10 +39,12 @@ def refuse_other_origin(name: str, folder: str, then: Origin, now: Origin) -> No
 
 
 async def find_waiting(backend: Backend, name: str) -> str | None:
-    """A job there that was submitted with a tree, and has not started."""
-    states = State.WAITING, State.QUEUED
+    """A job there that was submitted with a tree, and has yet to start or may be retried."""
+    unstarted = State.WAITING, State.QUEUED
+    states = *unstarted, State.RUNNING, State.PAUSED
     async with aclosing(job_pages(backend, Selection(states, workspace=name))) as pages:
-        async for page in pages:
+        async for found in pages:
+            page = [job for job in found if job.state in unstarted or job.retries_left]
             stored = await asyncio.gather(*(backend.store.spec_and_sync(job.id) for job in page))
             for job, (_, synced) in zip(page, stored, strict=True):
                 if synced:

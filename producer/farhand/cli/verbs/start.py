@@ -100,11 +100,11 @@ def run(
 def submit(shell: str | None, argv: tuple[str, ...], as_json: bool, **options: Any) -> None:
     """Queue a command and print its id."""
     from farhand.submission.limits import Limits
-    from farhand.submission.own_stdin import read_if_unshared
+    from farhand.submission.own_stdin import read_own_input
 
     command, data = choose_command(shell, argv), b""
     if not (options.get("stdin") or options.get("tty")):
-        data = read_if_unshared(Limits.from_environment().unread, options.get("env_file") or ())
+        data = read_own_input(Limits.from_environment().unread, options.get("env_file") or ())
     if data and options.get("idempotency_key"):
         raise click.UsageError("--idempotency-key cannot tell if the piped input is the same")
     if data:

@@ -138,9 +138,9 @@ def _receive_history(channel: Channel, changes: Transaction) -> tuple[Commits, b
 def _refuse_changing(job: str | None, merge: Merge, checkout: Checkout | None, name: str) -> None:
     if job and (merge.changed or (checkout and checkout.moves)):
         raise FarhandError(
-            f"nothing was synced, since job {job} still waits to run on the tree that it was "
-            f"submitted with; go on after `farhand wait {job}`, or in another workspace, or let "
-            f"it see the new tree with `farhand workspace sync {name} --force`. "
+            f"nothing was synced, since job {job} still waits to run, or to be retried, on the "
+            f"tree that it was submitted with; go on after `farhand wait {job}`, or in another "
+            f"workspace, or let it see the new tree with `farhand workspace sync {name} --force`. "
             f"The sync would change {name_files(merge.changed) or 'HEAD'}"
         )
 
