@@ -160,6 +160,15 @@ def test_submit_sends_input_that_is_meant_for_it_alone(cli, fleet, tmp_path, for
     assert fleet.job(job_id).wait().stdout == b"5\n"
 
 
+@pytest.mark.parametrize("wrapper", ["timeout 60", "flock lock timeout 60"])
+def test_submit_looks_past_wrappers_for_whose_input_it_is(cli, fleet, tmp_path, wrapper):
+    submit = f"{wrapper} farhand submit wc -l"
+    job_id = cli.shell(f"seq 5 | {submit}; :", cwd=tmp_path).stdout.decode().strip()
+    assert fleet.job(job_id).wait().stdout == b"5\n"
+    loop = f"seq 2 | while read x; do id=$({submit}); echo $x; done"
+    assert cli.shell(loop, cwd=tmp_path).stdout == b"1\n2\n"
+
+
 def test_submit_leaves_its_input_to_an_option_that_names_it(cli, fleet):
     job_id = cli.shell("echo A=1 | farhand submit --env-file /dev/stdin printenv A").stdout
     assert fleet.job(job_id.decode().strip()).wait().stdout == b"1\n"

@@ -9,6 +9,7 @@ import stat
 import threading
 from collections.abc import Iterable
 from contextlib import suppress
+from pathlib import Path
 from typing import NamedTuple
 
 from farhand_protocol.environment import unread_bytes
@@ -20,6 +21,8 @@ _STDIN = 0
 _READ_AHEAD = 8 * 255 * 1024
 _READ_SIZE = 255 * 1024
 _SPLICE_F_NONBLOCK = 2
+# These run one command as their child, and hold its stdin open without wanting any of it.
+_WRAPPERS = {b"(flock)", b"(time)", b"(timeout)", b"(uv)"}
 
 
 class Peeked(NamedTuple):
@@ -49,18 +52,18 @@ def skip(size: int) -> None:
 def read_own_input(most: int, files: Iterable[str]) -> bytes:
     """All of a pipe or file that is meant for this process, and otherwise nothing.
 
-    A pipe that the parent has open too is a loop's input, or may never be closed. A file that it
+    A pipe that the caller has open too is a loop's input, or may never be closed. A file that it
     has open is a loop's once it has been read from, and until then may be dash's `< file`.
     `files` are read for other purposes, and one of them may be `/dev/stdin`.
     """
     try:
-        found, parents = os.fstat(_STDIN), f"/proc/{os.getppid()}/fd"
+        found = os.fstat(_STDIN)
         is_file = stat.S_ISREG(found.st_mode)
         if not (is_file or stat.S_ISFIFO(found.st_mode)) or _is_among(found, files):
             return b""
         if is_file and not os.lseek(_STDIN, 0, os.SEEK_CUR):
             data = os.pread(_STDIN, most + 1, 0)  # It stays there for whoever shares it.
-        elif _is_among(found, (f"{parents}/{name}" for name in os.listdir(parents))):
+        elif _is_among(found, _callers_files()):
             return b""
         else:
             data = None
@@ -76,6 +79,15 @@ def read_own_input(most: int, files: Iterable[str]) -> bytes:
             "wait for a job; stream it with `farhand run`, or ship it as a file with --sync"
         )
     return data
+
+
+def _callers_files() -> list[str]:
+    """The descriptors of the nearest ancestor that is no wrapper."""
+    caller = Path(f"/proc/{os.getppid()}")
+    # The line starts with the id, the name in brackets, the state and the parent's id.
+    while (fields := (caller / "stat").read_bytes().split())[1] in _WRAPPERS:
+        caller = caller.with_name(fields[3].decode())
+    return [entry.path for entry in os.scandir(caller / "fd")]
 
 
 def _is_among(found: os.stat_result, paths: Iterable[str]) -> bool:
