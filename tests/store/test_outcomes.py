@@ -70,6 +70,7 @@ def test_batch_remembers_a_failure_until_the_user_removes_it(small, remove, tmp_
     assert cli("wait", "--tag", "team=web").returncode == 3
     joined = cli("attach", "--tag", "batch=b", "--junit", tmp_path / "report.xml")
     assert (joined.returncode, b"its output and files are gone" in joined.stderr) == (125, True)
+    assert b"to try again: the same map, with --resume" in joined.stderr
     assert 'tests="2" failures="0" errors="1"' in (tmp_path / "report.xml").read_text()
     retried = cli("retry", "--failed", "--tag", "batch=b")
     assert (retried.returncode, b"only its outcome" in retried.stderr) == (125, True)

@@ -68,6 +68,11 @@ def test_variables_that_hold_it_are_not_passed_on(cluster):
     assert "jobs do not get the variable REDIS_PASSWORD" in worker.log
 
 
+def test_jobs_keep_the_users_name_if_that_is_the_password(cluster):
+    cluster.worker(env={"USER": PASSWORD, "COPY": PASSWORD})
+    assert cluster.fleet.run('echo "$USER,$COPY"', text=True).stdout == f"{PASSWORD},\n"
+
+
 def test_unprivileged_worker_still_has_terminals_sandboxes_and_diagnosis(cluster, data):
     data.chmod(0o777)
     cluster.worker("--data", data, prefix=unprivileged(), env={"LC_ALL": "", "LANG": "C"})

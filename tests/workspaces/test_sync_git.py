@@ -70,7 +70,7 @@ class TestIgnoring:
         assert sh(there, "cat .env") == "2"
 
     def test_rules_above_a_subfolder_mean_the_same_below(self, here, tmp_path):
-        rules = "*.o\n/top\n/x/y/a\nx/*/b/\n**/y/c\nx/**/d\n!x/y/keep.o\nz/e\n"
+        rules = "*.o\n/top\n/x/y/a\nx/*/b/\n**/y/c\nx/**/d\n!x/y/keep.o\nz/e\n[[:alpha:]]/y/i\n"
         files = [
             "f.o",
             "keep.o",
@@ -83,6 +83,7 @@ class TestIgnoring:
             "e",
             "g",
             "h",
+            "i",
             "deep/h",
         ]
         write(here, {".gitignore": rules, "x/.gitignore": "y/g", ".git/info/exclude": "x/y/h"})
