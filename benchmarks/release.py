@@ -1,59 +1,152 @@
-"""Plain jobs today against the latest release, each with its own Redis, worker and client."""
+"""Today's code against the latest release, each with its own Redis, worker and client.
+
+To run one row of `redis_cpu`, call `busy_row` with a key of `ROWS`, or call `idle_row`.
+"""
 
 import subprocess
 import sys
-from contextlib import ExitStack
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
-from benchmarks.rig import Rig, cpu_seconds, interleave, show, versus
+from benchmarks.rig import Rig, interleave, redis_time, show, until, versus
 
+_FLEET = 16
+_SETTLING = 3  # Seconds for which a new worker may still be busy with its start.
+
+# It reads a kind of work and a count, does that work, and prints the seconds that it took.
 _CLIENT = """
-import statistics, sys, time
+import sys, time
+from functools import cache
 from farhand import Client
 
-def timed(work):
-    started = time.perf_counter()
-    work()
-    return time.perf_counter() - started
-
 with Client() as fleet:
-    for line in sys.stdin:
-        if line == "throughput\\n":
-            print(1000 / timed(lambda: list(fleet.as_completed(fleet.map([["/bin/true"]] * 1000)))))
+    places = {
+        "run": lambda: (fleet, ["echo", "hi"]),
+        "workspace": cache(lambda: (fleet.workspace("warm"), ["echo", "hi"])),
+        "turn": cache(lambda: (fleet.shell("warm"), "echo hi")),
+    }
+    for kind, count in map(str.split, sys.stdin):
+        started = time.perf_counter()
+        if kind == "map":
+            list(fleet.as_completed(fleet.map([["/bin/true"]] * int(count))))
         else:
-            times = [timed(lambda: fleet.run(["echo", "hi"])) for _ in range(100)]
-            print(1000 * statistics.median(times))
+            place, command = places[kind]()
+            for _ in range(int(count)):
+                place.run(command, check=True)
+        print(time.perf_counter() - started)
 """
 
 
+class Row(NamedTuple):
+    title: str
+    jobs: int  # In one sample.
+    rounds: int
+    target: str
+
+
+ROWS = {
+    "workspace": Row("a command in a warm workspace", 40, 7, "<= 0.2"),
+    "turn": Row("a shell session's turn", 40, 7, "<= 0.2"),
+    "run": Row("one run at a time", 40, 7, "<= 0.3"),
+    "map": Row("one job of a map of 3,000 /bin/true", 3000, 3, "<= 0.3"),
+}
+
+
+class _Side:
+    """One version's worker with 4 slots, and its blocking client."""
+
+    def __init__(self, rig: Rig, python: Path) -> None:
+        self._rig = rig
+        _start_workers(rig, python, 1)
+        _await_workers(rig, python, 1)
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
+        client = subprocess.Popen([python, "-uc", _CLIENT], env=rig.env, cwd=rig.folder, **pipes)
+        self._client = rig.enter_context(client)
+
+    def seconds_each(self, kind: str, jobs: int) -> float:
+        print(kind, jobs, file=self._client.stdin)
+        return float(self._client.stdout.readline()) / jobs
+
+    def redis_time_each(self, kind: str, jobs: int) -> float:
+        before = redis_time(self._rig)
+        self.seconds_each(kind, jobs)
+        return (redis_time(self._rig) - before) / jobs
+
+
 def against_release() -> None:
-    commit = Path("tests/releases/commits.txt").read_text().split()[-1]
-    pythons = {
-        "today": sys.executable,
-        "release": Path.cwd() / f".tools/releases/{commit}/bin/python",
-    }
-    with ExitStack() as stack:
-        rigs = {name: stack.enter_context(Rig()) for name in pythons}
-        ask = {name: _start(rigs[name], python) for name, python in pythons.items()}
-        before = {name: cpu_seconds(rig.server) for name, rig in rigs.items()}
-        rates = interleave({name: partial(ask[name], "throughput") for name in ask}, rounds=20)
-        redis = {name: 50 * (cpu_seconds(rigs[name].server) - before[name]) for name in rigs}
-        times = interleave({name: partial(ask[name], "round trip") for name in ask}, rounds=10)
+    with _warm_sides("run") as sides:
+        maps = {name: partial(side.seconds_each, "map", 1000) for name, side in sides.items()}
+        runs = {name: partial(side.seconds_each, "run", 10) for name, side in sides.items()}
+        rates = {name: 1 / each for name, each in interleave(maps, rounds=20).items()}
+        times = {name: 1000 * each for name, each in interleave(runs, rounds=100).items()}
     show("1,000 /bin/true on 4 slots", "jobs/s", rates, [versus(rates, *rates, ">= 0.95")])
-    show("Redis's CPU for each of them", "µs", redis)
     show("echo hi, round trip", "ms", times)
 
 
-def _start(rig: Rig, python: str | Path):
-    rig.start(python, "-m", "farhand", "worker", "--slots", "4")
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
-    client = subprocess.Popen([python, "-uc", _CLIENT], env=rig.env, cwd=rig.folder, **pipes)
-    rig.enter_context(client)
+def redis_cpu() -> None:
+    for kind in ROWS:
+        busy_row(kind)
+    idle_row()
 
-    def ask(measure: str) -> float:
-        print(measure, file=client.stdin)
-        return float(client.stdout.readline())
 
-    ask("round trip")
-    return ask
+def busy_row(kind: str) -> None:
+    row = ROWS[kind]
+    with _warm_sides(kind) as sides:
+        samplers = {
+            name: partial(side.redis_time_each, kind, row.jobs) for name, side in sides.items()
+        }
+        times = interleave(samplers, row.rounds)
+    show(f"Redis's CPU for {row.title}", "µs", times, [versus(times, *times, row.target)])
+
+
+def idle_row(seconds: float = 30) -> None:
+    """All the fleets, and a Redis without one, are watched during the same seconds."""
+    pythons = _pythons()
+    fleets = [(name, size) for size in (1, _FLEET) for name in pythons]
+    with ExitStack() as stack:
+        rigs = [stack.enter_context(Rig()) for _ in range(len(fleets) + 1)]
+        for (name, size), rig in zip(fleets, rigs, strict=False):
+            _start_workers(rig, pythons[name], size)
+        for (name, size), rig in zip(fleets, rigs, strict=False):
+            _await_workers(rig, pythons[name], size)
+        time.sleep(_SETTLING)
+        before = [redis_time(rig) for rig in rigs]
+        time.sleep(seconds)
+        *used, empty = (redis_time(rig) - was for rig, was in zip(rigs, before, strict=True))
+    extra = {fleet: (each - empty) / seconds for fleet, each in zip(fleets, used, strict=True)}
+    alone, many = ({name: extra[name, size] / size for name in pythons} for size in (1, _FLEET))
+    title = "Redis's CPU in each second for an idle worker"
+    note = f"An empty Redis's {empty / seconds:,.0f} µs are subtracted from each fleet."
+    show(f"{title}, alone", "µs", alone, [note])
+    show(f"{title}, one of {_FLEET}", "µs", many, [versus(many, *many, "<= 0.1")])
+
+
+def _pythons() -> dict[str, Path]:
+    commit = Path("tests/releases/commits.txt").read_text().split()[-1]
+    release = Path.cwd() / f".tools/releases/{commit}/bin/python"
+    return {"today": Path(sys.executable), "release": release}
+
+
+@contextmanager
+def _warm_sides(kind: str) -> Iterator[dict[str, _Side]]:
+    with ExitStack() as stack:
+        sides = {name: _Side(stack.enter_context(Rig()), each) for name, each in _pythons().items()}
+        for side in sides.values():
+            side.seconds_each(kind, 20)
+        yield sides
+
+
+def _start_workers(rig: Rig, python: Path, count: int) -> None:
+    for number in range(count):
+        own = ("--name", f"w{number}", "--data", f"{rig.folder}/data-{number}")
+        rig.start(python, "-m", "farhand", "worker", "--slots", "4", *own)
+
+
+def _await_workers(rig: Rig, python: Path, count: int) -> None:
+    """A fleet is asked by its own version's client, since another might migrate its data."""
+    program = [python, "-c", "from farhand import Client; print(len(Client().workers()))"]
+    until(lambda: int(subprocess.check_output(program, env=rig.env, cwd=rig.folder)) == count)

@@ -76,6 +76,12 @@ def cpu_seconds(process: psutil.Process) -> float:
     return times.user + times.system
 
 
+def redis_time(rig: Rig) -> float:
+    """The server's CPU time since it started, in µs. `cpu_seconds` counts whole clock ticks."""
+    used = rig.redis.info("cpu")
+    return 1e6 * (used["used_cpu_sys"] + used["used_cpu_user"])
+
+
 def script_time(rig: Rig) -> int:
     """In µs, since the server started."""
     stats = rig.redis.info("commandstats")
