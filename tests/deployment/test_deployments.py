@@ -52,6 +52,8 @@ def test_documented_acl_is_exactly_what_the_code_calls():
     lua = "".join(path.read_text() for path in folder.rglob("*.lua"))
     called = re.findall(r"call(?:_later)?\((?:[\w.]+ and )?'([A-Z]+)'", lua)
     in_scripts = {name.lower() for name in called}
+    python = "".join(path.read_text() for path in (folder / "store").glob("*.py"))
+    in_store = {name.lower() for name in re.findall(r'call\(\s*"([A-Z]+)"', python)}
     direct = {
         "eval",
         "evalsha",
@@ -65,8 +67,9 @@ def test_documented_acl_is_exactly_what_the_code_calls():
         "client",
     }
     granted = {word[1:].split("|")[0] for word in documented_acl() if word.startswith("+")}
-    optional = {"sscan"}  # Without it a large set is read at once.
-    assert granted | optional == in_scripts | direct
+    # CONFIG only lets `doctor` see `appendfsync`, and BGREWRITEAOF is for the local cluster.
+    optional = {"config", "bgrewriteaof"}
+    assert granted | optional == in_scripts | in_store | direct
 
 
 @pytest.mark.slow

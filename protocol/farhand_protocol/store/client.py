@@ -35,6 +35,7 @@ from farhand_protocol.model.status import (
 )
 from farhand_protocol.model.submission import Hold, Submission
 from farhand_protocol.store.archives import ArchiveStore
+from farhand_protocol.store.discovery import discover
 from farhand_protocol.store.lanes import Lane, read_lanes
 from farhand_protocol.store.overview import OverviewStore
 from farhand_protocol.store.records import (
@@ -57,6 +58,7 @@ _LONGEST_QUEUEING = 30  # In seconds, for a client that dies meanwhile.
 # Redis serves nobody else while a script runs, so each takes a bounded number of jobs.
 PAGE = 250
 UPDATE_PAGE = 100  # For scripts that change each job.
+_UNFINISHED = {state.encode() for state in State if not state.final}
 
 
 class ClientStore:
@@ -166,8 +168,14 @@ class ClientStore:
         return records
 
     async def unfinished(self, ids: Sequence[str]) -> set[str]:
-        found = await self._control.run("unfinished", *ids, retry_for=FOREVER)
-        return set(map(from_bytes, found))
+        """A quick look for a waiter that has subscribed, and so will hear of any later end."""
+        states = await asyncio.gather(
+            *(
+                self._control.call("HGET", KEY["job"] + each, "state", retry_for=FOREVER)
+                for each in ids
+            )
+        )
+        return {each for each, state in zip(ids, states, strict=True) if state in _UNFINISHED}
 
     async def status(self, job_id: str, retry_for: float = RETRY_FOR) -> JobStatus:
         [status] = await self.statuses([job_id], retry_for)
@@ -262,9 +270,7 @@ class ClientStore:
         self, states: Collection[State], tags: Mapping[str, str], *, gone: bool = False
     ) -> AsyncGenerator[list[str]]:
         """In pages, newest first. `gone` adds the tagged jobs of which only the outcome is left."""
-        skipped = 0
-        while await self._control.run("discover", skipped, PAGE):
-            skipped += PAGE
+        await discover(self._control)
         filters = encode(list(states)), json.dumps([f"{k}={v}" for k, v in tags.items()])
         below: int | str = "+inf"
         while below:

@@ -1,7 +1,8 @@
 """What a client can do with sessions in Redis."""
 
 import asyncio
-from collections.abc import Sequence
+import json
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from farhand_protocol.connection.pipeline import FOREVER, Pipeline
@@ -14,6 +15,11 @@ from farhand_protocol.store.records import SessionDemand, session_status
 from farhand_protocol.store.salvage import reader
 
 _PAGE = 250
+_REMEMBERED_TURNS = 1000  # The script that begins a turn forgets any earlier ones.
+_FIELDS = (
+    *("turn", "turns", "dialect", "command", "home", "job"),
+    *("agent_id", "used_at", "spent", "max_cost"),
+)
 
 _decode_answer = reader(Answer)
 
@@ -31,18 +37,56 @@ class SessionStore:
 
     async def read(self, key: str | None = None) -> list[SessionStatus]:
         """The one with this key if there is one, or all."""
-        records: list[bytes] = []
-        while page := await self._control.run("sessions", key or "", len(records), _PAGE):
-            records += page
+        caught_up = self._control.run("status")  # It reaps expired leases and obeys timers.
+        reading = self._read_keys([key]) if key else self._read_all()
+        found: list[SessionStatus] = (await asyncio.gather(reading, caught_up))[0]
+        return found
+
+    async def _read_all(self) -> list[SessionStatus]:
+        keys: list[bytes] = []
+        while page := await self._control.call(
+            "ZREVRANGE", KEY["sessions"], len(keys), len(keys) + _PAGE - 1
+        ):
+            keys += page
             if len(page) < _PAGE:
                 break
-        return [session_status(each) for each in records if each]
+        return await self._read_keys(dict.fromkeys(map(from_bytes, keys)))
+
+    async def _read_keys(self, keys: Iterable[str]) -> list[SessionStatus]:
+        return list(filter(None, await asyncio.gather(*map(self._status, keys))))
+
+    async def _status(self, key: str) -> SessionStatus | None:
+        if not (session := await self._snapshot(key)):
+            return None
+        if turn := session.get("turn"):
+            names = ("tool", "question")
+            session |= _present(
+                names, await self._control.call("HMGET", KEY["turn"] + turn, *names)
+            )
+        return session_status(json.dumps(session | {"key": key}).encode())
+
+    async def _snapshot(self, key: str) -> dict[str, str] | None:
+        """Its fields, and how many turns are `waiting`, as they all were at one moment."""
+        while True:
+            before, waiting, after = await asyncio.gather(
+                self._control.call("HMGET", KEY["session"] + key, "turn", "turns"),
+                self._control.call("ZCARD", KEY["line"] + key),
+                self._control.call("HMGET", KEY["session"] + key, *_FIELDS),
+            )
+            # Otherwise a turn has begun or ended meanwhile, and may be counted twice or never.
+            if before == after[:2]:
+                session = _present(_FIELDS, after) | {"waiting": str(waiting)}
+                return session if "dialect" in session else None
 
     async def turns(self, key: str, after: int = 0) -> BegunTurns | None:
         """Those that it has begun since its first `after`. None if there is no such session."""
-        if (found := await self._control.run("session_turns", key, after)) is None:
+        if not (session := await self._snapshot(key)):
             return None
-        return BegunTurns(found[0], bool(found[1]), list(map(from_bytes, found[2])))
+        total = int(count) if (count := session.get("turns", "")).isdecimal() else 0
+        names = [f"turn {n + 1}" for n in range(max(after, total - _REMEMBERED_TURNS), total)]
+        ids = await self._control.call("HMGET", KEY["session"] + key, *names) if names else []
+        is_busy = "turn" in session or session["waiting"] != "0"
+        return BegunTurns(total, is_busy, [from_bytes(each) for each in ids if each])
 
     async def close(self, key: str) -> list[str] | None:
         """Return the jobs that have yet to end, or None if there is no such session."""
@@ -68,3 +112,8 @@ class SessionStore:
         replies = [self._control.call("HEXISTS", KEY["job"] + each, "hosts") for each in ids]
         found = await asyncio.gather(*replies)
         return {each for each, is_process in zip(ids, found, strict=True) if is_process}
+
+
+def _present(names: Sequence[str], values: Sequence[bytes | None]) -> dict[str, str]:
+    pairs = zip(names, values, strict=True)
+    return {name: value.decode(errors="replace") for name, value in pairs if value is not None}
