@@ -15,10 +15,10 @@ from farhand.submission import plan, rows
 from farhand.submission.limits import Limits
 from farhand_protocol.model import names, sandbox, spec
 from farhand_protocol.model.units import parse_duration, parse_size
-from farhand_worker import settings
+from farhand_worker.config import settings
 from farhand_worker.job import attempt
 from farhand_worker.keeper import entering
-from farhand_worker.sandbox import proxy
+from farhand_worker.sandbox.proxy import server as proxy
 from farhand_worker.sessions import activity
 
 ROOT = Path(__file__).parents[2]

@@ -24,9 +24,9 @@ import uvloop
 from farhand_protocol.model.errors import FarhandError
 from farhand_protocol.model.sandbox import parse_image
 from farhand_worker.process.pool import KeeperPool
-from farhand_worker.sandbox import pulling
-from farhand_worker.sandbox.image_refs import read_ref
-from farhand_worker.sandbox.images import Images, missing_tools
+from farhand_worker.sandbox.images import pulling
+from farhand_worker.sandbox.images.cache import Images, missing_tools
+from farhand_worker.sandbox.images.refs import read_ref
 from tests.support.images import (
     ENV,
     MARKER,
@@ -183,7 +183,7 @@ def pull_in_a_process(cache, ref, limit=100 * MIB, prefix=()):
     program = """if True:
         import os, pathlib, sys, uvloop
         from farhand_worker.process.pool import KeeperPool
-        from farhand_worker.sandbox.images import Images
+        from farhand_worker.sandbox.images.cache import Images
         async def main(folder, ref, limit, env=dict(os.environb)):
             images = Images(pathlib.Path(folder), int(limit), KeeperPool(env), env, None, set)
             await images.get(ref, images.key_of(ref), print)

@@ -3,7 +3,7 @@
 import pytest
 
 from farhand import InvalidInput
-from farhand_worker.machine import choose_gpus
+from farhand_worker.config.machine import choose_gpus
 from tests.support.cluster import gate
 from tests.support.waiting import until, wait_for_output
 

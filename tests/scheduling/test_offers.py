@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from farhand import InvalidInput
-from farhand_worker.machine import choose_gpus, find_cpus, find_memory
+from farhand_worker.config.machine import choose_gpus, find_cpus, find_memory
 from tests.support.cluster import gate
 from tests.support.namespaces import AS_TESTER, in_namespace, needs, open_python_to_all
 from tests.support.servers import Worker, free_port

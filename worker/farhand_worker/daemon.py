@@ -8,26 +8,36 @@ from functools import partial
 import uvloop
 
 from farhand_protocol.connection.address import Address
-from farhand_protocol.model.errors import FarhandError, InvalidInput, WrongFormat
+from farhand_protocol.model.errors import FarhandError, WrongFormat
 from farhand_protocol.model.names import new_id
 from farhand_protocol.store.worker import WorkerStore
-from farhand_worker.active_jobs import ActiveJobs
+from farhand_worker.config.logs import configure_logging, log
+from farhand_worker.config.password import hide_password
+from farhand_worker.config.settings import Settings
 from farhand_worker.duties.burst import drain_when_done
 from farhand_worker.duties.claims import claim_jobs
-from farhand_worker.duties.health import watch_health
 from farhand_worker.duties.heartbeats import send_heartbeats
 from farhand_worker.duties.inbox import read_inbox
-from farhand_worker.duties.lease import keep_lease, renew, renewal_interval
+from farhand_worker.duties.lease import keep_lease, renew_lease, renewal_interval
 from farhand_worker.duties.memory import limit_memory
 from farhand_worker.duties.rq_commands import obey_rq
 from farhand_worker.duties.shutdown import handle_signals, unless_aborted, wait_until_drained
 from farhand_worker.duties.trash import empty_trash
 from farhand_worker.duties.upkeep import keep_tidy
-from farhand_worker.logs import configure_logging, log
-from farhand_worker.password import hide_password
-from farhand_worker.services import Services
-from farhand_worker.settings import Settings
-from farhand_worker.workspaces.disk import take_from_jobs
+from farhand_worker.faults.containment import Containment
+from farhand_worker.files.kept import KeptFiles
+from farhand_worker.files.transfer import FileTransfer
+from farhand_worker.job.health import Health
+from farhand_worker.job.inventory import Inventory
+from farhand_worker.job.launch import Launcher
+from farhand_worker.lifecycle.active_jobs import ActiveJobs
+from farhand_worker.lifecycle.dispatch import Dispatcher
+from farhand_worker.lifecycle.preparation import Preparer
+from farhand_worker.process.pool import KeeperPool
+from farhand_worker.sandbox.sandboxes import Sandboxes
+from farhand_worker.workspaces.disk import find_disk, take_from_jobs
+from farhand_worker.workspaces.tools import Tools
+from farhand_worker.workspaces.workspaces import Workspaces
 
 
 def run_worker(url: str, settings: Settings) -> None:
@@ -42,36 +52,48 @@ def run_worker(url: str, settings: Settings) -> None:
 async def _serve(address: Address, settings: Settings) -> None:
     # The lease belongs to this start, so a worker that returns under its name inherits nothing.
     store = WorkerStore(address, f"{settings.name}.{new_id()}", settings.lease)
-    services = Services(store, settings)
-    if settings.run_as and (disk := services.workspaces.disk):
+    launcher, inventory = Launcher(settings), Inventory(settings)
+    pool = KeeperPool(launcher.environment)
+    disk = find_disk(settings.data, settings.name)
+    kept = disk and KeptFiles(store.archives, disk.id, disk.path, settings.keep_files)
+    files = FileTransfer(store.archives, launcher, pool, settings.cache, kept)
+    sandboxes = Sandboxes(settings, pool, disk and disk.path, launcher.environment)
+    workspaces = Workspaces(store, settings, disk, Tools(files, sandboxes))
+    if settings.run_as and disk:
         take_from_jobs(disk.path.parent, settings.run_as.uid)
-    containment = services.containment
-    active = ActiveJobs(store, services, settings.slots)
+    health = Health(settings.workdir, launcher, pool, files.empty_cache)
+    containment = Containment(store, settings.name)
+    preparer = Preparer(launcher, files, sandboxes, workspaces.restorer, settings.secrets)
+    dispatcher = Dispatcher(preparer, pool, files, workspaces, inventory, health, containment)
+    active = ActiveJobs(store, dispatcher, settings.slots)
+    health.on_change = active.claim_wanted.set
+    renew = partial(renew_lease, store, active, workspaces, sandboxes, settings)
     handle_signals(active)
     try:
         duties: list[partial[Coroutine[None, None, None]]] = [
             partial(read_inbox, store, active, containment),
-            partial(claim_jobs, store, active, settings),
+            partial(claim_jobs, store, active, health, settings),
             partial(send_heartbeats, active, settings.heartbeat),
             partial(limit_memory, active),
-            partial(watch_health, services.health),
+            partial(health.watch_health),
             partial(obey_rq, store, active),
             partial(keep_tidy, store, settings),
-            partial(empty_trash, store, active),
-            partial(services.saver.keep_saving),
+            partial(empty_trash, store, active, workspaces),
+            partial(workspaces.saver.keep_saving),
         ]
-        if services.kept:
-            duties.append(partial(services.kept.delete_unwanted))
+        if kept:
+            duties.append(partial(kept.delete_unwanted))
         if settings.burst:
             duties.append(partial(drain_when_done, store, active))
         if settings.metrics:
             from farhand_worker.duties.metrics import Metrics  # Slow to import.
 
-            metrics = Metrics(settings.metrics, active, services, settings.slots)
+            metrics = Metrics(settings.metrics, active, health, sandboxes, disk, containment)
+            dispatcher.on_outcome = metrics.count
             duties.append(partial(metrics.read_store, store))
-        await _try_sandbox(services, address, settings)
-        await services.tools.roll_back_killed_syncs(services.workspaces.disk)
-        await renew(store, active, settings)
+        await sandboxes.try_out(address.socket_path)
+        await workspaces.tools.roll_back_killed_syncs(disk)
+        await renew()
         log.info(
             "worker %s is ready: %d slots for %s on %s",
             *(store.worker_id, settings.slots, ", ".join(settings.queues), address),
@@ -79,20 +101,20 @@ async def _serve(address: Address, settings: Settings) -> None:
         if settings.gpus:
             log.info("it hands out the GPUs %s", ",".join(settings.gpus))
         async with asyncio.TaskGroup() as group:
-            lease = partial(keep_lease, store, active, settings)
+            lease = partial(keep_lease, renew, active, settings)
             running = [containment.keep_running("keep_lease", lease, renewal_interval(settings))]
             running += (containment.keep_running(duty.func.__name__, duty) for duty in duties)
             tasks = [group.create_task(each) for each in running]
             await wait_until_drained(active, settings.drain_timeout)
             for task in tasks:
                 task.cancel()
-        await services.background.end_leftovers()
-        await unless_aborted(active, services.saver.let_go())
+        await workspaces.background.end_leftovers()
+        await unless_aborted(active, workspaces.saver.let_go())
         await _leave(store)
         log.info("worker %s has stopped", store.worker_id)
     finally:
         await active.abandon()
-        services.pool.close()
+        pool.close()
         await store.close()
 
 
@@ -103,12 +125,3 @@ async def _leave(store: WorkerStore) -> None:
         raise  # It is why the worker has stopped.
     except FarhandError:
         pass  # The lease then runs out by itself.
-
-
-async def _try_sandbox(services: Services, address: Address, settings: Settings) -> None:
-    await (sandboxes := services.sandboxes).try_out(address.socket_path)
-    if settings.require_sandbox and not sandboxes.abilities:
-        raise InvalidInput(f"--require-sandbox: {sandboxes.problem}")
-    if sandboxes.problem:
-        lacking = "images" if sandboxes.abilities else "sandboxes"
-        log.info("it offers no %s: %s", lacking, sandboxes.problem)

@@ -5,7 +5,7 @@ from contextlib import suppress
 
 from farhand_protocol.model.errors import FarhandError
 from farhand_protocol.store.worker import WorkerStore
-from farhand_worker.active_jobs import ActiveJobs
+from farhand_worker.lifecycle.active_jobs import ActiveJobs
 
 _LOOK_EVERY = 0.1
 

@@ -3,12 +3,15 @@
 import asyncio
 
 from farhand_protocol.store.worker import WorkerStore
-from farhand_worker.active_jobs import ActiveJobs
+from farhand_worker.config.settings import Settings
 from farhand_worker.duties.lease import safe_until
-from farhand_worker.settings import Settings
+from farhand_worker.job.health import Health
+from farhand_worker.lifecycle.active_jobs import ActiveJobs
 
 
-async def claim_jobs(store: WorkerStore, active: ActiveJobs, settings: Settings) -> None:
+async def claim_jobs(
+    store: WorkerStore, active: ActiveJobs, health: Health, settings: Settings
+) -> None:
     loop = asyncio.get_running_loop()
     alarm: asyncio.TimerHandle | None = None
     while True:
@@ -20,7 +23,7 @@ async def claim_jobs(store: WorkerStore, active: ActiveJobs, settings: Settings)
         if wanted >= 0:  # Even a claim for 0 jobs can bring a session's turn.
             active.claim_answered.clear()
         try:
-            free, problem = active.inventory.free, active.health.problem
+            free, problem = active.inventory.free, health.problem
             claims, due_in = await store.claim(active.last_claim + 1, wanted, free, problem)
             for claim in claims:
                 active.start(claim, deadline)

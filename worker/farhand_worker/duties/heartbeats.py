@@ -2,10 +2,10 @@
 
 import asyncio
 
-from farhand_worker.active_jobs import ActiveJobs
 from farhand_worker.diagnosis.examiner import HANGS, look_at
 from farhand_worker.diagnosis.survey import Survey
 from farhand_worker.job.running import Running
+from farhand_worker.lifecycle.active_jobs import ActiveJobs
 from farhand_worker.process.proc_reader import ProcReader
 
 # So many at a time, so that no heartbeat is old when it is sent, and the loop is never long away.

@@ -2,9 +2,9 @@
 
 from farhand_protocol.model.requests import Delivery, Drain, Input, Poke, Room
 from farhand_protocol.store.worker import AttemptId, Unreadable, WorkerStore
-from farhand_worker.active_jobs import ActiveJobs
 from farhand_worker.faults.containment import Containment
 from farhand_worker.job.attempt import Attempt
+from farhand_worker.lifecycle.active_jobs import ActiveJobs
 
 
 async def read_inbox(store: WorkerStore, active: ActiveJobs, containment: Containment) -> None:

@@ -5,6 +5,7 @@ import json
 import os
 import socket
 import time
+from collections.abc import Awaitable, Callable
 
 import psutil
 
@@ -15,10 +16,12 @@ from farhand_protocol.model.resources import format_amounts
 from farhand_protocol.model.sandbox import abilities_for
 from farhand_protocol.model.spec import from_bytes
 from farhand_protocol.store.worker import Description, WorkerStore
-from farhand_worker.active_jobs import ActiveJobs
-from farhand_worker.logs import log
-from farhand_worker.secret_files import list_secrets
-from farhand_worker.settings import Settings
+from farhand_worker.config.logs import log
+from farhand_worker.config.secret_files import list_secrets
+from farhand_worker.config.settings import Settings
+from farhand_worker.lifecycle.active_jobs import ActiveJobs
+from farhand_worker.sandbox.sandboxes import Sandboxes
+from farhand_worker.workspaces.workspaces import Workspaces
 
 # The share of a lease that the worker relies on. The rest allows for killing and for clock drift.
 _TRUSTED = 0.8
@@ -33,13 +36,15 @@ def renewal_interval(settings: Settings) -> float:
     return min(1, settings.lease / 5)
 
 
-async def keep_lease(store: WorkerStore, active: ActiveJobs, settings: Settings) -> None:
+async def keep_lease(
+    renew: Callable[[], Awaitable[None]], active: ActiveJobs, settings: Settings
+) -> None:
     interval, cut_off = renewal_interval(settings), False
     while True:
         await asyncio.sleep(interval / 4 if cut_off else interval)
         renewed_before = active.renewed_at
         try:
-            await renew(store, active, settings)
+            await renew()
         except WrongFormat:
             active.abort()  # No outcome can be stored any more.
         except FarhandError as error:
@@ -60,11 +65,16 @@ async def keep_lease(store: WorkerStore, active: ActiveJobs, settings: Settings)
                 )
 
 
-async def renew(store: WorkerStore, active: ActiveJobs, settings: Settings) -> None:
+async def renew_lease(
+    store: WorkerStore,
+    active: ActiveJobs,
+    workspaces: Workspaces,
+    sandboxes: Sandboxes,
+    settings: Settings,
+) -> None:
     attempts = list(active.attempts.values())
     cpu_percent, memory_percent = _load()
-    deadline, disk = safe_until(settings), active.workspaces.disk
-    sandboxes = active.workspaces.sandboxes
+    deadline, disk = safe_until(settings), workspaces.disk
     description = Description(
         name=settings.name,
         host=socket.gethostname(),
@@ -79,7 +89,7 @@ async def renew(store: WorkerStore, active: ActiveJobs, settings: Settings) -> N
         memory_percent=memory_percent,
         offers=format_amounts(active.inventory.offered),
         kept=format_amounts(active.inventory.kept),
-        background=active.background.count(),
+        background=workspaces.background.count(),
         workdir=_as_json(settings.workdir),
         disk=disk.id if disk else None,
         data=_as_json(disk.path) if disk else None,

@@ -4,10 +4,10 @@ import asyncio
 import time
 from contextlib import suppress
 
-from farhand_worker.active_jobs import ActiveJobs
 from farhand_worker.diagnosis.survey import Survey
 from farhand_worker.job import outcomes
 from farhand_worker.job.running import Running
+from farhand_worker.lifecycle.active_jobs import ActiveJobs
 from farhand_worker.process.proc_reader import ProcReader
 
 _LOOK_EVERY = 0.1

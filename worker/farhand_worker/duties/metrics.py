@@ -22,9 +22,12 @@ from farhand_protocol.model.resources import in_user_units
 from farhand_protocol.model.sandbox import CAN_SANDBOX
 from farhand_protocol.model.states import State
 from farhand_protocol.store.worker import WorkerStore
-from farhand_worker.active_jobs import ActiveJobs
+from farhand_worker.faults.containment import Containment
+from farhand_worker.job.health import Health
 from farhand_worker.job.outcomes import HANDED_BACK
-from farhand_worker.services import Services
+from farhand_worker.lifecycle.active_jobs import ActiveJobs
+from farhand_worker.sandbox.sandboxes import Sandboxes
+from farhand_worker.workspaces.disk import Disk
 
 _BUCKETS = (0.01, 0.1, 1, 10, 60, 300, 1800, 3600, 6 * 3600, 24 * 3600)
 _READ_EVERY = 1.0
@@ -34,19 +37,24 @@ class Metrics:
     """Listens from the moment that it is made, in a thread that ends with the worker."""
 
     def __init__(
-        self, endpoint: tuple[str, int], active: ActiveJobs, services: Services, slots: int
+        self,
+        endpoint: tuple[str, int],
+        active: ActiveJobs,
+        health: Health,
+        sandboxes: Sandboxes,
+        disk: Disk | None,
+        containment: Containment,
     ) -> None:
         registry = CollectorRegistry()
         ProcessCollector(registry=registry)
-        sandboxes = services.sandboxes
         for name, meaning, read in (
-            ("slots", "Jobs that the worker can run at once", lambda: slots),
-            ("running_jobs", "Jobs that it runs", lambda: slots - active.free_slots),
-            ("workspaces", "Workspaces that have a folder here", lambda: _count_folders(services)),
+            ("slots", "Jobs that the worker can run at once", lambda: active.slots),
+            ("running_jobs", "Jobs that it runs", lambda: active.slots - active.free_slots),
+            ("workspaces", "Workspaces that have a folder here", lambda: _count_folders(disk)),
             ("open_sandboxes", "Sandboxes that are open here", sandboxes.count_open),
             ("offers_sandbox", "1 if it offers them", lambda: CAN_SANDBOX in sandboxes.abilities),
             ("draining", "1 if it takes no more jobs", active.draining.is_set),
-            ("unhealthy", "1 if it cannot start jobs", lambda: bool(active.health.problem)),
+            ("unhealthy", "1 if it cannot start jobs", lambda: bool(health.problem)),
             (
                 "lease_age_seconds",
                 "Time since it last renewed its lease",
@@ -69,11 +77,10 @@ class Metrics:
         for state in State:
             if state.final:
                 self._attempts.labels(state)  # So that the first of each is an increase from 0.
-        self._contained = services.containment.counts
+        self._contained = containment.counts
         self._inventory = active.inventory
         self._set_aside = 0
         registry.register(self)
-        services.on_outcome = self._count
         host, port = endpoint
         try:
             start_http_server(port, host, registry)
@@ -119,7 +126,7 @@ class Metrics:
                 self._set_aside = sum(each.total for each in faults if each.kind == "record")
             await asyncio.sleep(_READ_EVERY)
 
-    def _count(self, outcome: Outcome, seconds: float) -> None:
+    def count(self, outcome: Outcome, seconds: float) -> None:
         if outcome.reason == HANDED_BACK:
             self._handed_back.inc()
             return
@@ -127,8 +134,8 @@ class Metrics:
         self._seconds.observe(seconds)
 
 
-def _count_folders(services: Services) -> int:
-    if disk := services.workspaces.disk:
+def _count_folders(disk: Disk | None) -> int:
+    if disk:
         with suppress(OSError):
             return sum(each.is_dir() for each in disk.path.iterdir())
     return 0

@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from farhand_protocol.keys import RQ
 from farhand_protocol.store.worker import WorkerStore
-from farhand_worker.active_jobs import ActiveJobs
+from farhand_worker.lifecycle.active_jobs import ActiveJobs
 
 
 async def obey_rq(store: WorkerStore, active: ActiveJobs) -> None:

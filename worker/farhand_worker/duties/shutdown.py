@@ -4,8 +4,8 @@ import asyncio
 import signal
 from collections.abc import Coroutine
 
-from farhand_worker.active_jobs import ActiveJobs
-from farhand_worker.logs import log
+from farhand_worker.config.logs import log
+from farhand_worker.lifecycle.active_jobs import ActiveJobs
 
 # How long a worker that has ended its jobs keeps trying to tell Redis.
 _REPORT_TIMEOUT = 8.0

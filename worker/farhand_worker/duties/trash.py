@@ -3,20 +3,21 @@
 import asyncio
 
 from farhand_protocol.store.worker import Claim, WorkerStore
-from farhand_worker.active_jobs import ActiveJobs
+from farhand_worker.lifecycle.active_jobs import ActiveJobs
+from farhand_worker.workspaces.workspaces import Workspaces
 
 _EVERY = 1.0
 
 
-async def empty_trash(store: WorkerStore, active: ActiveJobs) -> None:
-    folders, deleted = active.workspaces, list[str]()
-    while folders.disk:
-        trash, deleted = await store.trash(folders.disk.id, deleted), []
-        await asyncio.gather(*(active.background.stop(each, operations_too=True) for each in trash))
+async def empty_trash(store: WorkerStore, active: ActiveJobs, workspaces: Workspaces) -> None:
+    deleted: list[str] = []
+    while workspaces.disk:
+        trash, deleted = await store.trash(workspaces.disk.id, deleted), []
+        await asyncio.gather(*map(workspaces.stop, trash))
         for workspace_id in trash:
             is_in_use = any(_uses(each.claim, workspace_id) for each in active.attempts.values())
-            await folders.sandboxes.close(workspace_id)
-            if not is_in_use and await asyncio.to_thread(folders.delete, workspace_id):
+            await workspaces.stop(workspace_id)  # A job may have opened its sandbox again.
+            if not is_in_use and await asyncio.to_thread(workspaces.delete, workspace_id):
                 deleted.append(workspace_id)
         await asyncio.sleep(_EVERY)
 

@@ -3,7 +3,7 @@
 import asyncio
 
 from farhand_protocol.store.worker import WorkerStore
-from farhand_worker.settings import Settings
+from farhand_worker.config.settings import Settings
 
 
 async def keep_tidy(store: WorkerStore, settings: Settings) -> None:

@@ -9,8 +9,8 @@ from typing import Any, Literal, get_args
 
 from farhand_protocol.model.errors import FarhandError
 from farhand_protocol.store.worker import WorkerStore
+from farhand_worker.config.logs import log
 from farhand_worker.faults.owner import current_owner
-from farhand_worker.logs import log
 
 Kind = Literal["duty", "job", "message", "callback"]
 

@@ -16,7 +16,7 @@ from farhand_worker.job.launch import Launcher
 from farhand_worker.keeper.channel import pack
 from farhand_worker.process.handle import Unstartable
 from farhand_worker.process.pool import KeeperPool
-from farhand_worker.rights import launch_server
+from farhand_worker.process.rights import launch_server
 from farhand_worker.sandbox.sandbox import Sandbox
 
 # Only this one is used again. The others start git, and their keeper must end what that leaves.

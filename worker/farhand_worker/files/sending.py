@@ -3,7 +3,7 @@
 import shutil
 import sys
 
-from farhand_worker.rights import take_jobs_rights
+from farhand_worker.process.rights import take_jobs_rights
 
 if __name__ == "__main__":
     with open(sys.argv[1], "rb") as archive:  # Only the worker's user may open it.

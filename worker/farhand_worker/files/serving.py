@@ -17,7 +17,7 @@ from typing import Any
 
 from farhand_protocol.model.errors import FarhandError
 from farhand_worker.keeper.channel import Receiver
-from farhand_worker.rights import take_jobs_rights
+from farhand_worker.process.rights import take_jobs_rights
 
 Work = Callable[[dict[str, Any]], dict[str, Any]]
 

@@ -14,13 +14,13 @@ from farhand_protocol.model.errors import InvalidInput
 from farhand_protocol.model.requests import Examine, Kill, Order, Request
 from farhand_protocol.model.spec import Spec
 from farhand_protocol.store.payload import decode_spec
-from farhand_protocol.store.worker import Claim, WorkerStore
+from farhand_protocol.store.worker import AttemptId, Claim, WorkerStore
+from farhand_worker.config.logs import log
 from farhand_worker.faults.owner import Owner
 from farhand_worker.job import outcomes
 from farhand_worker.job.inventory import NOTHING
 from farhand_worker.job.running import Running
 from farhand_worker.job.usage import Usage
-from farhand_worker.logs import log
 from farhand_worker.sandbox.sandbox import Sandbox
 from farhand_worker.streams.output import OutputStream
 
@@ -241,3 +241,6 @@ class Attempt:
         requests, self._early_requests = self._early_requests, None
         for request_id, request in (requests or {}).items():
             self.obey(request_id, request)
+
+
+Attempts = dict[AttemptId, Attempt]

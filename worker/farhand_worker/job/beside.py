@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-from collections.abc import Mapping
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -10,9 +9,8 @@ from msgspec.structs import replace
 from farhand_protocol.model.entries import Outcome
 from farhand_protocol.model.spec import Spec
 from farhand_protocol.model.states import State
-from farhand_protocol.store.worker import AttemptId
 from farhand_worker.job import outcomes
-from farhand_worker.job.attempt import Attempt
+from farhand_worker.job.attempt import Attempt, Attempts
 from farhand_worker.job.inventory import NOTHING
 
 _LOOK_EVERY = 0.02
@@ -25,9 +23,7 @@ class Surroundings(NamedTuple):
     other: Attempt
 
 
-async def find_surroundings(
-    attempt: Attempt, spec: Spec, attempts: Mapping[AttemptId, Attempt]
-) -> Surroundings:
+async def find_surroundings(attempt: Attempt, spec: Spec, attempts: Attempts) -> Surroundings:
     """Waits while the other job's tree is being unpacked. Raises NotRun."""
     while not attempt.stop_reason:
         other = _find(spec.beside, attempts)
@@ -52,7 +48,7 @@ def _share_gpus(attempt: Attempt, other: Attempt) -> None:
         attempt.booking.users += 1
 
 
-def _find(job_id: str | None, attempts: Mapping[AttemptId, Attempt]) -> Attempt | None:
+def _find(job_id: str | None, attempts: Attempts) -> Attempt | None:
     """Its latest attempt."""
     found = [each for each in attempts if each.job == job_id]
     return attempts[max(found)] if found else None

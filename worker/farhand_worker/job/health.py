@@ -9,10 +9,10 @@ from collections.abc import Awaitable, Callable
 from contextlib import ExitStack, suppress
 
 from farhand_protocol.model.units import KIB
+from farhand_worker.config.logs import log
 from farhand_worker.job.launch import Launcher
 from farhand_worker.job.outcomes import SHORTAGES
 from farhand_worker.keeper.channel import Ended, Launch
-from farhand_worker.logs import log
 from farhand_worker.process.handle import Unstartable
 from farhand_worker.process.pool import KeeperPool
 from farhand_worker.process.proc_reader import ProcReader
@@ -58,7 +58,12 @@ class Health:
             del self._hand_backs[next(iter(self._hand_backs))]
         return self._hand_backs[job] <= _MOST_HAND_BACKS
 
-    async def review(self) -> None:
+    async def watch_health(self) -> None:
+        while True:
+            await asyncio.sleep(1)
+            await self._review()
+
+    async def _review(self) -> None:
         """A healthy worker only glances at its folders, which takes no process."""
         if self.problem:
             self._pool.dismiss_idle()  # They may hold the processes or descriptors that it lacks.

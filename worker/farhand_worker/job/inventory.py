@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 import psutil
 
 from farhand_protocol.model.resources import CORE, Amounts
+from farhand_worker.config.settings import Settings
 from farhand_worker.faults.owner import NOBODY
 from farhand_worker.process.leftovers import Leftovers
-from farhand_worker.settings import Settings
 
 # These end with the job. A build tool's idle daemon must not keep the next build waiting for them.
 _NOT_FOR_BACKGROUND = "cpus", "memory"

@@ -9,10 +9,10 @@ from contextlib import suppress
 from farhand_protocol.environment import own_environment
 from farhand_protocol.model.spec import Spec, to_bytes
 from farhand_protocol.store.worker import AttemptId
+from farhand_worker.config.settings import Settings
 from farhand_worker.keeper.channel import Launch
-from farhand_worker.rights import launch_helper
+from farhand_worker.process.rights import launch_helper
 from farhand_worker.sandbox.sandbox import Sandbox
-from farhand_worker.settings import Settings
 
 _IN_MEMORY = "/dev/shm"
 

@@ -8,16 +8,16 @@ from pathlib import Path
 
 from farhand_protocol.model.errors import FarhandError
 from farhand_protocol.model.sandbox import Mount, SandboxSpec
+from farhand_worker.config.settings import Settings
 from farhand_worker.keeper.folders import remove_folder
 from farhand_worker.process.pool import KeeperPool
 from farhand_worker.sandbox import folders as part
 from farhand_worker.sandbox.folders import SandboxFolders
-from farhand_worker.sandbox.images import Image, Images, missing_tools
+from farhand_worker.sandbox.images.cache import Image, Images, missing_tools
 from farhand_worker.sandbox.layout import Layout
 from farhand_worker.sandbox.places import FOLDER, FROM_WORKER, HOME, WORKSPACES
 from farhand_worker.sandbox.policy import check_mount, local_state, sandbox_user
 from farhand_worker.sandbox.sandbox import Notify, Sandbox
-from farhand_worker.settings import Settings
 
 
 class Builder:

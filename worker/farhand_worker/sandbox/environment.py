@@ -7,7 +7,7 @@ from pathlib import Path
 
 from farhand_protocol.model.sandbox import Mount, SandboxSpec
 from farhand_protocol.model.spec import to_bytes
-from farhand_worker.sandbox.images import Image
+from farhand_worker.sandbox.images.cache import Image
 from farhand_worker.sandbox.places import HOME
 
 _PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"

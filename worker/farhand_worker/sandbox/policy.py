@@ -7,9 +7,9 @@ from pathlib import Path
 
 from farhand_protocol.model.errors import FarhandError
 from farhand_protocol.model.sandbox import Mount, SandboxSpec
+from farhand_worker.config.settings import Settings, state_folder
 from farhand_worker.keeper.channel import User
-from farhand_worker.sandbox.image_refs import Layout, read_ref
-from farhand_worker.settings import Settings, state_folder
+from farhand_worker.sandbox.images.refs import Layout, read_ref
 
 _NOBODY = 65534
 

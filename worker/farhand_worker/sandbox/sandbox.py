@@ -12,12 +12,12 @@ from farhand_worker.process.pool import KeeperPool
 from farhand_worker.sandbox import folders, places
 from farhand_worker.sandbox.environment import base_variables, find_shell
 from farhand_worker.sandbox.holder import Holder
-from farhand_worker.sandbox.images import Image
+from farhand_worker.sandbox.images.cache import Image
 from farhand_worker.sandbox.keepers import SandboxKeepers
 from farhand_worker.sandbox.layout import Layout
 
 if TYPE_CHECKING:
-    from farhand_worker.sandbox.proxy import Proxy
+    from farhand_worker.sandbox.proxy.server import Proxy
 
 Notify = Callable[[str], None]
 
@@ -98,8 +98,8 @@ class Sandbox:
     async def _start_proxy(self) -> dict[str, str]:
         if not self.spec.allow_hosts:
             return {}
-        from farhand_worker.sandbox.allowed_hosts import proxy_variables
-        from farhand_worker.sandbox.proxy import Proxy  # Slow to import.
+        from farhand_worker.sandbox.proxy.allowed_hosts import proxy_variables
+        from farhand_worker.sandbox.proxy.server import Proxy  # Slow to import.
 
         rules = [HostRule.read(each) for each in self.spec.allow_hosts]
         self._proxy = Proxy(await self.keepers.listen(_PROXY_PORT), rules, self._tell_users)

@@ -9,18 +9,19 @@ from functools import partial
 from pathlib import Path
 from weakref import WeakValueDictionary
 
-from farhand_protocol.model.errors import FarhandError
+from farhand_protocol.model.errors import FarhandError, InvalidInput
 from farhand_protocol.model.sandbox import CAN_PULL, CAN_SANDBOX, SandboxSpec
+from farhand_worker.config.logs import log
+from farhand_worker.config.settings import Settings
 from farhand_worker.faults.owner import NOBODY
 from farhand_worker.keeper.folders import remove_folder
 from farhand_worker.process.pool import KeeperPool
 from farhand_worker.sandbox.builder import Builder
 from farhand_worker.sandbox.folders import FILES, SandboxFolders
-from farhand_worker.sandbox.images import missing_tools
+from farhand_worker.sandbox.images.cache import missing_tools
 from farhand_worker.sandbox.policy import check_allowed, sandbox_user
 from farhand_worker.sandbox.sandbox import Notify, Sandbox
 from farhand_worker.sandbox.trial import explain_refusal, find_bubblewrap, try_command
-from farhand_worker.settings import Settings
 
 _LOOK_AGAIN_AFTER = 1.0
 # Tells Redis that every session here has a sandbox, whose folder must be deleted with it.
@@ -51,13 +52,17 @@ class Sandboxes:
         try:
             self._builder = await self._find_builder(redis_socket)
         except (FarhandError, OSError, subprocess.SubprocessError) as error:
+            if self._settings.require_sandbox:
+                raise InvalidInput(f"--require-sandbox: {error}") from None
             self.problem = str(error)
+            log.info("it offers no sandboxes: %s", self.problem)
             return
         self.abilities = [CAN_SANDBOX]
         if self._settings.require_sandbox:
             self.abilities.append(_ONLY_SANDBOXES)
         if missing := missing_tools():
             self.problem = f"install {' and '.join(missing)}, and start the worker again"
+            log.info("it offers no images: %s", self.problem)
         else:
             self.abilities.append(CAN_PULL)
 

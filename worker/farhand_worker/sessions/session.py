@@ -12,11 +12,11 @@ from farhand_protocol.model.entries import Outcome
 from farhand_protocol.model.requests import Stream
 from farhand_protocol.model.spec import DEFAULT_MAX_LINE, Spec, from_bytes, to_bytes
 from farhand_protocol.model.units import KIB, MIB
+from farhand_worker.config.logs import log
 from farhand_worker.job import outcomes
 from farhand_worker.job.attempt import Attempt
 from farhand_worker.job.launch import Launcher
 from farhand_worker.keeper.channel import Launch
-from farhand_worker.logs import log
 from farhand_worker.process.pool import KeeperPool
 from farhand_worker.sessions.dialects.acp import Acp
 from farhand_worker.sessions.dialects.base import (

@@ -12,8 +12,8 @@ from farhand_protocol.model.errors import FarhandError
 from farhand_protocol.model.spec import LONGEST_LINE
 from farhand_protocol.model.units import KIB
 from farhand_protocol.store.worker import AttemptId, WorkerStore
+from farhand_worker.config.logs import log
 from farhand_worker.faults.owner import current_owner
-from farhand_worker.logs import log
 from farhand_worker.process.handle import Keeper
 from farhand_worker.process.pipes import write_all
 from farhand_worker.streams.read_counter import ReadCounter

@@ -12,7 +12,7 @@ from farhand_protocol.model.requests import Stream
 from farhand_protocol.model.spec import Spec
 from farhand_protocol.model.units import KIB, MIB
 from farhand_protocol.store.worker import SMALL_BATCH, Claim, WorkerStore
-from farhand_worker.logs import log
+from farhand_worker.config.logs import log
 from farhand_worker.process.pipes import Pipes
 from farhand_worker.streams.backlog import LARGEST_ENTRY, Backlog
 from farhand_worker.streams.masking import Masker

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from farhand_protocol.model.names import new_id
-from farhand_worker.logs import log
+from farhand_worker.config.logs import log
 
 
 class Disk(NamedTuple):

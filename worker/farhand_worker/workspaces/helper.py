@@ -12,7 +12,7 @@ from importlib import import_module
 from pathlib import Path
 
 from farhand_protocol.model.errors import FarhandError
-from farhand_worker.rights import take_jobs_rights
+from farhand_worker.process.rights import take_jobs_rights
 from farhand_worker.workspaces.channel import Channel
 from farhand_worker.workspaces.home import Home, SandboxHome
 

@@ -8,9 +8,9 @@ from typing import IO, Any
 from farhand_protocol.model.entries import Outcome
 from farhand_protocol.model.errors import FarhandError
 from farhand_protocol.model.states import State
+from farhand_worker.config.logs import log
 from farhand_worker.files.transfer import FileTransfer
 from farhand_worker.job.outcomes import NotRun
-from farhand_worker.logs import log
 from farhand_worker.sandbox.places import WORKSPACES
 from farhand_worker.sandbox.sandboxes import Sandboxes
 from farhand_worker.workspaces.disk import Disk
@@ -23,12 +23,12 @@ _JOURNAL = "farhand_worker.workspaces.syncing.journal"
 class Tools:
     def __init__(self, files: FileTransfer, sandboxes: Sandboxes) -> None:
         self.files = files
-        self._sandboxes = sandboxes
+        self.sandboxes = sandboxes
 
     async def run(
         self, module: str, home: Home, file: IO[bytes] | None = None, **details: object
     ) -> dict[str, Any]:
-        async with self._sandboxes.for_tools(home.root) as sandbox:
+        async with self.sandboxes.for_tools(home.root) as sandbox:
             order = {"home": str(WORKSPACES / home.root.name if sandbox else home.root), **details}
             with ExitStack() as stack:
                 file = file or stack.enter_context(tempfile.TemporaryFile())

@@ -80,7 +80,7 @@ from farhand.cli.render.exit_status import OWN_FAILURE
 )
 def worker(**options: Any) -> int:
     """Run jobs on this machine. A first TERM or INT drains it, and a second ends its jobs."""
-    from farhand_worker.logs import configure_logging
+    from farhand_worker.config.logs import configure_logging
 
     try:
         _serve(options)
@@ -96,8 +96,8 @@ def worker(**options: Any) -> int:
 def _serve(options: dict[str, Any]) -> None:
     from farhand.local import cluster
     from farhand.local.home import Home
+    from farhand_worker.config.settings import Settings
     from farhand_worker.daemon import run_worker
-    from farhand_worker.settings import Settings
 
     source = click.get_current_context().get_parameter_source
     defaults = [name for name in options if source(name) is click.core.ParameterSource.DEFAULT]

@@ -4,7 +4,7 @@ import time
 
 from farhand_protocol.model.errors import FarhandError
 from farhand_protocol.store.retention import RetentionStore, Stale
-from farhand_worker.logs import log
+from farhand_worker.config.logs import log
 from farhand_worker.workspaces.disk import Disk
 from farhand_worker.workspaces.home import Home
 from farhand_worker.workspaces.tools import Tools

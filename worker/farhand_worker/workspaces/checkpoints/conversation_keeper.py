@@ -12,7 +12,7 @@ from weakref import WeakValueDictionary
 import msgspec
 
 from farhand_protocol.model.errors import FarhandError
-from farhand_worker.secret_files import read_secrets
+from farhand_worker.config.secret_files import read_secrets
 from farhand_worker.workspaces.checkpoints.conversations import Transcripts, is_among_files
 from farhand_worker.workspaces.home import Home
 from farhand_worker.workspaces.tools import Tools

@@ -11,8 +11,8 @@ from farhand_protocol.archive.chunks import Spool
 from farhand_protocol.model.errors import FarhandError, RedisUnavailable
 from farhand_protocol.store.checkpoints import LeftBehind, Unsaved
 from farhand_protocol.store.worker import WorkerStore
-from farhand_worker.logs import log
-from farhand_worker.settings import Settings
+from farhand_worker.config.logs import log
+from farhand_worker.config.settings import Settings
 from farhand_worker.workspaces.changes.retention import Retention
 from farhand_worker.workspaces.checkpoints.conversation_keeper import ConversationKeeper
 from farhand_worker.workspaces.disk import Disk
@@ -32,7 +32,7 @@ class Saver:
         tools: Tools,
         disk: Disk | None,
         settings: Settings,
-        stop_workspace: Callable[[str], Awaitable[None]],
+        stop_workspace: Callable[[str], Awaitable[object]],
     ) -> None:
         self._stop_workspace = stop_workspace
         self._store = store

@@ -10,11 +10,11 @@ import h11
 
 from farhand_protocol.model.sandbox import HostRule
 from farhand_worker.faults.owner import NOBODY
-from farhand_worker.sandbox import allowed_hosts, proxy_http
-from farhand_worker.sandbox.allowed_hosts import Target
-from farhand_worker.sandbox.proxy_http import HttpPeer, ProxyError
-from farhand_worker.sandbox.proxy_lookup import Resolver
-from farhand_worker.sandbox.proxy_socket import ProxySocket
+from farhand_worker.sandbox.proxy import allowed_hosts, messages
+from farhand_worker.sandbox.proxy.allowed_hosts import Target
+from farhand_worker.sandbox.proxy.lookup import Resolver
+from farhand_worker.sandbox.proxy.messages import HttpPeer, ProxyError
+from farhand_worker.sandbox.proxy.sockets import ProxySocket
 
 MOST_CONNECTIONS = 256  # Others wait in the listener's backlog.
 REACH_SECONDS = 30  # For the lookup and all attempts to connect.
@@ -80,15 +80,15 @@ class Proxy:
         request = None
         with suppress(OSError):  # The client has gone.
             try:
-                request = await proxy_http.read_request(client)
-                sockets.append(server := await self._reach(proxy_http.target_of(request)))
+                request = await messages.read_request(client)
+                sockets.append(server := await self._reach(messages.target_of(request)))
                 if request.method == b"CONNECT":
                     await _tunnel(client, server)
                 else:
-                    await proxy_http.forward(request, client, HttpPeer(server, h11.CLIENT))
+                    await messages.forward(request, client, HttpPeer(server, h11.CLIENT))
             except ProxyError as error:
                 with_body = request is None or request.method != b"HEAD"
-                await proxy_http.send_error(client, error, with_body=with_body)
+                await messages.send_error(client, error, with_body=with_body)
             await client.socket.linger()
 
     async def _reach(self, target: Target) -> ProxySocket:

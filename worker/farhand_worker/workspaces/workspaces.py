@@ -1,24 +1,32 @@
-"""Gives a job its workspace's folder, and deletes the folders of removed workspaces."""
+"""The workspaces on this worker's disk: their folders, their processes and their checkpoints."""
 
 import os
 
 from farhand_protocol.model.entries import Outcome
 from farhand_protocol.model.errors import InvalidInput
 from farhand_protocol.model.states import State
-from farhand_protocol.store.worker import WorkspaceClaim
+from farhand_protocol.store.worker import WorkerStore, WorkspaceClaim
+from farhand_worker.config.settings import Settings
 from farhand_worker.job import outcomes
-from farhand_worker.job.launch import Launcher
 from farhand_worker.keeper.folders import remove_folder
-from farhand_worker.sandbox.sandboxes import Sandboxes
+from farhand_worker.workspaces.background import Background
+from farhand_worker.workspaces.checkpoints.restoring import Restorer
+from farhand_worker.workspaces.checkpoints.saving import Saver
 from farhand_worker.workspaces.disk import Disk
 from farhand_worker.workspaces.home import Home
+from farhand_worker.workspaces.tools import Tools
 
 
-class WorkspaceFolders:
-    def __init__(self, disk: Disk | None, launcher: Launcher, sandboxes: Sandboxes) -> None:
-        self.disk = disk
-        self._launcher = launcher
-        self.sandboxes = sandboxes
+class Workspaces:
+    def __init__(
+        self, store: WorkerStore, settings: Settings, disk: Disk | None, tools: Tools
+    ) -> None:
+        self.disk, self.tools = disk, tools
+        self._user = settings.run_as and settings.run_as[:3]
+        self._sandboxes = tools.sandboxes
+        self.background = Background()
+        self.saver = Saver(store, tools, disk, settings, self.stop)
+        self.restorer = Restorer(tools, self.saver.conversations)
 
     def enter(self, claim: WorkspaceClaim) -> Home:
         """Raises NotRun."""
@@ -27,10 +35,10 @@ class WorkspaceFolders:
         home = Home(self.disk.path / claim.id)
         try:
             if claim.is_new:
-                user = self._launcher.user
-                if self.sandboxes.choose(claim.asked_sandbox, claim.id):
-                    self.sandboxes.mark(claim.id)
-                    user = self.sandboxes.user
+                user = self._user
+                if self._sandboxes.choose(claim.asked_sandbox, claim.id):
+                    self._sandboxes.mark(claim.id)
+                    user = self._sandboxes.user
                 for folder in (home.root, home.files):
                     folder.mkdir(0o700 if folder == home.root else 0o777, exist_ok=True)
                     if user:
@@ -42,6 +50,12 @@ class WorkspaceFolders:
             raise _unusable(claim, f"has no folder: {home.files}: {error.strerror}") from None
         return home
 
+    async def stop(self, workspace_id: str, *, operations_too: bool = True) -> Outcome:
+        """End all that runs in it, and close its sandbox."""
+        outcome = await self.background.stop(workspace_id, operations_too=operations_too)
+        await self._sandboxes.close(workspace_id)
+        return outcome
+
     def delete(self, workspace_id: str) -> bool:
         """It blocks. Returns whether the folder has gone."""
         if self.disk and workspace_id in os.listdir(self.disk.path):
@@ -49,7 +63,7 @@ class WorkspaceFolders:
             if folder.exists():
                 return False
         # Last, since that folder is what keeps a checkpoint of this one inside a sandbox.
-        return self.sandboxes.delete(workspace_id)
+        return self._sandboxes.delete(workspace_id)
 
 
 def _unusable(claim: WorkspaceClaim, problem: str) -> outcomes.NotRun:

@@ -13,8 +13,8 @@ from farhand_protocol.model.names import check_identifier, check_labels
 from farhand_protocol.model.resources import Amounts, check_resources, parse_cpus
 from farhand_protocol.model.sandbox import parse_mounts
 from farhand_protocol.model.units import MIB, parse_count, parse_duration, parse_memory, parse_size
-from farhand_worker.account import Account, check_access, find_account
-from farhand_worker.machine import choose_gpus, find_cpus, find_memory
+from farhand_worker.config.account import Account, check_access, find_account
+from farhand_worker.config.machine import choose_gpus, find_cpus, find_memory
 
 MOST_SLOTS = 10_000
 

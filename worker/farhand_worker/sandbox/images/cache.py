@@ -24,9 +24,16 @@ from farhand_protocol.model.errors import FarhandError
 from farhand_protocol.model.units import format_size
 from farhand_worker.faults.owner import NOBODY
 from farhand_worker.process.pool import KeeperPool
-from farhand_worker.sandbox.image_files import flush, hand_over, in_thread, measure, outlast, remove
-from farhand_worker.sandbox.image_refs import Layout, read_ref
-from farhand_worker.sandbox.pulling import ROOT, Pull
+from farhand_worker.sandbox.images.files import (
+    flush,
+    hand_over,
+    in_thread,
+    measure,
+    outlast,
+    remove,
+)
+from farhand_worker.sandbox.images.pulling import ROOT, Pull
+from farhand_worker.sandbox.images.refs import Layout, read_ref
 
 _RECORD = "image.json"  # Its time of change is the image's last use.
 _KEY_LENGTH = 32

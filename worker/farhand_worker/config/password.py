@@ -9,7 +9,7 @@ from pathlib import Path
 from urllib.parse import unquote
 
 from farhand_protocol.environment import own_environment
-from farhand_worker.logs import log
+from farhand_worker.config.logs import log
 
 _PR_SET_DUMPABLE = 4
 # A job can learn these anyway, and needs them even if the password is the same word.

@@ -8,11 +8,11 @@ from farhand_protocol.model.errors import FarhandError
 from farhand_protocol.model.sandbox import why_not_in_workspace
 from farhand_protocol.model.spec import Spec
 from farhand_protocol.model.states import State
+from farhand_worker.config.secret_files import read_secrets
 from farhand_worker.job import outcomes
 from farhand_worker.job.attempt import Attempt
 from farhand_worker.sandbox.sandbox import Sandbox
 from farhand_worker.sandbox.sandboxes import Sandboxes
-from farhand_worker.secret_files import read_secrets
 from farhand_worker.streams.masking import Masker
 from farhand_worker.workspaces.home import Home
 from farhand_worker.workspaces.launching import fork_source, needs_tools

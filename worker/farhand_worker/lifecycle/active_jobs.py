@@ -1,32 +1,28 @@
 """The attempts that a worker has, its free slots, and whether it is draining."""
 
 import asyncio
-from contextlib import nullcontext
 
 from farhand_protocol.model.units import MIB
 from farhand_protocol.store.worker import AttemptId, Claim, WorkerStore
-from farhand_worker.dispatch import dispatch
+from farhand_worker.config.logs import log
 from farhand_worker.job import outcomes
 from farhand_worker.job.attempt import Attempt
 from farhand_worker.job.inventory import NOTHING
 from farhand_worker.job.running import Running
-from farhand_worker.logs import log
-from farhand_worker.services import Services
+from farhand_worker.lifecycle.dispatch import Dispatcher
 
 # Shared out among the slots, for output that is written while Redis is away.
 _OUTAGE_BUFFER = 512 * MIB
 
 
 class ActiveJobs:
-    def __init__(self, store: WorkerStore, services: Services, slots: int) -> None:
+    def __init__(self, store: WorkerStore, dispatcher: Dispatcher, slots: int) -> None:
         self._store = store
-        self._services = services
-        self._slots = slots
-        self.inventory, self.health = services.inventory, services.health
-        self.workspaces, self.background = services.workspaces, services.background
+        self._dispatcher, self._background = dispatcher, dispatcher.workspaces.background
+        self.slots = slots
+        self.inventory, self.attempts = dispatcher.inventory, dispatcher.attempts
         self._in_slots: set[AttemptId] = set()  # A session's host and its turns take no slot.
         self._tasks: dict[AttemptId, asyncio.Task[None]] = {}
-        self.attempts = services.attempts
         self.started = 0  # How many attempts in all.
         self.last_claim = 0
         self.renewed_at = 0.0
@@ -35,11 +31,11 @@ class ActiveJobs:
         self.claim_wanted = asyncio.Event()
         self.claim_answered = asyncio.Event()
         self.claim_answered.set()
-        self.health.on_change = self.inventory.on_release = self.claim_wanted.set
+        self.inventory.on_release = self.claim_wanted.set
 
     @property
     def free_slots(self) -> int:
-        return self._slots - len(self._in_slots)
+        return self.slots - len(self._in_slots)
 
     @property
     def executions(self) -> list[Running]:
@@ -50,7 +46,7 @@ class ActiveJobs:
     def start(self, claim: Claim, safe_until: float) -> None:
         if claim.attempt in self.attempts:
             return  # Redis forgot the claim, and has handed out the same attempt again.
-        attempt = Attempt(self._store, claim, safe_until, _OUTAGE_BUFFER // self._slots)
+        attempt = Attempt(self._store, claim, safe_until, _OUTAGE_BUFFER // self.slots)
         if self.aborting.is_set():
             attempt.stop(outcomes.SHUT_DOWN)
         if booking := self.inventory.book(claim.needs) if claim.needs else NOTHING:
@@ -62,7 +58,7 @@ class ActiveJobs:
         if attempt.takes_slot:
             self._in_slots.add(attempt.id)
         elif attempt.hosts_session:
-            self._services.add_session(attempt)
+            self._dispatcher.add_session(attempt)
         self._tasks[attempt.id] = asyncio.create_task(self._run(attempt))
 
     def drain(self) -> None:
@@ -104,7 +100,7 @@ class ActiveJobs:
             self.claim_wanted.set()
 
         try:
-            with self.background.tracking(attempt) if attempt.claim.workspace else nullcontext():
-                await dispatch(attempt, self._services, release)
+            with self._background.tracking(attempt):
+                await self._dispatcher.dispatch(attempt, release)
         finally:
             del self.attempts[attempt.id], self._tasks[attempt.id]

@@ -22,8 +22,8 @@ from farhand_protocol.model.units import format_duration, format_size
 from farhand_worker.keeper.channel import Ended, Launch
 from farhand_worker.process.handle import Keeper, Unstartable
 from farhand_worker.process.pool import KeeperPool
-from farhand_worker.sandbox.image_files import in_thread, measure, outlast, remove
-from farhand_worker.sandbox.image_refs import Layout, Remote, read_ref
+from farhand_worker.sandbox.images.files import in_thread, measure, outlast, remove
+from farhand_worker.sandbox.images.refs import Layout, Remote, read_ref
 
 T = TypeVar("T")
 

@@ -1,0 +1,1 @@
+"""How the worker is set up: its flags, its log, its machine, its users and its secrets."""

@@ -1,0 +1,1 @@
+"""Takes each claimed job from its claim to its stored outcome."""

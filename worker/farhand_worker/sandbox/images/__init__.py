@@ -1,0 +1,1 @@
+"""Pulls container images, and keeps them unpacked on disk."""
