@@ -38,41 +38,16 @@ RQ = {
 # Each RQ_KEY_PREFIX is a fleet of its own: shared records would point at jobs that one side lacks.
 _ROOT = "farhand:" if RQ_KEY_PREFIX == "rq" else f"{RQ_KEY_PREFIX}:farhand:"
 _SINGLE = (
-    *("format", "sequence", "usage", "upkeep", "contact"),
-    *("ids", "ended", "timers", "idempotency", "leases", "scopes", "sessions", "seatless"),
-    *("chunks", "uploads", "contained"),
-    *(
-        "flows",
-        "places",
-        "parked",
-        "aside",
-        "lane_number",
-        "shapes",
-        "shares",
-        "room",
-        "limits",
-        "waking",
-        "workspaces",
-        "disks",
-        "disks_seen",
-    ),
-    "awaited",
-    *("gone", "gone_order", "unfetched"),
+    *("format", "sequence", "usage", "upkeep", "contact", "contained"),
+    *("ids", "ended", "timers", "idempotency", "awaited", "gone", "gone_order", "unfetched"),
+    *("scheduler", "changed", "contested", "wakeup", "room", "limits", "waiting_sessions"),
+    *("leases", "scopes", "sessions", "chunks", "uploads", "workspaces", "disks", "disks_seen"),
 )
 _PER_JOB = ("job", "events", "tail", "beats", "holds", "requests", "recent", "input", "turn")
 _PER_WORKER = ("worker", "owned", "inbox", "drained", "hosted", "ready")
 _INDEXES = (
-    "state",
-    "name",
-    "tag",
-    "idle",
-    "scope",
-    "session",
-    "line",
-    "unplaced",
-    "gate",
-    "admitted",
-    *("batch_limit", "order", "levels", "fits", "holders", "waiters"),
+    *("state", "name", "tag", "idle", "scope", "session", "line"),
+    *("gate", "admitted", "batch_limit", "holders"),
     *("workspace", "on_disk", "slotless", "trash", "unsaved", "left_behind", "former_sandbox"),
     *("needed_by", "progress", "queueing", "gone_with", "gone_failed", "discarded"),
 )

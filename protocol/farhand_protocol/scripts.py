@@ -1,80 +1,70 @@
-"""Joins a Lua script with the modules that it requires. No file's text is changed."""
+"""Joins the Lua files into one library of Redis Functions. No file's text is changed."""
 
 import hashlib
 import json
 import re
+from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
 from farhand_protocol import keys
 
-# Scripts that come in runs. A run is sent as one call, since each call builds its functions anew.
-BUNDLES = {"submit": ("submit",), **dict.fromkeys(("finish", "claim"), ("finish", "claim"))}
-
 _FOLDER = Path(__file__).with_name("lua")
-_CALLERS = ("client", "worker", "shared")
-_REQUIRE = re.compile(r"require '([\w/]+)'")
+_MODULE = re.compile(r"^function ([A-Z]\w*)\.", re.MULTILINE)
+
+# While a library loads, Redis hides nearly all of Lua from it. So it is defined at its first call.
+_FRAME = """#!lua name={name}
+local function define()
+{definitions}return main
+end
+local main
+local function run(_, calls)
+  main = main or define()
+  return main(calls)
+end
+redis.register_function{{function_name = '{name}', callback = run, flags = {{'allow-oom'}}}}
+redis.register_function('{name}_adding', run)
+"""
 
 
-class Script(NamedTuple):
+# For lua/shared/transact.lua: a Redis command, or one of the steps that it names.
+Step = tuple[str | bytes | int | float, ...]
+
+
+def flatten(steps: Iterable[Step]) -> Step:
+    return tuple(word for name, *rest in steps for word in (name, len(rest), *rest))
+
+
+class Library(NamedTuple):
+    """Its name is a digest of its text, so that each version and key prefix has its own."""
+
     source: str
-    sha: str
+    function: bytes
+    adding: bytes  # The same function, but Redis refuses it at maxmemory.
 
 
 @cache
-def script(name: str) -> Script:
-    return assemble(_read_script(name))
-
-
-@cache
-def bundle(names: tuple[str, ...]) -> Script:
-    """It takes what lua/lib/bundle.lua says."""
-    bodies = "".join(f"{name} = function(ARGV)\n{_read_script(name)}end,\n" for name in names)
-    ending = _read("lib/shared_calls") + _read("lib/bundle")
-    return assemble(f"local SCRIPTS = {{\n{bodies}}}\n{ending}")
-
-
-def read_all() -> None:
-    """For a daemon, which may later have no descriptor to spare, or be upgraded while it runs."""
-    for path in _FOLDER.rglob("*.lua"):
-        _read(str(path.relative_to(_FOLDER).with_suffix("")))
-        if path.parent.name in _CALLERS:
-            _read_script(path.stem)
-
-
-@cache
-def _read_script(name: str) -> str:
-    found = (caller for caller in _CALLERS if (_FOLDER / caller / f"{name}.lua").exists())
-    return _read(f"{next(found, 'client')}/{name}")
-
-
-@cache
-def _read(name: str) -> str:
-    return (_FOLDER / f"{name}.lua").read_text(encoding="utf-8")
-
-
-def assemble(text: str) -> Script:
-    """Put the constants and the modules that `text` requires ahead of it."""
-    modules: dict[str, str] = {}
-    wanted = _REQUIRE.findall(text)
-    while wanted:
-        if (name := wanted.pop()) not in modules:
-            modules[name] = _read(f"lib/{name}")
-            wanted += _REQUIRE.findall(modules[name])
-    library = "".join(
-        f"modules['{name}'] = function()\n{each}end\n" for name, each in modules.items()
+def library() -> Library:
+    files = {path: path.read_text(encoding="utf-8") for path in sorted(_FOLDER.rglob("*.lua"))}
+    base = files.pop(_FOLDER / "lib/base.lua")
+    modules = [files.pop(path) for path in list(files) if path.parent.parent != _FOLDER]
+    scripts = {path.stem: text for path, text in files.items()}
+    names = sorted({name for text in modules for name in _MODULE.findall(text)})
+    definitions = "".join(
+        [
+            f"local KEY = {_table(keys.KEY)}\nlocal RQ = {_table(keys.RQ)}\n",
+            f"local QUEUE_PREFIX, FORMAT_VERSION = '{keys.QUEUE_PREFIX}', {keys.FORMAT_VERSION}\n",
+            *(f"local {name} = {{}}\n" for name in names),
+            base,
+            *(f"do\n{text}end\n" for text in modules),
+            *(f"function scripts.{name}(ARGV)\n{text}end\n" for name, text in scripts.items()),
+        ]
     )
-    source = _constants() + _read("lib/base") + library + text
-    return Script(source, hashlib.sha1(source.encode(), usedforsecurity=False).hexdigest())
+    name = f"farhand_{hashlib.sha256(definitions.encode()).hexdigest()[:16]}"
+    source = _FRAME.format(name=name, definitions=definitions)
+    return Library(source, name.encode(), f"{name}_adding".encode())
 
 
-@cache
-def _constants() -> str:
-    def table(names: dict[str, str]) -> str:
-        return "{" + ", ".join(f"{name} = {json.dumps(key)}" for name, key in names.items()) + "}"
-
-    return (
-        f"local KEY = {table(keys.KEY)}\nlocal RQ = {table(keys.RQ)}\n"
-        f"local QUEUE_PREFIX, FORMAT_VERSION = '{keys.QUEUE_PREFIX}', {keys.FORMAT_VERSION}\n"
-    )
+def _table(names: dict[str, str]) -> str:
+    return "{" + ", ".join(f"{name} = {json.dumps(key)}" for name, key in names.items()) + "}"

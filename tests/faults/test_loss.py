@@ -9,6 +9,7 @@ import pytest
 
 from farhand import RequestRefused
 from tests.support.cluster import gate
+from tests.support.puppet import Puppet
 from tests.support.scripts import call
 from tests.support.waiting import until, wait_for_state
 
@@ -19,11 +20,8 @@ def test_removing_a_parent_at_once_skips_no_dependant(cluster):
     fleet, redis = cluster.fleet, cluster.redis
     parent = fleet.submit("true")
     fleet.map(["true"] * 2000, after=parent, queue="later")
-    # By the scripts, so that nothing has looked at the dependants since the parent ended.
-    worker = '{"name":"w","queues":["default"],"labels":{},"lease":60000,"pid":1,"host":"h"}'
-    call(redis, "renew", "w", worker, 0)
-    call(redis, "claim", "w", 1, 1)
-    call(redis, "finish", parent.id, "w", 1, '{"state":"succeeded"}', 1, 0, 0, 0, 0)
+    worker = Puppet(redis)
+    worker.finish(*worker.claim())  # No scheduler has told the dependants yet.
     parent.remove()
     assert redis.llen("rq:queue:farhand.later") == 2000
     assert fleet.jobs(states=["skipped", "waiting"]) == []

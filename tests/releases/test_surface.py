@@ -65,19 +65,6 @@ def test_imports_that_the_docs_name_remain(release):
     assert [each for each in imports if not hasattr(import_module(each[0]), each[1])] == []
 
 
-def test_scripts_that_the_docs_name_can_be_fetched_as_they_say(release, cluster):
-    from farhand_protocol.scripts import script
-
-    page = next(release.folder.glob("source/docs/**/wire-format.md")).read_text()
-    table = page.partition("| Script | Arguments | Reply |")[2].partition("\n\n")[0]
-    names = re.findall(r"^\| `(\w+)`", table, re.MULTILINE)
-    assert "submit" in names
-    for name in names:
-        assert cluster.redis.script_load(script(name).source)
-    job = cluster.fleet.submit("true", name="named")
-    assert cluster.redis.eval(script("resolve").source, 0, "named", 0) == [job.id.encode()]
-
-
 A, B = ["a", "POSITIONAL_OR_KEYWORD", "required"], ["b", "POSITIONAL_OR_KEYWORD", "1"]
 C = ["c", "KEYWORD_ONLY", "optional"]
 

@@ -6,8 +6,8 @@ from itertools import islice
 
 from farhand_protocol.keys import KEY
 from farhand_protocol.model.names import new_id
-from farhand_protocol.scripts import bundle
-from tests.support.scripts import TRUE
+from farhand_protocol.scripts import library
+from tests.support.scripts import TRUE, load, stored
 
 CLIENTS_PAGE = 45  # About as many as a client puts in one call.
 _PLAIN = {"queue": "default", "command": '["true"]'}
@@ -18,17 +18,15 @@ def fill(redis, records, setup=None):
 
     Turns of a session need its `setup`. A workspace that is named is made, without a worker.
     """
-    script, records, ids = bundle(("submit",)), iter(records), []
+    load(redis)
+    records, ids = iter(records), []
     while some := list(islice(records, 20 * CLIENTS_PAGE)):
         _make_workspaces(redis, [_PLAIN | record for record in some if "workspace" in record])
         calls = [_arguments(record, setup) for record in some]
         pipeline = redis.pipeline(transaction=False)
         for start in range(0, len(calls), CLIENTS_PAGE):
             page = [each for call in calls[start : start + CLIENTS_PAGE] for each in call]
-            if start or ids or redis.script_exists(script.sha)[0]:
-                pipeline.evalsha(script.sha, 0, *page)
-            else:
-                pipeline.eval(script.source, 0, *page)
+            pipeline.fcall(library().adding, 0, *page)
         for replies in pipeline.execute():
             assert {verdict for verdict, _ in replies} == {b"accepted"}, replies
             ids += (job_id.decode() for _, job_id in replies)
@@ -48,5 +46,5 @@ def _make_workspaces(redis, records):
 
 def _arguments(record, setup):
     flat = {k: json.dumps(v) if isinstance(v, dict | list) else v for k, v in record.items()}
-    own = new_id(), TRUE, "true", json.dumps(_PLAIN | flat), 0, "", *((setup, "") if setup else ())
+    own = new_id(), TRUE, "true", stored(_PLAIN | flat), 0, "", 0, *((setup, "") if setup else ())
     return "submit", len(own), *own

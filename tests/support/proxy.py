@@ -4,8 +4,6 @@ import socket
 import threading
 from contextlib import suppress
 
-from farhand_protocol.scripts import BUNDLES, script
-
 
 class Proxy:
     def __init__(self, server):
@@ -46,10 +44,8 @@ class Proxy:
 
     def drop_reply_to(self, name, containing=b""):
         """Let the script run, then close its connection in place of a reply that holds this."""
-        lua = script(name)
         self.dropped.clear()
-        marks = lua.sha.encode(), lua.source.encode()[-300:]
-        self._trap = [f"\r\n{name}\r\n".encode()] if name in BUNDLES else marks, containing
+        self._trap = [f"\r\n{name}\r\n".encode()], containing
 
     def close(self):
         self.cut()

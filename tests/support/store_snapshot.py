@@ -4,8 +4,6 @@ import json
 
 from farhand_protocol.keys import KEY
 
-ONE_RUNNING = 2**45  # What a running job adds to a score in `shares`.
-
 _DUMP = """
 local READ = {string = {'GET'}, hash = {'HGETALL'}, set = {'SMEMBERS'}, list = {'LRANGE', 0, -1},
   zset = {'ZRANGE', 0, -1, 'WITHSCORES'}, stream = {'XRANGE', '-', '+'}}
@@ -38,6 +36,5 @@ class Snapshot(dict):
 
 def scheduler_keys(keys):
     """Those of `keys` that may exist only while jobs are queued or running."""
-    kinds = "flows", "places", "parked", "shapes", "room", "order", "levels", "fits", "holders"
-    prefixes = tuple(KEY[kind] for kind in (*kinds, "waiters", "aside"))
+    prefixes = tuple(KEY[kind] for kind in ("room", "holders", "ready", "contested"))
     return sorted(key for key in keys if key.startswith(prefixes))

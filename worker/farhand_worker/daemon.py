@@ -21,9 +21,9 @@ from farhand_worker.duties.inbox import read_inbox
 from farhand_worker.duties.lease import keep_lease, renew_lease, renewal_interval
 from farhand_worker.duties.memory import limit_memory
 from farhand_worker.duties.rq_commands import obey_rq
+from farhand_worker.duties.scheduling import schedule_when_elected
 from farhand_worker.duties.shutdown import handle_signals, unless_aborted, wait_until_drained
 from farhand_worker.duties.trash import empty_trash
-from farhand_worker.duties.upkeep import keep_tidy
 from farhand_worker.faults.containment import Containment
 from farhand_worker.files.kept import KeptFiles
 from farhand_worker.files.transfer import FileTransfer
@@ -77,12 +77,12 @@ async def _serve(address: Address, settings: Settings) -> None:
             partial(limit_memory, active),
             partial(health.watch_health),
             partial(obey_rq, store, active),
-            partial(keep_tidy, store, settings),
-            partial(empty_trash, store, active, workspaces),
+            partial(schedule_when_elected, store, containment),
+            partial(empty_trash, store, store.chores(), active, workspaces),
             partial(workspaces.saver.keep_saving),
         ]
         if kept:
-            duties.append(partial(kept.delete_unwanted))
+            duties.append(partial(kept.delete_unwanted, store.chores()))
         if settings.burst:
             duties.append(partial(drain_when_done, store, active))
         if settings.metrics:

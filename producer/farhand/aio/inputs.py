@@ -14,7 +14,7 @@ from farhand.submission.synced import Synced, folder_id, pack
 from farhand_protocol.model.errors import InvalidInput
 from farhand_protocol.model.spec import Word, from_word
 from farhand_protocol.model.syncing import parse_git_depth
-from farhand_protocol.store.replies import BATCH_PREFIX
+from farhand_protocol.scheduling.dependencies import BATCH_PREFIX
 
 # Each parent's end has the others looked at again.
 _MOST_PARENTS = 1000

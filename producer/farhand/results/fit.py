@@ -1,11 +1,13 @@
-"""Which workers could take a job, as lua/lib/scheduling/rules/ decides it. No I/O."""
+"""Says in words which workers could take a job. The scheduler's own rule decides. No I/O."""
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from farhand.results.text import show_amount, show_count, show_list, show_needs, show_pairs
-from farhand_protocol.model.sandbox import CAN_PULL, HAS_SECRET
+from farhand_protocol.model.resources import from_user_units
+from farhand_protocol.model.sandbox import CAN_PULL, CAN_SANDBOX, HAS_SECRET
 from farhand_protocol.model.status import WorkerStatus
+from farhand_protocol.scheduling import fit
 
 _MOST_NAMED = 3
 
@@ -22,11 +24,17 @@ class Demand(NamedTuple):
 
 
 def could_take(demand: Demand, worker: WorkerStatus) -> bool:
-    return (
-        is_addressed(demand, worker)
-        and not _lacks(demand, worker)
-        and all(amount <= worker.offered.get(name, 0) for name, amount in demand.resources.items())
+    abilities = [CAN_SANDBOX] * worker.sandbox + [CAN_PULL] * worker.images
+    abilities += [HAS_SECRET + name for name in worker.secrets]
+    labels = fit.all_labels(worker.id, worker.labels, abilities, has_disk=False)
+    profile = fit.Profile(
+        worker.name, tuple(worker.queues), labels, from_user_units(worker.offered)
     )
+    asked = fit.all_labels(
+        demand.worker_id or worker.id, demand.on, demand.abilities, has_disk=False
+    )
+    needs = tuple(from_user_units(demand.resources).items())
+    return fit.could_run(profile, fit.Demand(demand.queue, asked, needs))
 
 
 def why_none_could(demand: Demand, online: list[WorkerStatus]) -> str:
@@ -41,11 +49,7 @@ def pointer_to_workers(online: list[WorkerStatus]) -> str:
 
 
 def is_addressed(demand: Demand, worker: WorkerStatus) -> bool:
-    return (
-        demand.queue in worker.queues
-        and demand.on.items() <= worker.labels.items()
-        and demand.worker_id in (None, worker.id)
-    )
+    return could_take(demand._replace(resources={}, abilities=()), worker)
 
 
 def _what_is_missing(demand: Demand, online: list[WorkerStatus]) -> str:

@@ -25,9 +25,7 @@ def why_turn_waits(
     session: SessionStatus | None,
     workers: list[WorkerStatus],
     limits: list[LimitStatus],
-    seat: str | None,
 ) -> str:
-    """`seat` is the id of the worker that has a place for the session's process."""
     if session and session.turn:
         return f"its session is busy with job {session.turn}"
     if cause := _full_limits(demand, limits) or _why_none_takes(demand, workers):
@@ -36,7 +34,9 @@ def why_turn_waits(
         return "its session's process is being replaced"
     fitting = [each for each in workers if could_take(demand, each)]
     for worker in fitting:
-        if worker.id == seat and (lacks := _shortages(demand.resources, worker)):
+        if worker.sessions < worker.max_sessions and (
+            lacks := _shortages(demand.resources, worker)
+        ):
             return f"its session's process waits for {show_list(lacks)} on worker {worker.name}"
     if session and session.session_id and session.worker in [each.name for each in fitting]:
         return (

@@ -11,13 +11,15 @@ from redis import exceptions
 from redis.asyncio.connection import AbstractConnection, Connection
 
 from farhand_protocol import keys
+from farhand_protocol.connection.transport import Argument, as_command
 from farhand_protocol.connection.url import read_url
-from farhand_protocol.model.errors import FarhandError, InvalidInput
+from farhand_protocol.model.errors import FarhandError, InvalidInput, RedisFull
 from farhand_protocol.model.units import KIB
+from farhand_protocol.scripts import Step, library
 
 CONNECT_TIMEOUT = 3.0
-_MIGRATION_STEP_TIMEOUT = 30.0
-OLDEST_SERVER = (6, 2)
+_STEP_TIMEOUT = 30.0
+OLDEST_SERVER = (7, 0)
 
 _OWN_OPTIONS = {
     # Pipelines time whole exchanges and replay commands themselves.
@@ -103,35 +105,46 @@ class Address:
         try:
             async with asyncio.timeout(CONNECT_TIMEOUT):
                 await connection.connect()  # type: ignore[no-untyped-call]
-                stored_format = await self._check_server(connection)
+                stored_format, has_library = await self._check_server(connection)
+            if not has_library:
+                await self._load_library(connection)
             if stored_format not in (None, b"%d" % keys.FORMAT_VERSION):
-                await self._migrate(connection, stored_format or b"")
+                await self._migrate(connection)
         except BaseException:
             await connection.disconnect(nowait=True)
             raise
         return connection
 
-    async def _migrate(self, connection: AbstractConnection, stored_format: bytes) -> None:
+    async def _load_library(self, connection: AbstractConnection) -> None:
+        try:
+            await _call(connection, "FUNCTION", "LOAD", "REPLACE", library().source)
+        except exceptions.OutOfMemoryError:
+            raise RedisFull(
+                f"Redis at {self} is full (maxmemory), and cannot load Farhand's functions; "
+                "give it more memory"
+            ) from None
+
+    async def _migrate(self, connection: AbstractConnection) -> None:
         from farhand_protocol.migration import migrate  # Seldom needed.
 
         async with self._migrating:
             is_local = self._revive is not None
-            await migrate(partial(_call, connection), stored_format, str(self), is_local=is_local)
+            await migrate(partial(_call, connection), str(self), is_local=is_local)
 
-    async def _greet(self, connection: AbstractConnection) -> tuple[dict[bytes, bytes], Any]:
-        """Return what the server says of itself, and the storage format that it holds."""
-        greeting = connection.pack_commands([("HELLO", 2), ("GET", keys.KEY["format"])])
-        await connection.send_packed_command(greeting)
-        try:
-            hello = await connection.read_response()
-        except exceptions.ResponseError as error:
-            if "unknown command" not in str(error):
-                raise
-            stored = await connection.read_response()
-            return await self._read_info(connection), stored
-        server = dict(zip(hello[::2], hello[1::2], strict=True))
-        is_usable = (server.get(b"mode"), server.get(b"role")) == (b"standalone", b"master")
-        return server, await connection.read_response() if is_usable else None
+    async def _greet(self, connection: AbstractConnection) -> tuple[dict[bytes, bytes], list[Any]]:
+        """Return what the server says of itself, its storage format, and an empty call's reply."""
+        commands: list[Step] = [
+            ("HELLO", 2),
+            ("GET", keys.KEY["format"]),
+            ("FCALL", library().function, 0),
+        ]
+        await connection.send_packed_command(connection.pack_commands(commands))
+        hello, *replies = [await _read_reply_or_error(connection) for _ in commands]
+        if not isinstance(hello, Exception):
+            return dict(zip(hello[::2], hello[1::2], strict=True)), replies
+        if "unknown command" not in str(hello):
+            raise hello
+        return await self._read_info(connection), replies
 
     async def _read_info(self, connection: AbstractConnection) -> dict[bytes, bytes]:
         """What HELLO would say, from a server that is too old for it or has it disabled."""
@@ -141,7 +154,7 @@ class Address:
         except exceptions.ResponseError:
             raise FarhandError(
                 f"the server at {self} allows neither HELLO nor INFO; Farhand needs one of them "
-                "to see that it is a primary, and Redis 6.2 or later"
+                "to see that it is a primary, and Redis 7.0 or later"
             ) from None
         return {
             b"version": info.get(b"redis_version", b""),
@@ -149,12 +162,12 @@ class Address:
             b"role": info.get(b"role", b"master"),
         }
 
-    async def _check_server(self, connection: AbstractConnection) -> bytes | None:
-        """Raise if Farhand cannot use this server. Return the storage format that it holds."""
-        server, stored = await self._greet(connection)
+    async def _check_server(self, connection: AbstractConnection) -> tuple[bytes | None, bool]:
+        """Raise if it cannot be used. Return its storage format, and whether it has our scripts."""
+        server, (stored, called) = await self._greet(connection)
         self.has_answered = True
         if tuple(map(int, re.findall(rb"\d+", server.get(b"version", b"")))) < OLDEST_SERVER:
-            raise FarhandError(f"the server at {self} is too old: Farhand needs Redis 6.2 or later")
+            raise FarhandError(f"the server at {self} is too old: Farhand needs Redis 7.0 or later")
         if server[b"mode"] == b"sentinel":
             raise FarhandError(f"the server at {self} is a Sentinel; use a redis+sentinel:// URL")
         if server[b"mode"] != b"standalone":
@@ -164,10 +177,24 @@ class Address:
             )
         if server[b"role"] != b"master":
             raise exceptions.ConnectionError("it is a read-only replica")
-        return None if stored is None else bytes(stored)
+        if isinstance(stored, Exception):
+            raise stored
+        if isinstance(called, exceptions.NoPermissionError):
+            raise FarhandError(
+                f"the Redis user at {self} may not call functions; give it the rights that the "
+                f"manual lists, with +fcall and +function|load ({called})"
+            )
+        return stored, "Function not found" not in str(called)
 
 
-async def _call(connection: AbstractConnection, *command: str | int) -> Any:
-    async with asyncio.timeout(_MIGRATION_STEP_TIMEOUT):
-        await connection.send_command(*command)
+async def _read_reply_or_error(connection: AbstractConnection) -> Any:
+    try:
+        return await connection.read_response()
+    except exceptions.ResponseError as error:
+        return error
+
+
+async def _call(connection: AbstractConnection, *command: Argument) -> Any:
+    async with asyncio.timeout(_STEP_TIMEOUT):
+        await connection.send_command(*as_command(command))
         return await connection.read_response()

@@ -9,11 +9,11 @@ from farhand_protocol.model.errors import CommandRefused, FarhandError, RedisFul
 
 CONNECTION_FAULTS = (exceptions.RedisError, OSError)
 
-# Redis 6 buries the code of an error that a script met in the middle of the message.
+# A new connection loads the library of scripts if the server has lost it.
 _TEMPORARY = re.compile(
-    r"(?:^| -)(LOADING|READONLY|UNBLOCKED|NOSCRIPT|BUSY|MASTERDOWN|MISCONF|NOREPLICAS)\b"
+    r"(LOADING|READONLY|UNBLOCKED|BUSY|MASTERDOWN|MISCONF|NOREPLICAS|ERR Function not found)\b"
 )
-_FULL = re.compile(r"(?:^| -)OOM\b")
+_FULL = re.compile(r"OOM\b")
 
 
 class DiskFull(RedisUnavailable, ConnectionError):
@@ -21,7 +21,7 @@ class DiskFull(RedisUnavailable, ConnectionError):
 
 
 def is_temporary(message: str) -> bool:
-    return bool(_TEMPORARY.search(message))
+    return bool(_TEMPORARY.match(message))
 
 
 def is_login_fault(fault: Exception) -> bool:
@@ -29,7 +29,7 @@ def is_login_fault(fault: Exception) -> bool:
 
 
 def refusal(address: Address, message: str) -> FarhandError:
-    if _FULL.search(message):
+    if _FULL.match(message):
         return RedisFull(
             f"Redis at {address} is full (maxmemory); "
             "remove jobs with `farhand rm`, or give it more memory"

@@ -11,6 +11,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any
 
 from redis import exceptions
@@ -31,7 +32,7 @@ from farhand_protocol.connection.transport import (
     as_command,
 )
 from farhand_protocol.model.errors import FarhandError
-from farhand_protocol.scripts import BUNDLES, Script, bundle, script
+from farhand_protocol.scripts import library
 
 RETRY_FOR = 5.0
 FOREVER = float("inf")
@@ -43,18 +44,21 @@ _BATCH = 512
 _OVERLAP_AFTER = 0.005
 # Bytes a second. A large command gets the time that so slow a link would take to carry it.
 _SLOWEST_LINK = 65536
-# In bytes. Redis checks maxmemory only at a script's first write, so a bundle could overshoot it.
-_HEAVIEST_BUNDLE, _WEIGHT_OF_AN_ARGUMENT = 65536, 200
+# Scripts that come in runs. A run is sent as one call, whose scripts share some of their reads.
+_BUNDLED = {b"submit", b"finish", b"claim"}
+# In bytes. Redis serves nobody else during a call, and checks maxmemory only before it.
+_HEAVIEST_BUNDLE, _WEIGHT_OF_AN_ARGUMENT = 32768, 60
 
 log = logging.getLogger("farhand")
 
 
 @dataclass(slots=True)
 class _Call:
-    script: str | None
+    function: bytes | None  # For a script, whose name is then the first argument.
     arguments: Command
     retry_for: float
     reply: asyncio.Future[Any]
+    blocks_for: float = 0
     made_at: float = field(default_factory=time.monotonic)
 
     @property
@@ -83,10 +87,9 @@ class Pipeline:
         self._usual_timeout = self._timeout = reply_timeout
         self._unsent: deque[_Call] = deque()
         self._unanswered: deque[_Call] = deque()
-        # For each unanswered command, how many calls it bundles, or 0 if it is not a bundle.
+        # For each unanswered command, how many scripts it runs.
         self._sizes: deque[int] = deque()
         self._transport: Transport | None = None
-        self._loaded: set[str] = set()
         self._is_busy = self._closed = self.has_sent = False
         self._connecting: asyncio.Task[None] | None = None
         self._watchdog: asyncio.TimerHandle | None = None
@@ -94,14 +97,23 @@ class Pipeline:
         self._failures = 0
         self.on_reconnect: Callable[[], None] | None = None
 
-    def call(self, *command: Argument, retry_for: float = RETRY_FOR) -> asyncio.Future[Any]:
-        return self._enqueue(None, command, retry_for)
+    def call(
+        self, *command: Argument, retry_for: float = RETRY_FOR, blocks_for: float = 0
+    ) -> asyncio.Future[Any]:
+        """`blocks_for` is the time for which the command may rightly wait."""
+        return self._enqueue(None, command, retry_for, blocks_for)
 
     def run(
-        self, name: str, *arguments: Argument, retry_for: float = RETRY_FOR
+        self, name: str, *arguments: Argument, retry_for: float = RETRY_FOR, adds: bool = False
     ) -> asyncio.Future[Any]:
-        """Run the script of this name in `lua/`."""
-        return self._enqueue(name, arguments, retry_for)
+        """Run the script of this name in `lua/`. If it `adds` data, a full Redis refuses it."""
+        function = library().adding if adds else library().function
+        return self._enqueue(function, (name, len(arguments), *arguments), retry_for, 0)
+
+    def reconnect(self) -> None:
+        """For when the connection may have died without a word."""
+        if self._transport:
+            self._on_loss(exceptions.ConnectionError("the connection was given up"))
 
     def connect_soon(self) -> None:
         """So that the first call need not wait for that. A failure is left for it to meet."""
@@ -122,17 +134,19 @@ class Pipeline:
         await asyncio.sleep(0)  # The transport closes its socket in the loop's next turn.
 
     def _enqueue(
-        self, lua: str | None, arguments: Sequence[Argument], retry_for: float
+        self,
+        function: bytes | None,
+        arguments: Sequence[Argument],
+        retry_for: float,
+        blocks_for: float,
     ) -> asyncio.Future[Any]:
         if self._closed:
             raise FarhandError("the client is closed")
         loop = asyncio.get_running_loop()
-        call = _Call(lua, (), retry_for, loop.create_future())
+        call = _Call(function, (), retry_for, loop.create_future(), blocks_for)
         try:
             call.arguments = as_command(arguments)
-            if lua:
-                _source(lua)  # Read it now, so that an unreadable file fails only this call.
-        except (FarhandError, OSError) as error:
+        except FarhandError as error:
             _fail(call, error)
             return call.reply
         self._unsent.append(call)
@@ -165,7 +179,6 @@ class Pipeline:
                 self._transport = Transport(
                     await self._address.connect(), self._on_reply, self._on_loss
                 )
-                self._loaded.clear()
                 if self.has_sent and self.on_reconnect:
                     self.on_reconnect()
             await self._address.confirm((transport := self._transport).connection)
@@ -192,22 +205,11 @@ class Pipeline:
         self._watchdog = self._watchdog or self._start_watchdog(self._timeout)
 
     def _command(self, run: list[_Call]) -> Command:
-        name = run[0].script
-        self._sizes.append(len(run) if name in BUNDLES else 0)
-        if name is None:
+        function = run[0].function
+        self._sizes.append(len(run) if function else 0)
+        if not function:
             return run[0].arguments
-        if name not in BUNDLES:
-            return self._evaluation(_source(name), run[0].arguments)
-        flat: list[bytes] = []
-        for call in run:
-            flat += ((call.script or name).encode(), b"%d" % len(call.arguments), *call.arguments)
-        return self._evaluation(_source(name), flat)
-
-    def _evaluation(self, lua: Script, arguments: Sequence[bytes]) -> Command:
-        if lua.sha in self._loaded:
-            return (b"EVALSHA", lua.sha.encode(), b"0", *arguments)
-        self._loaded.add(lua.sha)
-        return (b"EVAL", lua.source.encode(), b"0", *arguments)
+        return (b"FCALL", function, b"0", *chain.from_iterable(call.arguments for call in run))
 
     def _on_reply(self, reply: Any) -> None:
         if not self._sizes:
@@ -239,7 +241,8 @@ class Pipeline:
         if not (self._unanswered and self._transport):
             return
         quiet_for = time.monotonic() - max(self._sent_at, self._transport.heard_at)
-        left = self._timeout + self._unanswered[0].size / _SLOWEST_LINK - quiet_for
+        first = self._unanswered[0]
+        left = self._timeout + first.blocks_for + first.size / _SLOWEST_LINK - quiet_for
         if left > 0:
             self._watchdog = self._start_watchdog(min(max(left, 0.01), self._timeout))
         else:
@@ -287,16 +290,12 @@ class Pipeline:
         self._transport = self._watchdog = None
 
 
-def _source(name: str) -> Script:
-    return bundle(BUNDLES[name]) if name in BUNDLES else script(name)
-
-
 def _runs(calls: Iterable[_Call]) -> Iterator[list[_Call]]:
     """Neighbours that can share a bundle, and the others one by one."""
     run: list[_Call] = []
     kind, weight = None, 0
     for call in calls:
-        own_kind = BUNDLES.get(call.script or "")
+        own_kind = call.function if call.arguments[0] in _BUNDLED else None
         own_weight = call.weight if own_kind else 0
         if run and not (own_kind and own_kind == kind and weight + own_weight <= _HEAVIEST_BUNDLE):
             yield run

@@ -18,13 +18,13 @@ from farhand_protocol.model.spec import from_bytes
 # Messages before a None may be lost, so the subscriber should then read the current state.
 Subscriber = Callable[[str, bytes | None], None]
 
-_PING_EVERY = 2.0
 # With more subscriptions than this, reading pauses between messages, so that one wake-up gets many.
 _MANY_SUBSCRIPTIONS, _READ_PAUSE = 100, 0.01
 
 
 class Subscriptions:
-    def __init__(self, address: Address) -> None:
+    def __init__(self, address: Address, ping_every: Callable[[], float] = lambda: 2.0) -> None:
+        self._ping_every = ping_every
         self._address = address
         self._subscribers: dict[str, set[Subscriber]] = {}
         self._changed: dict[str, None] = {}
@@ -52,6 +52,11 @@ class Subscriptions:
     def is_settled(self, channel: str) -> bool:
         """Whether Redis has confirmed the latest `add`, so that no older message can arrive."""
         return channel not in self._changed and channel not in self._unconfirmed
+
+    def reconnect(self) -> None:
+        """For when the connection may have died without a word."""
+        if self._transport:
+            self._transport.stream.abort()
 
     async def close(self) -> None:
         if task := self._task:
@@ -82,12 +87,13 @@ class Subscriptions:
         )
         self._transport, self._changed = transport, dict.fromkeys(self._subscribers)
         self._unconfirmed.clear()
-        began = time.monotonic()
+        asked_at = time.monotonic()  # Of the oldest command that has had no answer.
         try:
-            while time.monotonic() < max(began, self._heard_at) + _PING_EVERY + REPLY_TIMEOUT:
+            while self._heard_at >= asked_at or time.monotonic() < asked_at + REPLY_TIMEOUT:
+                asked_at = time.monotonic() if self._heard_at >= asked_at else asked_at
                 await self._address.confirm(transport.connection)
                 self._send()
-                if (await asyncio.wait([lost], timeout=_PING_EVERY))[0]:
+                if (await asyncio.wait([lost], timeout=self._ping_every()))[0]:
                     return
         finally:
             self._transport = None

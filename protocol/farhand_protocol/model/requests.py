@@ -94,7 +94,15 @@ class Drain(Struct, frozen=True, tag="drain"):
     """Take no more jobs, and exit when the running ones have ended."""
 
 
-Message = Delivery | Poke | Room | Input | Drain
+class Chores(Struct, frozen=True, tag="chores"):
+    """There is something to delete or to save on the worker's disk."""
+
+
+class Vacancy(Struct, frozen=True, tag="vacancy"):
+    """There may be no scheduler."""
+
+
+Message = Delivery | Poke | Room | Input | Drain | Chores | Vacancy
 
 
 Topic = Literal["prompt", "permission"]  # A password, or leave for an agent's tool.

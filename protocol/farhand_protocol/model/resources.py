@@ -71,7 +71,7 @@ def _items(counts: Mapping[str, int | None], what: str) -> list[tuple[str, int |
 
 
 def format_amounts(amounts: Mapping[str, int]) -> str:
-    """As lua/lib/scheduling/amounts.lua reads them."""
+    """As they are stored."""
     return ",".join(f"{name}={amount}" for name, amount in sorted(amounts.items()) if amount > 0)
 
 

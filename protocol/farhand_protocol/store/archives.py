@@ -4,7 +4,7 @@ import asyncio
 import re
 from collections.abc import Iterator, Sequence
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 
@@ -14,9 +14,11 @@ from farhand_protocol.keys import KEY
 from farhand_protocol.model.errors import FarhandError, RedisFull
 from farhand_protocol.model.status import JobStatus
 from farhand_protocol.model.units import format_size
+from farhand_protocol.store.eviction import Evictor
 from farhand_protocol.store.records import job_status
 from farhand_protocol.store.replies import HOW_TO_MAKE_ROOM, job_is_gone
 from farhand_protocol.store.salvage import reader
+from farhand_protocol.store.transactions import expect, transact
 
 if TYPE_CHECKING:
     from farhand_protocol.archive.chunks import Spool
@@ -61,14 +63,15 @@ class ArchiveStore:
     async def _try_upload(self, spool: "Spool", fence: Sequence[Argument]) -> bool:
         """False if Redis has dropped or forgotten the archive meanwhile."""
         upload, run, digests = spool.upload_id, self._pipeline.run, "".join(spool.digests)
-        missing = await run("open_archive", upload, digests, *fence, retry_for=self._retry_for)
-        store = partial(run, "store_chunk", upload)
+        missing = await run(
+            "open_archive", upload, digests, *fence, retry_for=self._retry_for, adds=True
+        )
         for page in pages([digest.decode() for digest in dict.fromkeys(missing)]):
-            replies = [
-                store(digest, spool.read(digest), +bool(fence), retry_for=self._retry_for)
-                for digest in page
-            ]
-            for verdict in await asyncio.gather(*replies):
+            verdicts = await self._store(spool, page, +bool(fence), "")
+            if b"crowded" in verdicts:
+                live = await Evictor(self._pipeline, self._retry_for).make_room(for_files=True)
+                verdicts = await self._store(spool, page, +bool(fence), live)
+            for verdict in verdicts:
                 if verdict == b"expired":
                     return False
                 if verdict != b"stored":
@@ -78,6 +81,12 @@ class ArchiveStore:
                     )
         return True
 
+    async def _store(self, spool: "Spool", digests: Sequence[str], *terms: Argument) -> list[Any]:
+        run = partial(self._pipeline.run, "store_chunk", retry_for=self._retry_for, adds=True)
+        return await asyncio.gather(
+            *(run(spool.upload_id, it, spool.read(it), *terms) for it in digests)
+        )
+
     async def of_job(self, job_id: str) -> tuple[JobStatus, JobFiles]:
         [found] = await self._pipeline.run("status", job_id, retry_for=FOREVER)
         if not found:
@@ -85,7 +94,13 @@ class ArchiveStore:
         return job_status(job_id, *found), _decode_files(found[0])
 
     async def note_fetched(self, job_id: str, archive: str) -> None:
-        await self._pipeline.run("fetched", job_id, archive, retry_for=self._retry_for)
+        """Someone has written the job's collected files, so it may be evicted again."""
+        key, run = KEY["job"] + job_id, partial(transact, self._pipeline, retry_for=self._retry_for)
+        same = expect(archive, "HGET", key, "files")
+        replies = await run(same, ("HSET", key, "fetched", 1), ("ZSCORE", KEY["unfetched"], job_id))
+        if replies and (ended_at := replies[1]):
+            moving = ("ZREM", KEY["unfetched"], job_id), ("ZADD", KEY["ended"], ended_at, job_id)
+            await run(expect(ended_at, "ZSCORE", KEY["unfetched"], job_id), *moving)
 
     async def take_discarded(self, disk: str) -> list[str]:
         """The names of the kept files that this data folder should delete, each once."""

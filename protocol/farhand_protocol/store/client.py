@@ -3,9 +3,18 @@
 import asyncio
 import json
 import shlex
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Collection, Mapping, Sequence
+from collections.abc import (
+    AsyncGenerator,
+    AsyncIterator,
+    Awaitable,
+    Callable,
+    Collection,
+    Mapping,
+    Sequence,
+)
 from contextlib import asynccontextmanager, suppress
 from datetime import datetime
+from itertools import compress
 from typing import Any
 
 from msgspec.json import decode, encode
@@ -13,14 +22,13 @@ from msgspec.json import decode, encode
 from farhand_protocol.connection.address import Address
 from farhand_protocol.connection.pipeline import FOREVER, RETRY_FOR, Pipeline
 from farhand_protocol.connection.subscriptions import Subscriptions
+from farhand_protocol.connection.transport import Argument
 from farhand_protocol.keys import KEY, RQ
 from farhand_protocol.model.errors import (
     CommandRefused,
     FarhandError,
     InvalidInput,
     JobNotFound,
-    RedisFull,
-    RedisUnavailable,
 )
 from farhand_protocol.model.names import new_id
 from farhand_protocol.model.probes import Probe
@@ -33,10 +41,14 @@ from farhand_protocol.model.status import (
     WorkerStatus,
     from_milliseconds,
 )
-from farhand_protocol.model.submission import Hold, Submission
+from farhand_protocol.model.submission import Hold
+from farhand_protocol.scheduling.dependencies import BATCH_PREFIX
+from farhand_protocol.scheduling.retention import DEFAULT_MOST, FULL
 from farhand_protocol.store.archives import ArchiveStore
+from farhand_protocol.store.dependencies import Dependencies
 from farhand_protocol.store.discovery import discover
-from farhand_protocol.store.lanes import Lane, read_lanes
+from farhand_protocol.store.eviction import Evictor
+from farhand_protocol.store.lanes import Lane, read_lanes, read_place
 from farhand_protocol.store.overview import OverviewStore
 from farhand_protocol.store.records import (
     BatchMember,
@@ -46,18 +58,21 @@ from farhand_protocol.store.records import (
     batch_member,
     contained_faults,
     job_status,
-    worker_status,
 )
-from farhand_protocol.store.replies import BATCH_PREFIX, accepted_id, answer_about, job_is_gone
+from farhand_protocol.store.replies import answer_about, job_is_gone
+from farhand_protocol.store.scopes import kill_scope, renew_scope
 from farhand_protocol.store.sessions import SessionStore
 from farhand_protocol.store.streams import StreamStore
+from farhand_protocol.store.submitting import Submitter
+from farhand_protocol.store.transactions import milliseconds, transact
+from farhand_protocol.store.workers import drain, list_workers, unregister
 from farhand_protocol.store.workspaces import WorkspaceStore
 
 SHORTEST_PREFIX = 4
 _LONGEST_QUEUEING = 30  # In seconds, for a client that dies meanwhile.
 # Redis serves nobody else while a script runs, so each takes a bounded number of jobs.
 PAGE = 250
-UPDATE_PAGE = 100  # For scripts that change each job.
+UPDATE_PAGE = 100  # So many jobs are changed in one round trip, each by a script of its own.
 _UNFINISHED = {state.encode() for state in State if not state.final}
 
 
@@ -70,6 +85,8 @@ class ClientStore:
         self._input = Pipeline(address, overlaps=True)
         self.subscriptions = Subscriptions(address)
         self.workspaces = WorkspaceStore(self._control)
+        self.submit = Submitter(self._control, self.workspaces).submit
+        self._dependencies = Dependencies(self._control, RETRY_FOR)
         self.overview = OverviewStore(self._control)
         self.sessions = SessionStore(self._control, self._bulk)
         self.streams = StreamStore(self._bulk, self._input)
@@ -85,44 +102,6 @@ class ClientStore:
         await self._input.close()
         await self._bulk.close()
         await self._control.close(linger=1)
-
-    async def submit(
-        self, submissions: Sequence[Submission], hold: Hold | None = None
-    ) -> list[str]:
-        """Return the jobs' ids. An idempotency key may make one that of an earlier job."""
-        ids: list[str] = []
-        for start in range(0, len(submissions), PAGE):
-            page = submissions[start : start + PAGE]
-            replies = [self._submit(job, hold) for job in page]
-            try:
-                for job, reply in zip(page, replies, strict=True):
-                    verdict, subject = await reply
-                    if verdict == b"no_workspace":
-                        raise await self.workspaces.missing(subject.decode())
-                    ids.append(accepted_id(job, verdict, subject))
-            except (RedisUnavailable, RedisFull) as error:
-                raise self._explain_submit(error, submissions, len(ids)) from None
-            finally:
-                for reply in replies:
-                    reply.cancel()
-        return ids
-
-    def _submit(self, job: Submission, hold: Hold | None) -> asyncio.Future[Any]:
-        record, held = encode(job.record), encode(hold) if hold else ""
-        session = (encode(job.session), job.session_data) if job.session else ()
-        return self._control.run(
-            "submit", job.id, job.data, job.description, record, job.delay, held, *session
-        )
-
-    def _explain_submit(
-        self, error: FarhandError, submissions: Sequence[Submission], accepted: int
-    ) -> FarhandError:
-        message = str(error)
-        if accepted:
-            message += f"; {accepted} of {len(submissions)} jobs were queued before that"
-        elif isinstance(error, RedisUnavailable) and self._control.has_sent:
-            message += f"; if the job was stored, its id is {submissions[0].id}"
-        return type(error)(message)
 
     async def resolve(self, reference: str) -> str:
         long_enough = len(reference) >= SHORTEST_PREFIX
@@ -162,10 +141,16 @@ class ClientStore:
         return [batch_member(job_id, record[0]) for job_id, record in records if record]
 
     async def _records(self, ids: Sequence[str], retry_for: float) -> list[Any]:
-        records: list[Any] = await self._control.run("status_page", *ids, retry_for=retry_for)
-        while rest := ids[len(records) :]:
-            records += await self._control.run("status_page", *rest, retry_for=retry_for)
-        return records
+        async def read() -> list[Any]:
+            records: list[Any] = await self._control.run("status", *ids, retry_for=retry_for)
+            while rest := ids[len(records) :]:
+                records += await self._control.run("status", *rest, retry_for=retry_for)
+            return records
+
+        records = await read()
+        found = ((each, record[0]) for each, record in zip(ids, records, strict=True) if record)
+        is_behind = await Dependencies(self._control, retry_for).catch_up(found)
+        return await read() if is_behind else records
 
     async def unfinished(self, ids: Sequence[str]) -> set[str]:
         """A quick look for a waiter that has subscribed, and so will hear of any later end."""
@@ -208,13 +193,11 @@ class ClientStore:
 
     async def renew_scope(self, scope: str, lease: int) -> bool:
         """Return whether it has any jobs."""
-        return bool(await self._control.run("scope", scope, lease, retry_for=FOREVER))
+        return await renew_scope(self._control, scope, lease, FOREVER)
 
     async def close_scope(self, scope: str) -> list[str]:
         """Kill its jobs, and return those that have yet to end."""
-        while (ids := await self._control.run("scope", scope, 0)) is None:
-            pass
-        return list(map(from_bytes, ids))
+        return await kill_scope(self._control, scope, "scope_closed", RETRY_FOR)
 
     async def retry(
         self, job_id: str, *, force: bool, tree: tuple[str, bytes] | None = None
@@ -234,9 +217,14 @@ class ClientStore:
         return data, synced
 
     async def pending(self, tags: Sequence[str], retry_for: float = RETRY_FOR) -> str | None:
-        """Return the reply of lua/client/pending.lua."""
-        found = await self._control.run("pending", *tags, retry_for=retry_for)
-        return None if found is None else from_bytes(found)
+        """The id of a job with these tags that has not ended, or '' while a `map` queues more."""
+        found, is_queueing = await transact(
+            self._control,
+            ("unfinished", *(KEY["tag"] + each for each in tags)),
+            ("EXISTS", *(KEY["queueing"] + each for each in tags)),
+            retry_for=retry_for,
+        )
+        return from_bytes(found) if found else "" if is_queueing else None
 
     @asynccontextmanager
     async def queueing(self, batch: str | None) -> AsyncIterator[None]:
@@ -257,8 +245,10 @@ class ClientStore:
 
     async def remove(self, job_id: str) -> str | None:
         """Return what forbids it: the job's state, or 'reading'."""
-        while (obstacle := await self._control.run("remove", job_id)) == b"again":
-            pass
+        if isinstance(obstacle := await self._control.run("remove", job_id), list):
+            for parent in obstacle:
+                await self._dependencies.review(from_bytes(parent))
+            obstacle = await self._control.run("remove", job_id, 1)
         return obstacle.decode() if obstacle else None
 
     def remove_soon(self, job_id: str) -> None:
@@ -270,7 +260,9 @@ class ClientStore:
         self, states: Collection[State], tags: Mapping[str, str], *, gone: bool = False
     ) -> AsyncGenerator[list[str]]:
         """In pages, newest first. `gone` adds the tagged jobs of which only the outcome is left."""
-        await discover(self._control)
+        await asyncio.gather(
+            discover(self._control), self._dependencies.review_marked(unless_led=True)
+        )
         filters = encode(list(states)), json.dumps([f"{k}={v}" for k, v in tags.items()])
         below: int | str = "+inf"
         while below:
@@ -280,30 +272,29 @@ class ClientStore:
 
     async def kill_tagged(self, job_ids: Sequence[str], grace: float | None) -> list[str]:
         """Return those that have yet to end."""
-        start, dying = 0, []
-        while page := job_ids[start : start + UPDATE_PAGE]:
-            done, more = await self._control.run(
-                "kill_tagged", "" if grace is None else grace, *page
-            )
-            start += done
-            dying += more
-        return list(map(from_bytes, dying))
+        terms, dying = ("killed", "" if grace is None else grace, ""), list[str]()
+        for start in range(0, len(job_ids), UPDATE_PAGE):
+            page = job_ids[start : start + UPDATE_PAGE]
+            dying += compress(page, await self._run_for_each("kill", page, *terms))
+        return dying
+
+    def _run_for_each(
+        self, script: str, ids: Sequence[str], *terms: Argument
+    ) -> Awaitable[list[Any]]:
+        return asyncio.gather(*(self._control.run(script, each, *terms) for each in ids))
 
     async def workers(self) -> list[WorkerStatus]:
-        workers = map(worker_status, await self._control.run("workers"))
-        return sorted(workers, key=lambda worker: worker.id)
+        return await list_workers(self._control)
 
     async def drain(self, worker_id: str) -> None:
-        await self._control.run("drain", worker_id)
+        await drain(self._control, worker_id)
 
     async def lanes(self) -> list[Lane]:
         return await read_lanes(self._control)
 
     async def place(self, job_id: str) -> Place | None:
         """None unless the job is queued."""
-        if not (found := await self._control.run("place", job_id)):
-            return None
-        return Place(found[0], bool(found[1]), found[2].decode(errors="replace") or None)
+        return await read_place(self._control, job_id)
 
     async def route(self, job_id: str) -> str:
         """With Farhand's own labels, which a status leaves out."""
@@ -311,29 +302,42 @@ class ClientStore:
 
     async def now(self) -> datetime:
         """By the clock that dates the jobs."""
-        seconds, microseconds = await self._control.call("TIME")
-        return from_milliseconds(int(seconds) * 1000 + int(microseconds) // 1000)
+        return from_milliseconds(milliseconds(await self._control.call("TIME")))
 
     async def update(
         self, ids: Sequence[str], priority: int | None, hold: bool | None, limit: int | None
     ) -> list[str | None]:
         """Take up to `UPDATE_PAGE` ids. Return the answers that lua/client/update.lua lists."""
         changes = ["" if each is None else int(each) for each in (priority, hold, limit)]
-        answers: list[bytes | None] = []
-        while rest := ids[len(answers) :]:
-            answers += await self._control.run("update", *changes, *rest)
+        answers = await self._run_for_each("update", ids, *changes)
         return [answer.decode() if answer else None for answer in answers]
 
     async def limits(self) -> list[LimitStatus]:
-        return _limits(await self._control.run("limits"))
+        _, flat = await transact(self._control, ("reap",), ("HGETALL", KEY["limits"]))
+        sizes = dict(sorted(zip(map(from_bytes, flat[::2]), flat[1::2], strict=True)))
+        held = await asyncio.gather(
+            *(self._control.call("SCARD", KEY["holders"] + it) for it in sizes)
+        )
+        return [
+            LimitStatus(name=name, limit=int(size) if size.isdigit() else 0, running=running)
+            for (name, size), running in zip(sizes.items(), held, strict=True)
+        ]
 
     async def set_limit(self, name: str, most: int | None) -> list[LimitStatus]:
         """None removes it. Return all limits as they then are."""
-        return _limits(await self._control.run("limits", name, "" if most is None else most))
+        change = (
+            ("HDEL", KEY["limits"], name) if most is None else ("HSET", KEY["limits"], name, most)
+        )
+        await transact(self._control, change, ("changed", "limit", name))
+        return await self.limits()
 
     async def usage(self) -> Usage:
-        size, limit, refuses = await self._control.run("usage")
-        return Usage(size, limit, bool(refuses))
+        size, most = await transact(
+            self._control, ("GET", KEY["usage"]), ("HGET", KEY["upkeep"], "most")
+        )
+        size, most = int(size or 0), int(most or DEFAULT_MOST)
+        live = await Evictor(self._control, RETRY_FOR).live_bytes() if size > FULL * most else 0
+        return Usage(size, most, size - live > FULL * most)
 
     async def contained(self) -> list[Contained]:
         return contained_faults(await self._control.call("HGETALL", KEY["contained"]))
@@ -351,17 +355,10 @@ class ClientStore:
 
     async def bury_worker(self, worker_id: str) -> None:
         """Reap a worker that is known to be dead, without waiting for its lease."""
-        await self._control.run("leave", worker_id)
+        await unregister(self._control, worker_id)
 
     async def activity(self) -> tuple[int, bool]:
         """How many jobs were ever submitted, and whether one is running or due to."""
         busy = [KEY["state"] + state for state in (State.WAITING, State.RUNNING, State.PAUSED)]
         submitted = await self._control.call("GET", KEY["sequence"])
         return int(submitted or 0), bool(await self._control.call("EXISTS", *busy))
-
-
-def _limits(rows: list[list[Any]]) -> list[LimitStatus]:
-    return [
-        LimitStatus(name=name.decode(errors="replace"), limit=limit, running=running)
-        for name, limit, running in sorted(rows)
-    ]

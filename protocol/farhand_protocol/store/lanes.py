@@ -1,17 +1,26 @@
 """How much waits in each lane, and in each queue."""
 
+import asyncio
+from collections import Counter
 from functools import partial
 from typing import NamedTuple
 
 from farhand_protocol.connection.pipeline import RETRY_FOR, Pipeline
 from farhand_protocol.keys import KEY, QUEUE_PREFIX, RQ
 from farhand_protocol.model.names import parse_route
-from farhand_protocol.model.resources import in_user_units, read_amounts
+from farhand_protocol.model.resources import in_user_units
 from farhand_protocol.model.sandbox import abilities_in
+from farhand_protocol.model.spec import from_bytes
 from farhand_protocol.model.status import QueueStatus
-from farhand_protocol.store.records import worker_in_route
+from farhand_protocol.scheduling.facts import HostingFacts, LaneFacts, WorkerFacts
+from farhand_protocol.scheduling.fit import Demand, Needs, labels_in
+from farhand_protocol.scheduling.fleet import Fleet, Worker
+from farhand_protocol.scheduling.order import position_of
+from farhand_protocol.store.facts import LANE, entry_of, lanes_among, read_facts, scan
+from farhand_protocol.store.records import Place, worker_in_route
 
-_PAGE = 250
+# A job is looked for among so many at each end of its lane.
+_SEARCHED = 100_000
 
 
 class Lane(NamedTuple):
@@ -19,7 +28,6 @@ class Lane(NamedTuple):
 
     name: str
     queued: int
-    retrying: bool
     served: bool
     delayed: int
     deferred: int
@@ -46,32 +54,66 @@ class Lane(NamedTuple):
 async def read_lanes(
     pipeline: Pipeline, worker_id: str = "", retry_for: float = RETRY_FOR
 ) -> list[Lane]:
-    """With a worker's id, only those that it could serve."""
-    ask = partial(pipeline.run, "lanes", worker_id, retry_for=retry_for)
-    rows, names = await ask() or ([], await _list_lanes(pipeline, retry_for))
-    while names:
-        more, left = await ask(*names[-_PAGE:])
-        rows += more
-        names[-_PAGE:] = left
-    sums: dict[tuple[bytes, bytes], list[int]] = {}
-    for name, *counts, needs in rows:
-        earlier = sums.get((name, needs), [0] * len(counts))
-        sums[name, needs] = [a + b for a, b in zip(earlier, counts, strict=True)]
-    found = []
-    for (name, needs), (queued, retrying, served, delayed, deferred, running) in sums.items():
-        resources = in_user_units(read_amounts(needs.decode(errors="replace")))
-        facts = queued, bool(retrying), bool(served), delayed, deferred, running
-        found.append(Lane(name.decode(errors="replace"), *facts, resources))
-    return sorted(found, key=lambda lane: lane.name)
+    """With a worker's id, only those that it could serve. A suspended worker serves none."""
+    call = partial(pipeline.call, retry_for=retry_for)
+    if worker_id and await call("EXISTS", RQ["suspended"]):
+        return []
+    names = lanes_among(await scan(pipeline, RQ["queues"], retry_for))
+    ids = [worker_id] if worker_id else map(from_bytes, await call("ZRANGE", KEY["leases"], 0, -1))
+    subjects = [f"worker {each}" for each in ids] + [f"lane {each}" for each in names]
+    queued: Counter[tuple[str, Needs]] = Counter(
+        {(it, ()): 0 for it in names if entry_of(it) == it}
+    )
+    fleet = Fleet()
+    for fact in (await read_facts(pipeline, subjects, retry_for))[1].values():
+        if isinstance(fact, LaneFacts):
+            queued[entry_of(fact.name), fact.demand.needs] += fact.size
+        elif isinstance(fact, WorkerFacts) and (
+            worker_id or not (fact.is_silent or fact.is_draining)
+        ):
+            fleet.add(Worker(fact, HostingFacts(fact.id)))
+
+    async def complete(entry: str, needs: Needs) -> Lane:
+        queue, _, route = entry.partition("@")
+        is_served = bool(fleet.audience(Demand(queue, labels_in(route), needs)))
+        keys = (RQ[kind] + QUEUE_PREFIX + entry for kind in ("scheduled", "deferred", "started"))
+        others = [0] * 3 if needs else await asyncio.gather(*(call("ZCARD", it) for it in keys))
+        delayed, deferred, running = others
+        resources = in_user_units(dict(needs))
+        return Lane(entry, queued[entry, needs], is_served, delayed, deferred, running, resources)
+
+    lanes = await asyncio.gather(*(complete(*each) for each in sorted(queued)))
+    return [each for each in lanes if each.served or not worker_id]
 
 
-async def _list_lanes(pipeline: Pipeline, retry_for: float) -> list[bytes]:
-    """As `Order.all_lanes` does, but a script would hold Redis up several times as long."""
-    queues = await pipeline.call("SMEMBERS", RQ["queues"], retry_for=retry_for)
-    places = await pipeline.call("HGETALL", KEY["places"], retry_for=retry_for)
-    prefix = (RQ["queue"] + QUEUE_PREFIX).encode()
-    listed = (key.removeprefix(prefix) for key in queues if key.startswith(prefix))
-    return list({*listed, *places[::2]})
+async def read_place(pipeline: Pipeline, job_id: str) -> Place | None:
+    """None unless the job is queued."""
+    call = pipeline.call
+    sequence, origin = await asyncio.gather(
+        call("ZSCORE", KEY["state"] + "queued", job_id), call("HGET", RQ["job"] + job_id, "origin")
+    )
+    name = from_bytes(origin or b"").removeprefix(QUEUE_PREFIX)
+    queue = name.partition("@")[0]
+    names = [
+        it
+        for it in lanes_among(await scan(pipeline, RQ["queues"]))
+        if it.partition("@")[0] == queue
+    ]
+    (_, facts), holder, index = await asyncio.gather(
+        read_facts(pipeline, [f"lane {each}" for each in names]),
+        call("HGET", KEY["room"], name),
+        call("LPOS", LANE + name, job_id, "MAXLEN", _SEARCHED),
+    )
+    if sequence is None or not isinstance(own := facts.get(f"lane {name}"), LaneFacts):
+        return None
+    if index is None:
+        index = await call("LPOS", LANE + name, job_id, "RANK", -1, "MAXLEN", _SEARCHED)
+    lanes = [each for each in facts.values() if isinstance(each, LaneFacts)]
+    number, is_exact = position_of(
+        own, own.size // 2 if index is None else index, int(sequence), lanes
+    )
+    held_by = from_bytes(holder) if holder and index == 0 else None
+    return Place(number, is_exact and index is not None, held_by)
 
 
 def queue_statuses(all_lanes: list[Lane]) -> list[QueueStatus]:

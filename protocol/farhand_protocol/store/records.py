@@ -22,6 +22,7 @@ from farhand_protocol.model.status import (
     WorkerStatus,
     from_milliseconds,
 )
+from farhand_protocol.scheduling.fit import WORKER_ID_LABEL
 from farhand_protocol.store.payload import decode_spec
 from farhand_protocol.store.salvage import load, load_pairs, load_strings, reader
 
@@ -29,9 +30,6 @@ from farhand_protocol.store.salvage import load, load_pairs, load_strings, reade
 _Time = Annotated[int, msgspec.Meta(ge=0, le=250_000_000_000_000)]
 _Seconds = Annotated[float, msgspec.Meta(ge=0, le=1e15)]
 _Percent = Annotated[float, msgspec.Meta(ge=0, le=100)]
-
-# The label that routes a job to one worker. Users cannot type it.
-WORKER_ID_LABEL = "~id"
 
 
 _Dollars = Annotated[float, msgspec.Meta(ge=0, le=1e15)]
@@ -358,7 +356,7 @@ def contained_faults(flat: list[bytes]) -> list[Contained]:
 
 
 class Place(NamedTuple):
-    """Where a queued job stands: see lua/client/place.lua."""
+    """Where a queued job stands."""
 
     number: int
     is_exact: bool
@@ -366,11 +364,10 @@ class Place(NamedTuple):
 
 
 class SessionDemand(NamedTuple):
-    """What a session asks for on behalf of a turn, and the id of the worker that seats it."""
+    """What a session asks for on behalf of a turn."""
 
     resources: dict[str, float]
     limits: list[str]
-    seat: str | None
 
 
 def worker_in_route(route: str) -> str | None:

@@ -11,9 +11,9 @@ from farhand_protocol.model.errors import (
 from farhand_protocol.model.spec import from_bytes
 from farhand_protocol.model.submission import Submission
 from farhand_protocol.model.units import format_size
+from farhand_protocol.scheduling.dependencies import BATCH_PREFIX
 from farhand_protocol.store.workspaces import other_queue
 
-BATCH_PREFIX = "batch="  # Such a parent is a whole batch.
 HOW_TO_MAKE_ROOM = (
     "to make room, fetch the files of ended jobs with `farhand get`, or `farhand rm` those jobs"
 )
@@ -24,6 +24,8 @@ _NOT_BESIDE = {
 
 
 def accepted_id(job: Submission, verdict: bytes, subject: bytes) -> str:
+    if verdict == b"accepted":
+        return from_bytes(subject)
     if verdict == b"full":
         raise RedisFull(
             f"Farhand's data is past its limit of {format_size(int(subject))} (worker --max-data); "
@@ -41,8 +43,6 @@ def accepted_id(job: Submission, verdict: bytes, subject: bytes) -> str:
             f"needs (--needs): job {from_bytes(subject)} has been evicted or has expired, "
             "with its files; run it again"
         )
-    if verdict == b"invalid":
-        raise InvalidInput(f"the job was refused: {from_bytes(subject)}")
     if verdict == b"orphan" and from_bytes(subject).startswith(BATCH_PREFIX):
         raise JobNotFound(f"no such job or batch: {from_bytes(subject)!r:.80}")
     if verdict == b"orphan":
@@ -88,12 +88,10 @@ def accepted_id(job: Submission, verdict: bytes, subject: bytes) -> str:
         raise InvalidInput(
             f"session {job.record.session!r} is {kind}; close it, or use another key"
         )
-    if verdict == b"conflict":
-        raise InvalidInput(
-            f"the idempotency key {job.record.idempotency_key!r} belongs to job "
-            f"{from_bytes(subject)}, which has a different spec"
-        )
-    return from_bytes(subject)
+    raise InvalidInput(
+        f"the idempotency key {job.record.idempotency_key!r} belongs to job "
+        f"{from_bytes(subject)}, which has a different spec"
+    )
 
 
 def answer_about(job_id: str, reply: bytes | None) -> str:

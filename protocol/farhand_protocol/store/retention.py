@@ -1,9 +1,21 @@
 """What a worker does in Redis to forget workspaces that are no longer used."""
 
+import asyncio
+from contextlib import suppress
 from typing import NamedTuple
 
 from farhand_protocol.connection.pipeline import Pipeline
 from farhand_protocol.keys import KEY
+from farhand_protocol.model.errors import CommandRefused
+from farhand_protocol.model.spec import from_bytes
+from farhand_protocol.model.states import State
+from farhand_protocol.scheduling.facts import WorkspaceFacts
+from farhand_protocol.scheduling.retention import is_stale
+from farhand_protocol.store.facts import scan
+from farhand_protocol.store.transactions import transact
+from farhand_protocol.store.workspace_records import copies_of, read_workspaces, removal, unchanged
+
+_PAGE = 500
 
 
 class Stale(NamedTuple):
@@ -12,28 +24,62 @@ class Stale(NamedTuple):
     name: str
     id: str
     uses: int
-    made: int  # 1 if it should have a folder.
+    made: bool  # It should have a folder.
 
 
 class RetentionStore:
     def __init__(self, pipeline: Pipeline) -> None:
-        self._run, self._call = pipeline.run, pipeline.call
+        self._pipeline, self._call = pipeline, pipeline.call
 
     async def keep(self) -> float | None:
-        """The fleet's `--keep` in seconds, once a worker has done the upkeep."""
+        """The fleet's `--keep` in seconds, once the scheduler has done the upkeep."""
         stored = await self._call("HGET", KEY["upkeep"], "keep")
         return float(stored) / 1000 if stored else None
 
     async def stale(self, disk: str, keep: float) -> list[Stale]:
-        found, cursor = list[Stale](), None
-        while cursor != b"0":
-            cursor, page = await self._run("stale_workspaces", disk, int(keep * 1000), cursor or 0)
-            found += (Stale(a.decode(), b.decode(), *rest) for a, b, *rest in page)
-        return found
+        found = await self._stale(await scan(self._pipeline, KEY["on_disk"] + disk), keep)
+        return [Stale(each.name, each.id, each.uses, each.made) for each in found]
 
-    async def forget(self, space: Stale, keep: float) -> bool:
+    async def forget(self, stale: Stale, keep: float) -> bool:
         """False if it has been used meanwhile, or an unfinished job names it."""
-        facts, after = (space.name, space.id, space.uses, int(keep * 1000)), 0
-        while (after := await self._run("forget_workspace", *facts, after)) > 0:
-            pass
-        return after < 0
+        for space in await self._stale([stale.name], keep):
+            if (space.id, space.uses) == (stale.id, stale.uses) and not await self._is_named(space):
+                # A job that is submitted or retried from now on changes `used_at`.
+                return bool(
+                    await transact(self._pipeline, *unchanged(space, "used_at"), *removal(space))
+                )
+        return False
+
+    async def _stale(self, names: list[str], keep: float) -> list[WorkspaceFacts]:
+        now, found = await read_workspaces(self._pipeline, names)
+        old = [each for each in found.values() if is_stale(each, now, keep * 1000)]
+        return [each for each in old if not await self._has_unseen_copy(each)]
+
+    async def _has_unseen_copy(self, space: WorkspaceFacts) -> bool:
+        """A copy that a move left behind would go with it, so each must prove to be unchanged."""
+        looks = (
+            self._call("HEXISTS", KEY["left_behind"] + a, b) for a, b in copies_of(space.copies)
+        )
+        return any(await asyncio.gather(*looks))
+
+    async def _is_named(self, space: WorkspaceFacts) -> bool:
+        """Each step reads all the states at once, so that a job which moves on is not missed."""
+        indexes, after = [KEY["state"] + each for each in State if not each.final], 0.0
+        while True:
+            paging = f"({after}", "+inf", "WITHSCORES", "LIMIT", 0, _PAGE
+            pages = await transact(
+                self._pipeline, *(("ZRANGEBYSCORE", it, *paging) for it in indexes)
+            )
+            ids = [each for page in pages for each in page[::2]]
+            if space.name in await asyncio.gather(*map(self._workspace_of, ids)):
+                return True
+            if not (ends := [float(page[-1]) for page in pages if len(page) == 2 * _PAGE]):
+                return False
+            after = min(ends)
+
+    async def _workspace_of(self, job_id: bytes) -> str:
+        with suppress(CommandRefused):  # Its record has the wrong type.
+            return from_bytes(
+                await self._call("HGET", KEY["job"] + from_bytes(job_id), "workspace") or b""
+            )
+        return ""

@@ -100,12 +100,10 @@ class SessionStore:
 
     async def demand(self, key: str, turn_id: str) -> SessionDemand:
         setup, own = await self._control.call("HMGET", KEY["job"] + turn_id, "setup", "needs")
-        stored = await self._control.call(
-            "HMGET", KEY["session"] + key, "needs", "limits", "worker"
-        )
-        needs, limits, seat = (from_bytes(each or b"") for each in stored)
+        stored = await self._control.call("HMGET", KEY["session"] + key, "needs", "limits")
+        needs, limits = (from_bytes(each or b"") for each in stored)
         resources = in_user_units(read_amounts(from_bytes(own or b"") if setup else needs))
-        return SessionDemand(resources, limits.split(",") if limits else [], seat or None)
+        return SessionDemand(resources, limits.split(",") if limits else [])
 
     async def processes(self, ids: Sequence[str]) -> set[str]:
         """Those among these jobs that are a session's process, and not one of its turns."""

@@ -9,6 +9,7 @@ from farhand_protocol.keys import KEY
 from farhand_protocol.model.cursor import Cursor, Stored
 from farhand_protocol.model.errors import RedisFull
 from farhand_protocol.model.status import JobStatus
+from farhand_protocol.store.dependencies import Dependencies
 from farhand_protocol.store.records import job_status
 from farhand_protocol.store.replies import answer_about, job_is_gone
 
@@ -43,9 +44,9 @@ class StreamStore:
             [record] = await records
             if record is None:
                 raise job_is_gone(job_id)
-            return job_status(job_id, *record), [
-                Stored.from_reply(*entry) for entry in await entries
-            ]
+            stored = [Stored.from_reply(*entry) for entry in await entries]
+            await Dependencies(self._reads, retry_for).catch_up([(job_id, record[0])])
+            return job_status(job_id, *record), stored
         finally:
             entries.cancel()
 
@@ -93,19 +94,24 @@ class StreamStore:
 
         Return how many were applied, and the last answer: one that lua/client/write.lua lists.
         """
-        replies = []
-        for write in writes:
+
+        def send(write: Write, window: int, *, adds: bool) -> asyncio.Future[Any]:
             facts = (job_id, writer, write.number, window, +(not write.data), write.data)
             history = (write.after, +(write.number <= last_applied), +(write is not writes[0]))
-            replies.append(self._writes.run("write", *facts, *history, attempt, retry_for=FOREVER))
+            return self._writes.run(
+                "write", *facts, *history, attempt, retry_for=FOREVER, adds=adds
+            )
+
+        replies = [send(write, window, adds=True) for write in writes]
         applied = 0
         try:
             for reply in replies:
                 if (answer := answer_about(job_id, await reply)) != "applied":
                     break
                 applied += 1
-        except RedisFull:
-            answer = "full"
+        except RedisFull:  # Input then still flows, one write at a time.
+            answer = answer_about(job_id, await send(writes[applied], 1, adds=False))
+            applied += answer == "applied"
         finally:
             for reply in replies:
                 reply.cancel()

@@ -2,11 +2,12 @@
 
 import asyncio
 import json
-import random
 import re
+import time
 from collections import deque
 from collections.abc import AsyncIterator, Sequence
-from typing import TYPE_CHECKING, Annotated, Literal, NamedTuple
+from functools import partial
+from typing import TYPE_CHECKING, Annotated, NamedTuple
 
 import msgspec
 from msgspec.json import encode
@@ -15,7 +16,7 @@ from farhand_protocol.connection.address import Address
 from farhand_protocol.connection.pipeline import FOREVER, REPLY_TIMEOUT, Pipeline
 from farhand_protocol.connection.subscriptions import Subscriptions
 from farhand_protocol.connection.transport import Argument
-from farhand_protocol.keys import KEY
+from farhand_protocol.keys import KEY, QUEUE_PREFIX, RQ
 from farhand_protocol.model.answers import Answer
 from farhand_protocol.model.entries import Batch, Outcome, OutputEntry
 from farhand_protocol.model.names import new_id
@@ -24,13 +25,21 @@ from farhand_protocol.model.resources import Amounts, format_amounts, read_amoun
 from farhand_protocol.model.sandbox import SandboxSpec, decode_sandbox
 from farhand_protocol.model.spec import from_bytes, to_bytes
 from farhand_protocol.model.units import KIB
-from farhand_protocol.scripts import read_all
+from farhand_protocol.scheduling.facts import SessionFacts, WorkerFacts
+from farhand_protocol.scheduling.fit import could_run
+from farhand_protocol.scripts import library
 from farhand_protocol.store.archives import ArchiveStore
 from farhand_protocol.store.checkpoints import CheckpointStore
+from farhand_protocol.store.dependencies import Dependencies
+from farhand_protocol.store.facts import read_facts, scan
 from farhand_protocol.store.lanes import Lane, read_lanes
+from farhand_protocol.store.presence import AttemptId as AttemptId
+from farhand_protocol.store.presence import Presence
 from farhand_protocol.store.records import Contained, contained_faults
 from farhand_protocol.store.retention import RetentionStore
 from farhand_protocol.store.salvage import load_pairs, reader
+from farhand_protocol.store.transactions import expect, transact
+from farhand_protocol.store.workers import unregister
 
 if TYPE_CHECKING:
     from farhand_protocol.archive.chunks import Spool
@@ -38,37 +47,17 @@ if TYPE_CHECKING:
 # A batch up to this size travels with claims and finishes.
 SMALL_BATCH = 32 * KIB
 _KEPT_ANSWERS = 256
-_INBOX_BLOCK = 2.0
+# In seconds. A connection that has silently died is found after about this long. An idle worker
+# can wait for longer, since its heartbeat finds most such faults, and then all are opened anew.
+_BUSY_WAIT, _IDLE_WAIT = 2.0, 30.0
+# A finish with no more output than this goes through even when Redis is full.
+_TINY_BATCH = 4 * KIB
 _INPUT_PAGE = 8
-_FEW_WORKERS, _LONGEST_UPKEEP_PAUSE = 16, 20
+_LONGEST_BACKOFF = 61  # In seconds.
 
 _decode_message = msgspec.json.Decoder(Message).decode
 # It goes into an agent's arguments, where it must not pass for a flag.
 _AGENT_ID = re.compile(r"[^-\x00-\x1f\ufffd\ud800-\udfff][^\x00-\x1f\ufffd\ud800-\udfff]{0,1023}")
-
-
-class Description(msgspec.Struct, frozen=True, omit_defaults=True):
-    name: str
-    host: str
-    pid: int
-    version: str
-    slots: int
-    sessions: int
-    queues: Sequence[str]
-    labels: dict[str, str]
-    lease: int  # In milliseconds.
-    cpu_percent: float
-    memory_percent: float
-    offers: str  # See `format_amounts`.
-    kept: str  # Of those, what is still booked for jobs that have ended.
-    background: int  # How many jobs have left processes that still run.
-    workdir: str  # As JSON.
-    abilities: str = ""  # With spaces between them: see model/sandbox.py.
-    requires_sandbox: int = 0
-    sandbox_problem: str | None = None
-    draining: int = 0
-    disk: str | None = None  # The id of the folder that holds its workspaces.
-    data: str | None = None  # That folder's path, as JSON.
 
 
 class Totals(msgspec.Struct):
@@ -83,11 +72,6 @@ class Totals(msgspec.Struct):
             self.successes += outcome.state == "succeeded"
             self.failures += outcome.state != "succeeded"
             self.seconds += seconds
-
-
-class AttemptId(NamedTuple):
-    job: str
-    number: int
 
 
 class Seat(msgspec.Struct, frozen=True):
@@ -156,47 +140,65 @@ class Unreadable(msgspec.Struct, frozen=True):
 _decode_seat, _decode_unreadable = reader(Seat), reader(Unreadable)
 _decode_workspace = reader(WorkspaceClaim)
 
-Verdict = Literal["keep", "drop"] | Kill
-
 
 class WorkerStore:
     def __init__(self, address: Address, worker_id: str, lease: float) -> None:
-        read_all()
+        library()  # Now: later it may have no descriptor to spare, or have been upgraded.
+        self.address = address
         self.worker_id = worker_id
         self.totals = Totals()
         timeout = min(REPLY_TIMEOUT, lease / 3)
         self._lease = Pipeline(address, timeout)
-        self._inbox = Pipeline(address, _INBOX_BLOCK + timeout)
+        self._inbox = Pipeline(address, timeout)
         self._jobs = Pipeline(address)
         self._bulk = Pipeline(address)
         self._input = Pipeline(address)  # Keystrokes must not wait behind other jobs' output.
-        self.subscriptions = Subscriptions(address)
+        self.subscriptions = Subscriptions(address, self._patience)
         self.checkpoints = CheckpointStore(self._bulk)
         self.retention = RetentionStore(self._bulk)
         self.archives = ArchiveStore(self._bulk, FOREVER)
         self._answers: deque[tuple[str, str, str]] = deque(maxlen=_KEPT_ANSWERS)
-        self._lease.on_reconnect = self._acknowledge_again
+        self._lease.on_reconnect = self._after_reconnect
+        self._busy_until = 0.0
+        self.presence = Presence(self._lease, worker_id, self._look_for_lost_news)
+        self.claim_wanted = asyncio.Event()
+        self._chores: list[asyncio.Event] = []
 
     async def close(self) -> None:
         await self.subscriptions.close()
         for pipeline in (self._inbox, self._input, self._bulk, self._jobs, self._lease):
             await pipeline.close()
 
-    async def renew(
-        self, description: Description, last_claim: int, attempts: Sequence[AttemptId]
-    ) -> list[Verdict]:
-        """Fails at once in an outage, since what it reports would go stale."""
-        running = [part for job, number in attempts for part in (to_bytes(job), b"%d" % number)]
-        verdicts = await self._lease.run(
-            "renew", self.worker_id, encode(description), last_claim, *running, retry_for=0
-        )
-        return [
-            msgspec.json.decode(verdict, type=Kill) if verdict[:1] == b"{" else verdict.decode()
-            for verdict in verdicts
-        ]
+    def chores(self) -> asyncio.Event:
+        """A new event, which is set whenever its disk may have something to delete or to save."""
+        self._chores.append(event := asyncio.Event())
+        return event
+
+    def note_chores(self) -> None:
+        for event in self._chores:
+            event.set()
+
+    def note_busy(self) -> None:
+        self._busy_until = time.monotonic() + _BUSY_WAIT
+
+    def _patience(self) -> float:
+        return _BUSY_WAIT if time.monotonic() < self._busy_until else _IDLE_WAIT
+
+    def _look_for_lost_news(self) -> None:
+        self.claim_wanted.set()
+        self.note_chores()
+
+    def _after_reconnect(self) -> None:
+        """The server may be another one now, which lacks the latest writes."""
+        self.presence.refresh_soon()
+        self._inbox.reconnect()
+        self.subscriptions.reconnect()
+        # It may have a request as delivered, but lack its answer.
+        for arguments in self._answers:
+            self._jobs.run("acknowledge", *arguments)
 
     async def leave(self) -> None:
-        await self._lease.run("leave", self.worker_id, retry_for=0)
+        await unregister(self._lease, self.worker_id, retry_for=0)
 
     async def claim(
         self, number: int, free_slots: int, free: Amounts, problem: str | None
@@ -226,32 +228,46 @@ class WorkerStore:
     async def lanes(self) -> list[Lane]:
         return await read_lanes(self._jobs, self.worker_id, retry_for=FOREVER)
 
-    async def tidy(self, keep: float | None, most_bytes: int | None) -> float:
-        """One round of upkeep. Return the seconds until this worker should do the next."""
-        settings = "" if keep is None else int(keep * 1000), most_bytes or ""
-        while await self._bulk.run("upkeep", *settings, retry_for=FOREVER):
-            pass
-        # Any worker's round serves all, so in a large fleet each does fewer, and out of step.
-        workers: int = await self._bulk.call("ZCARD", KEY["leases"], retry_for=FOREVER)
-        return max(1, random.random() * min(workers / _FEW_WORKERS, _LONGEST_UPKEEP_PAUSE))
+    async def has_work_ahead(self) -> bool:
+        """Whether a job or a turn that it could take is waiting, or a retry is backing off."""
+        await Dependencies(self._jobs, FOREVER).review_marked()
+        call, lanes = partial(self._jobs.call, retry_for=FOREVER), await self.lanes()
+        due_soon = "-inf", int((await call("TIME"))[0]) + _LONGEST_BACKOFF, "LIMIT", 0, 1000
+        for lane in lanes:
+            delayed = "ZRANGEBYSCORE", RQ["scheduled"] + QUEUE_PREFIX + lane.name, *due_soon
+            keys = (
+                [KEY["job"] + from_bytes(it) for it in await call(*delayed)] if lane.delayed else []
+            )
+            if lane.queued or any(
+                await asyncio.gather(*(call("HEXISTS", it, "retried") for it in keys))
+            ):
+                return True
+        keys = await scan(self._jobs, KEY["waiting_sessions"], FOREVER)
+        subjects = [f"worker {self.worker_id}", *(f"session {each}" for each in keys)]
+        own, *facts = (await read_facts(self._jobs, subjects, FOREVER))[1].values()
+        demands = (each.demand for each in facts if isinstance(each, SessionFacts))
+        if not (isinstance(own, WorkerFacts) and own.profile.sessions):
+            return False
+        return any(could_run(own.profile, each) for each in demands)
 
     async def trash(self, disk: str, deleted: Sequence[str]) -> list[str]:
         """The ids of the removed workspaces that this disk has yet to delete."""
-        ids = await self._bulk.run("trash", disk, *deleted, retry_for=FOREVER)
-        return list(map(from_bytes, ids))
+        if deleted:
+            await self._bulk.call("SREM", KEY["trash"] + disk, *deleted, retry_for=FOREVER)
+        return await scan(self._bulk, KEY["trash"] + disk, FOREVER)
 
     async def append(self, attempt: AttemptId, batch: Batch, *, squeeze: bool) -> int | None:
         """Return the reply of lua/worker/append.lua."""
         pipeline = self._jobs if batch.size <= SMALL_BATCH else self._bulk
+        arguments = *self._fence(attempt), +squeeze, *_flatten(batch)
         room: int | None = await pipeline.run(
-            "append", *self._fence(attempt), +squeeze, *_flatten(batch), retry_for=FOREVER
+            "append", *arguments, retry_for=FOREVER, adds=not squeeze
         )
         return room
 
     async def finish(self, attempt: AttemptId, outcome: Outcome, batch: Batch) -> None:
-        await self._jobs.run(
-            "finish", *self._fence(attempt), _as_json(outcome), *_flatten(batch), retry_for=FOREVER
-        )
+        arguments = *self._fence(attempt), _as_json(outcome), *_flatten(batch)
+        await self._jobs.run("finish", *arguments, retry_for=FOREVER, adds=batch.size > _TINY_BATCH)
 
     async def upload(self, attempt: AttemptId, spool: "Spool") -> None:
         """The files that an attempt has collected."""
@@ -306,18 +322,22 @@ class WorkerStore:
         self._jobs.run("consume", *self._fence(attempt), position, +closed, retry_for=FOREVER)
 
     def input_taken(self, attempt: AttemptId, size: int) -> None:
-        self._jobs.run("input_taken", *self._fence(attempt), size, retry_for=FOREVER)
+        """Tells a client whose stdin a job inherits how much of it the job has read."""
+        key = KEY["job"] + attempt.job
+        transact(
+            self._jobs,
+            expect(self.worker_id, "HGET", key, "owner"),
+            expect(attempt.number, "HGET", key, "attempt"),
+            ("HSET", key, "input_taken", f"{attempt.number} {size}"),
+            ("PUBLISH", KEY["settled"] + attempt.job, ""),
+            retry_for=FOREVER,
+        )
 
     def acknowledge(self, job: str, request_id: str, answer: str) -> None:
         # On the connection for finishes, so that a signal is acknowledged before the end it causes.
         self._jobs.run("acknowledge", job, request_id, answer, retry_for=FOREVER)
         if not answer.startswith("{"):  # A probe is large, and its asker does not wait for ever.
             self._answers.append((job, request_id, answer))
-
-    def _acknowledge_again(self) -> None:
-        """After a failover Redis may have a request as delivered, but lack its answer."""
-        for arguments in self._answers:
-            self._jobs.run("acknowledge", *arguments)
 
     def prompt(self, topic: Topic, job: str, prompt: Prompt) -> asyncio.Future[int]:
         """Sent whether or not it is awaited. Gives the number of listeners."""
@@ -329,7 +349,7 @@ class WorkerStore:
 
     def note_contained(self, kind: str, message: str) -> None:
         """Sent once, without waiting. The log has it in any case."""
-        self._input.run("contained", kind, message.encode(errors="replace"), retry_for=0)
+        transact(self._input, ("contained", kind, message.encode(errors="replace")), retry_for=0)
 
     async def contained(self) -> list[Contained]:
         return contained_faults(await self._input.call("HGETALL", KEY["contained"]))
@@ -340,14 +360,13 @@ class WorkerStore:
         deletion: asyncio.Future[int] | None = None
         while True:
             # Always from the start: a cursor could be ahead of a server that has failed over.
-            read = self._inbox.call(
-                *("XREAD", "COUNT", 500, "BLOCK", int(_INBOX_BLOCK * 1000), "STREAMS", key, 0),
-                retry_for=FOREVER,
-            )
+            reading = "XREAD", "COUNT", 500, "BLOCK", int((wait := self._patience()) * 1000)
+            read = self._inbox.call(*reading, "STREAMS", key, 0, blocks_for=wait, retry_for=FOREVER)
             if deletion is not None:
                 await deletion
             entries = streams[0][1] if (streams := await read) else []
             for _, fields in entries:
+                self.note_busy()
                 yield _read_message(fields[1])
             ids = [entry_id for entry_id, _ in entries]
             deletion = self._inbox.call("XDEL", key, *ids, retry_for=FOREVER) if ids else None

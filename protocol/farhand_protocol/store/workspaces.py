@@ -1,48 +1,43 @@
 """What a client can do with workspaces in Redis."""
 
+import asyncio
 import json
 import os
-from collections.abc import Mapping
-from typing import Annotated, Literal, NamedTuple
+import time
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, NamedTuple
 
 import msgspec
 
 from farhand_protocol.connection.pipeline import Pipeline
+from farhand_protocol.connection.transport import Argument
 from farhand_protocol.keys import KEY
 from farhand_protocol.model.errors import InvalidInput, RequestRefused
+from farhand_protocol.model.sandbox import CAN_PULL, CAN_SANDBOX
 from farhand_protocol.model.spec import from_bytes, to_bytes
 from farhand_protocol.model.status import WorkspaceStatus, from_milliseconds
-from farhand_protocol.store.salvage import load, reader
+from farhand_protocol.scheduling.facts import WorkspaceFacts
+from farhand_protocol.store.facts import SILENT_AFTER, read_owned, scan
+from farhand_protocol.store.salvage import load, load_pairs
+from farhand_protocol.store.transactions import Step, expect, transact, write
+from farhand_protocol.store.workspace_records import (
+    copies_of,
+    first_id,
+    key_of,
+    read_workspaces,
+    removal,
+    tell_scheduler,
+    unchanged,
+)
 
 # Seconds. Until its set-up is submitted, a creation fails if `settle` is not called for so long.
 CREATION_LEASE = 30
 INTERRUPTED = "its creation was interrupted"  # The message that it then has.
-_IDLE_EXPIRY, _MOVE_AFTER = 3_600_000, 120_000
-_PAGE = 500
 
-_Time = Annotated[int, msgspec.Meta(ge=0, le=10**14)]
-
-
-class _Workspace(msgspec.Struct):
-    name: str = ""
-    id: str = ""
-    state: str = "failed"
-    message: str | None = None
-    queue: str = ""
-    user: str | None = None
-    worker: str | None = None
-    worker_id: str | None = None
-    data: str = ""
-    running: int = 0
-    used_at: _Time = 0
-    checkpointed_at: _Time = 0
-    checkpoint_problem: str = ""
-    set_aside: str = ""
-    sandbox: str = ""
-    secrets: str = ""
-    uses: int = 0
-    saved_uses: int = 0
-    settled_uses: int | None = None
+# In seconds. That is time enough for a worker to take over from a scheduler that has died.
+_PLACED_WITHIN = 10.0
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.001, 0.1
 
 
 class StoredWorkspace(NamedTuple):
@@ -95,9 +90,6 @@ class Created(NamedTuple):
     source_id: str | None  # For a fork.
 
 
-_decode = reader(_Workspace)
-
-
 class WorkspaceStore:
     def __init__(self, pipeline: Pipeline) -> None:
         self._pipeline = pipeline
@@ -114,20 +106,92 @@ class WorkspaceStore:
 
         Its first worker must also have the labels of `first_route`.
         """
-        fields, lease = msgspec.json.encode(wanted), 1000 * CREATION_LEASE
-        arguments = (name, token, fields, source or "", lease, first_route)
-        match await self._pipeline.run("create_workspace", *arguments):
-            case [b"created", *ids]:
-                return Created(ids[0].decode() if ids and ids[0] else None)
-            case [b"no_worker"]:
-                raise NoWorker
-            case [b"no_source"]:
-                raise await self.missing(source or "")
-            case [b"source_unready"]:
-                raise RequestRefused(f"workspace {source} is not ready, so it cannot be forked")
-            case [b"source_away"]:
-                raise RequestRefused(f"the worker that has workspace {source} is not online")
-        return None
+        own_id, key = f"{name}-{token}", KEY["workspace"] + name
+        (now, known), former = await asyncio.gather(
+            read_workspaces(self._pipeline, [name]),
+            self._pipeline.call("GET", KEY["former_sandbox"] + name),
+        )
+        if name in known:
+            return None
+        fields = msgspec.to_builtins(wanted) | {"first_route": first_route, "placing": 1}
+        fields |= {"id": own_id, "state": "creating", "used_at": now}
+        steps: list[Step] = [("SADD", KEY["workspaces"], name), *tell_scheduler(name)]
+        if not fields.pop("is_for_job", False):
+            steps.append(("DEL", KEY["former_sandbox"] + name))
+        elif former and not wanted.sandbox:  # A job's --sync must not thereby leave its sandbox.
+            ability = CAN_PULL if b'"image":' in former else CAN_SANDBOX
+            fields |= {"sandbox": former, "route": f"{wanted.route}+{ability}=1".lstrip("+")}
+        if source:
+            fields = await self._inherit(source, fields)
+        creation = write(key, fields | {"creating_until": now + 1000 * CREATION_LEASE})
+        await transact(self._pipeline, expect("", "HGET", key, "id"), creation, *steps)
+        if not (space := await self._await_worker(name)) or first_id(space.id) != own_id:
+            return None
+        if not space.disk:
+            await transact(self._pipeline, *removal(space))
+            raise _source_away(source) if source else NoWorker
+        return Created(None if space.restoring else space.source_id or None)
+
+    async def _inherit(self, name: str, own: dict[str, Any]) -> dict[str, Any]:
+        """The first fields of a fork of this workspace."""
+        if not (source := await self.find_worker(name)):
+            raise await self.missing(name)
+        if source.state != "ready":
+            raise RequestRefused(f"workspace {name} is not ready, so it cannot be forked")
+        if not source.worker_id:
+            raise _source_away(name)
+        env = from_bytes(await self._pipeline.call("HGET", key_of(source), "env") or b"")
+        fields = {"idle_expiry": source.idle_expiry, "move_after": source.move_after} | own
+        fields |= {
+            it: getattr(source, it) for it in ("queue", "route", "needs", "sandbox", "secrets")
+        }
+        fields |= {"env": json.dumps(load_pairs(env) | load_pairs(own["env"]))}
+        fields |= {
+            "setups": f"{source.setups} {own['setups']}",
+            "source": name,
+            "source_id": source.id,
+        }
+        if source.setups is None:  # They were never recorded.
+            del fields["setups"]
+        return {field: value for field, value in fields.items() if value != ""}
+
+    async def find_worker(self, name: str) -> WorkspaceFacts | None:
+        """Ask the scheduler to move the workspace if its worker has gone, and return its record."""
+        if (space := await self._read_one(name)) and not space.holder:
+            await transact(self._pipeline, *unchanged(space), ("HSET", key_of(space), "placing", 1))
+            return await self._await_worker(name)
+        return space
+
+    async def _await_worker(self, name: str) -> WorkspaceFacts | None:
+        """Until the scheduler has answered. Each look asks again, in case another takes over."""
+        pause, deadline = _FIRST_PAUSE, time.monotonic() + _PLACED_WITHIN
+        fleet = ("EXISTS", KEY["scheduler"]), ("ZREVRANGE", KEY["leases"], 0, 0)
+        while True:
+            (*_, is_led, latest), (now, found) = await asyncio.gather(
+                transact(self._pipeline, *tell_scheduler(name), *fleet),
+                read_workspaces(self._pipeline, [name]),
+            )
+            space: WorkspaceFacts | None = found.get(name)
+            if not (space and space.placing) or time.monotonic() > deadline:
+                return space
+            if not is_led:
+                record = KEY["worker"] + from_bytes(b"".join(latest))
+                renewed_at = await self._pipeline.call("HGET", record, "renewed_at")
+                if now - int(renewed_at or 0) > SILENT_AFTER:
+                    return space
+            await asyncio.sleep(pause)
+            pause = min(1.5 * pause, _LONGEST_PAUSE)
+
+    async def _read_one(self, name: str) -> WorkspaceFacts | None:
+        return (await self._read([name])).get(name)
+
+    async def _read(self, names: Sequence[str]) -> dict[str, WorkspaceFacts]:
+        reaping, reading = (
+            transact(self._pipeline, ("reap",)),
+            read_workspaces(self._pipeline, names),
+        )
+        found: dict[str, WorkspaceFacts] = (await asyncio.gather(reaping, reading))[1][1]
+        return found
 
     async def settle(
         self,
@@ -139,17 +203,30 @@ class WorkspaceStore:
         setup_job: str = "",
     ) -> bool:
         """False if it has been removed. Once `setup_job` exists, its end settles the workspace."""
-        arguments = (name, token, state, cause.encode(errors="replace"), 1000 * CREATION_LEASE)
-        return bool(await self._pipeline.run("settle_workspace", *arguments, setup_job))
+        while True:
+            now, found = await read_workspaces(self._pipeline, [name])
+            if not (space := found.get(name)) or space.id != f"{name}-{token}":
+                return False
+            fields: dict[str, Argument] = {"state": state, "settled_uses": space.uses}
+            fields |= {"message": cause.encode(errors="replace")}
+            fields |= {"creating_until": now + 1000 * CREATION_LEASE}
+            fields |= {"setup_job": setup_job} if setup_job else {}
+            steps = *unchanged(space, "state", "uses"), write(key_of(space), fields)
+            if space.state == "ready" or await transact(
+                self._pipeline, *steps, *tell_scheduler(name)
+            ):
+                return True
 
     async def read(self, *names: str) -> list[StoredWorkspace]:
         """Those of them that exist, or with no name all, by name."""
-        names = names or tuple(await self._pipeline.call("SMEMBERS", KEY["workspaces"]))
-        found = list[StoredWorkspace]()
-        for start in range(0, len(names), _PAGE):
-            page = await self._pipeline.run("workspaces", *names[start : start + _PAGE])
-            found += map(_stored, page)
-        return sorted(found, key=lambda each: each.status.name)
+        found = await self._read(names or await scan(self._pipeline, KEY["workspaces"]))
+        workers = {each.worker_id for each in found.values() if each.worker_id}
+        owned = await asyncio.gather(
+            *(self._pipeline.call("HVALS", KEY["owned"] + it) for it in workers)
+        )
+        attempts = (read_owned(each) for of_worker in owned for each in of_worker)
+        running = Counter(each.workspace for each in attempts if each.kind != "host")
+        return [_stored(found[name], running[name]) for name in sorted(found)]
 
     async def find(self, name: str) -> StoredWorkspace:
         if not (found := await self.read(name)):
@@ -160,8 +237,9 @@ class WorkspaceStore:
         """The error for a name that no workspace has. It suggests the nearest."""
         from difflib import get_close_matches  # Slow to import.
 
-        stored = await self._pipeline.call("SMEMBERS", KEY["workspaces"])
-        names = {each.lower(): each for each in map(from_bytes, stored) if each != name}
+        names = {
+            it.lower(): it for it in await scan(self._pipeline, KEY["workspaces"]) if it != name
+        }
         nearest = get_close_matches(name.lower(), names, 1)
         return InvalidInput(
             f"no such workspace: {name} (`farhand workspace ls` lists them, and "
@@ -170,29 +248,38 @@ class WorkspaceStore:
         )
 
     async def made_with(self, name: str) -> MadeWith:
-        env, route, idle_expiry, move_after, setups = await self._pipeline.call(
-            "HMGET", KEY["workspace"] + name, *MadeWith._fields
-        )
-        return MadeWith(
-            json.loads(env or "{}"),
-            from_bytes(route or b""),
-            int(idle_expiry or _IDLE_EXPIRY),
-            int(move_after or _MOVE_AFTER),
-            None if setups is None else from_bytes(setups).split(),
-        )
+        space = await self._read_one(name) or WorkspaceFacts()
+        env = from_bytes(await self._pipeline.call("HGET", key_of(space), "env") or b"")
+        setups = None if space.setups is None else space.setups.split()
+        return MadeWith(load_pairs(env), space.route, space.idle_expiry, space.move_after, setups)
 
     async def has_unseen_copy(self, name: str) -> bool:
         """Whether it moved before all was saved, off a worker that has not been back since."""
         copies = await self._pipeline.call("HGET", KEY["workspace"] + name, "unsaved_copies")
-        for disk, copy in map(str.split, from_bytes(copies or b"").splitlines()):
+        for disk, copy in copies_of(from_bytes(copies or b"")):
             if await self._pipeline.call("HEXISTS", KEY["left_behind"] + disk, copy):
                 return True
         return False
 
     async def remove(self, space: StoredWorkspace, *, most_uses: int | None = None) -> bool:
         """False if it stays, because more than `most_uses` of its jobs have ended."""
-        arguments = space.status.name, space.id, "" if most_uses is None else most_uses
-        return bool(await self._pipeline.run("remove_workspace", *arguments))
+        while (now := await self._read_one(space.status.name)) and first_id(now.id) == first_id(
+            space.id
+        ):
+            if most_uses is not None and now.uses > most_uses:
+                return False
+            last_on_disk = expect(0, "EXISTS", KEY["on_disk"] + now.disk)
+            removed, _ = await asyncio.gather(
+                transact(self._pipeline, *removal(now)),
+                transact(self._pipeline, last_on_disk, ("HDEL", KEY["disks_seen"], now.disk)),
+            )
+            if removed:
+                break
+        return True
+
+
+def _source_away(name: str) -> RequestRefused:
+    return RequestRefused(f"the worker that has workspace {name} is not online")
 
 
 def other_queue(name: str, queue: str, asked: str) -> RequestRefused:
@@ -202,18 +289,18 @@ def other_queue(name: str, queue: str, asked: str) -> RequestRefused:
     )
 
 
-def _stored(record: bytes) -> StoredWorkspace:
-    space = _decode(record)
+def _stored(space: WorkspaceFacts, running: int) -> StoredWorkspace:
+    is_away = space.made and space.state == "ready" and not space.worker_id
     data = load(space.data)
     unsaved = space.checkpoint_problem and f"its work is not saved: {space.checkpoint_problem}"
     status = WorkspaceStatus(
         name=space.name,
-        state=space.state,
+        state="unreachable" if is_away else space.state,
         message="; ".join(filter(None, (space.message, unsaved, space.set_aside))) or None,
         worker=space.worker,
         path=os.path.join(data, space.id, "files") if isinstance(data, str) else None,
         queue=space.queue,
-        running=space.running,
+        running=running,
         used_at=from_milliseconds(space.used_at),
         checkpointed_at=from_milliseconds(saved) if (saved := space.checkpointed_at) else None,
         sandbox=sandbox if isinstance(sandbox := load(space.sandbox), dict) else None,
@@ -226,7 +313,7 @@ def _stored(record: bytes) -> StoredWorkspace:
         status,
         space.uses,
         space.saved_uses,
-        space.checkpoint_problem,
+        space.checkpoint_problem or "",
         space.settled_uses,
         space.set_aside,
     )

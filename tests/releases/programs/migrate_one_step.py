@@ -10,7 +10,8 @@ call = address._call
 
 
 async def call_and_die(*arguments):
-    if (reply := await call(*arguments)) in ([b"begun"], [b"more"]):
+    reply = await call(*arguments)
+    if "SET" in arguments:
         os.kill(os.getpid(), signal.SIGKILL)
     return reply
 

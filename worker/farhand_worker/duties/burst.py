@@ -19,6 +19,5 @@ async def drain_when_done(store: WorkerStore, active: ActiveJobs) -> None:
             # On the claims' own connection, so each job is still in a lane or already started.
             # One that runs while many lanes are read may be back in its lane unseen, to be retried.
             started = active.started
-            has_more = any(lane.queued or lane.retrying for lane in await store.lanes())
-            if not has_more and active.started == started:
+            if not await store.has_work_ahead() and active.started == started:
                 return active.drain()

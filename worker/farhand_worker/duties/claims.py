@@ -2,6 +2,7 @@
 
 import asyncio
 
+from farhand_protocol.model.errors import FarhandError
 from farhand_protocol.store.worker import WorkerStore
 from farhand_worker.config.settings import Settings
 from farhand_worker.duties.lease import safe_until
@@ -17,7 +18,7 @@ async def claim_jobs(
     while True:
         await active.claim_wanted.wait()
         active.claim_wanted.clear()
-        # Claim even with no free slot: Redis then wakes another worker for the waiting jobs.
+        # Claim even with no free slot: a turn needs none, and others must learn that it is full.
         wanted = -1 if active.draining.is_set() else active.free_slots
         deadline = safe_until(settings)
         if wanted >= 0:  # Even a claim for 0 jobs can bring a session's turn.
@@ -29,11 +30,13 @@ async def claim_jobs(
                 active.start(claim, deadline)
             if alarm:
                 alarm.cancel()
-            # Also with no free slot: a turn needs none, and Redis may have work left to do.
             if due_in == 0:
                 active.claim_wanted.set()
             elif due_in is not None:
                 alarm = loop.call_later(due_in + 0.001, active.claim_wanted.set)
+        except FarhandError:
+            active.claim_wanted.set()  # For when this duty has been started again.
+            raise
         finally:
             active.last_claim += 1
             active.claim_answered.set()

@@ -1,6 +1,6 @@
 """Reads the control channel."""
 
-from farhand_protocol.model.requests import Delivery, Drain, Input, Poke, Room
+from farhand_protocol.model.requests import Chores, Delivery, Drain, Input, Poke, Room, Vacancy
 from farhand_protocol.store.worker import AttemptId, Unreadable, WorkerStore
 from farhand_worker.faults.containment import Containment
 from farhand_worker.job.attempt import Attempt
@@ -14,6 +14,10 @@ async def read_inbox(store: WorkerStore, active: ActiveJobs, containment: Contai
                 active.claim_wanted.set()
             case Drain():
                 active.drain()
+            case Chores():
+                store.note_chores()
+            case Vacancy():
+                store.presence.vacancy.set()
             case Unreadable():
                 containment.note("message", "a message in its inbox cannot be read")
                 store.acknowledge(message.job, message.id, "invalid")  # Its sender is waiting.

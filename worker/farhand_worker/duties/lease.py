@@ -15,7 +15,8 @@ from farhand_protocol.model.requests import Kill
 from farhand_protocol.model.resources import format_amounts
 from farhand_protocol.model.sandbox import abilities_for
 from farhand_protocol.model.spec import from_bytes
-from farhand_protocol.store.worker import Description, WorkerStore
+from farhand_protocol.store.presence import Description
+from farhand_protocol.store.worker import WorkerStore
 from farhand_worker.config.logs import log
 from farhand_worker.config.secret_files import list_secrets
 from farhand_worker.config.settings import Settings
@@ -73,7 +74,8 @@ async def renew_lease(
     settings: Settings,
 ) -> None:
     attempts = list(active.attempts.values())
-    cpu_percent, memory_percent = _load()
+    if attempts:
+        store.note_busy()
     deadline, disk = safe_until(settings), workspaces.disk
     description = Description(
         name=settings.name,
@@ -85,8 +87,6 @@ async def renew_lease(
         queues=settings.queues,
         labels=settings.labels,
         lease=int(settings.lease * 1000),
-        cpu_percent=cpu_percent,
-        memory_percent=memory_percent,
         offers=format_amounts(active.inventory.offered),
         kept=format_amounts(active.inventory.kept),
         background=workspaces.background.count(),
@@ -99,8 +99,11 @@ async def renew_lease(
         requires_sandbox=+settings.require_sandbox,
         sandbox_problem=sandboxes.problem,
         draining=+active.draining.is_set(),
+        keep=None if "keep" in settings.defaults else int(settings.keep * 1000),
+        most=None if "max_data" in settings.defaults else settings.max_data,
     )
-    verdicts = await store.renew(description, active.last_claim, [each.id for each in attempts])
+    running = [each.id for each in attempts]
+    verdicts = await store.presence.renew(description, _load(), active.last_claim, running)
     active.renewed_at = time.monotonic()
     for attempt, verdict in zip(attempts, verdicts, strict=True):
         if verdict == "drop":
@@ -109,8 +112,6 @@ async def renew_lease(
         attempt.confirm(deadline)
         if isinstance(verdict, Kill):
             attempt.obey("", verdict)
-    # Claim anyway: a wake-up may have been lost, and plain RQ enqueues without one.
-    active.claim_wanted.set()
 
 
 def _as_json(path: str | os.PathLike[str]) -> str:

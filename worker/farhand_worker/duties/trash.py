@@ -6,12 +6,15 @@ from farhand_protocol.store.worker import Claim, WorkerStore
 from farhand_worker.lifecycle.active_jobs import ActiveJobs
 from farhand_worker.workspaces.workspaces import Workspaces
 
-_EVERY = 1.0
+_EVERY = 0.5  # While there is any.
 
 
-async def empty_trash(store: WorkerStore, active: ActiveJobs, workspaces: Workspaces) -> None:
+async def empty_trash(
+    store: WorkerStore, wanted: asyncio.Event, active: ActiveJobs, workspaces: Workspaces
+) -> None:
     deleted: list[str] = []
     while workspaces.disk:
+        wanted.clear()
         trash, deleted = await store.trash(workspaces.disk.id, deleted), []
         await asyncio.gather(*map(workspaces.stop, trash))
         for workspace_id in trash:
@@ -19,7 +22,7 @@ async def empty_trash(store: WorkerStore, active: ActiveJobs, workspaces: Worksp
             await workspaces.stop(workspace_id)  # A job may have opened its sandbox again.
             if not is_in_use and await asyncio.to_thread(workspaces.delete, workspace_id):
                 deleted.append(workspace_id)
-        await asyncio.sleep(_EVERY)
+        await (asyncio.sleep(_EVERY) if trash else wanted.wait())
 
 
 def _uses(claim: Claim, folder: str) -> bool:

@@ -18,7 +18,6 @@ from farhand_protocol.model.units import MIB, format_size
 from farhand_protocol.store.archives import ArchiveStore
 
 _DAY = 86400
-_TIDY_EVERY = 1.0
 _DRAFT = ".draft"
 # What stays free on the disk for workspaces and running jobs: a twentieth of it, or this.
 _MOST_SPARED = 1024 * MIB
@@ -85,14 +84,14 @@ class KeptFiles:
         self._stored[name] = self._stored[name]._replace(is_unsent=False)
         return path
 
-    async def delete_unwanted(self) -> None:
+    async def delete_unwanted(self, wanted: asyncio.Event) -> None:
         """Delete those that are a day old, and those whose job was removed or retried."""
-        while True:
+        while await wanted.wait():
+            wanted.clear()
             if self._stored:
                 oldest = time.time() - _DAY
                 await self._delete([n for n, each in self._stored.items() if each.time < oldest])
                 await self._delete(await self._archives.take_discarded(self.disk_id))
-            await asyncio.sleep(_TIDY_EVERY)
 
     async def _delete(self, names: list[str]) -> None:
         for name in [name for name in names if self._stored.pop(name, None)]:

@@ -28,7 +28,7 @@ class ActiveJobs:
         self.renewed_at = 0.0
         self.draining = asyncio.Event()
         self.aborting = asyncio.Event()
-        self.claim_wanted = asyncio.Event()
+        self.claim_wanted = store.claim_wanted
         self.claim_answered = asyncio.Event()
         self.claim_answered.set()
         self.inventory.on_release = self.claim_wanted.set

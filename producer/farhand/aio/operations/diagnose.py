@@ -21,9 +21,9 @@ from farhand_protocol.model.sandbox import abilities_in
 from farhand_protocol.model.states import State
 from farhand_protocol.model.status import JobStatus, WorkerStatus
 from farhand_protocol.model.units import KIB, Size
+from farhand_protocol.scheduling.dependencies import BATCH_PREFIX
 from farhand_protocol.store.client import ClientStore
 from farhand_protocol.store.records import worker_in_route
-from farhand_protocol.store.replies import BATCH_PREFIX
 
 _CPU_WINDOW = 0.2
 _LAST_LINES, _LAST_BYTES, _LONGEST_LINE = 10, 4 * KIB, 200
@@ -83,7 +83,7 @@ async def _why_turn_waits(store: ClientStore, turn: JobStatus, key: str) -> str:
     workers = await store.workers()
 
     def explain(demand: Demand) -> str:
-        return why_turn_waits(demand, session, workers, limits, asked.seat)
+        return why_turn_waits(demand, session, workers, limits)
 
     if session and session.turn:
         return explain(demand)

@@ -14,7 +14,7 @@ from farhand_protocol.model.names import format_route, parse_route
 from farhand_protocol.model.sandbox import abilities_for
 from farhand_protocol.model.status import WorkerStatus
 from farhand_protocol.model.submission import Record
-from farhand_protocol.store.records import WORKER_ID_LABEL
+from farhand_protocol.scheduling.fit import WORKER_ID_LABEL
 
 _LEFT_OUT = "unreachable", "draining", "unhealthy"
 

@@ -7,7 +7,7 @@ from farhand.submission.keywords import HasId
 from farhand_protocol.model.errors import InvalidInput, JobNotFound
 from farhand_protocol.model.names import check_reference, check_text
 from farhand_protocol.model.spec import Word, from_word, to_local
-from farhand_protocol.store.replies import BATCH_PREFIX
+from farhand_protocol.scheduling.dependencies import BATCH_PREFIX
 
 
 def local_path(given: Word, what: str) -> str:

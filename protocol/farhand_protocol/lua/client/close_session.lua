@@ -2,16 +2,8 @@
 -- In:  its key.
 -- Out: nil if there is no such session; 'again' while it has more waiting turns to kill; else the
 --      ids of the jobs that have yet to end.
-local Attempt = require 'job/attempt'
-local Folder = require 'sessions/folder'
-local Inbox = require 'workers/inbox'
-local Job = require 'job/record'
-local Lease = require 'workers/lease'
-local Line = require 'sessions/line'
-local Load = require 'job/load'
-local Seats = require 'sessions/seats'
 
-local PAGE = 50
+local PAGE = 40
 
 local key = ARGV[1]
 
@@ -27,7 +19,6 @@ Lease.reap()
 local session = Seats.read_session(key)
 if not session then return nil end
 
-ignore_memory_limit()
 -- Newest first, so that none of them comes to the front of the line and starts.
 if call('ZCARD', KEY.line .. key) > PAGE then
   kill_all(call('ZREVRANGE', KEY.line .. key, 0, PAGE - 1))

@@ -2,9 +2,6 @@
 -- In:  the sequence number to stay below, page size, states as JSON, `key=value` tags as JSON,
 --      and 1 to include the jobs with those tags that have gone.
 -- Out: {the sequence number for the next page or 0 after the last, ids}.
-local Gone = require 'job/gone'
-local Lease = require 'workers/lease'
-local Load = require 'job/load'
 
 local below, size = '(' .. ARGV[1], tonumber(ARGV[2])
 local states, tags = cjson.decode(ARGV[3]), cjson.decode(ARGV[4])

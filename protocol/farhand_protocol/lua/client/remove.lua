@@ -1,18 +1,8 @@
 -- Deletes a job that has ended, or what is remembered of one that has gone.
--- In:  job id.
+-- In:  job id, and 1 if its dependants and those of its batch have just been told of it.
 -- Out: nil if it is gone; the state that keeps it; 'reading' if a reader holds its output;
---      'needed' if a batch that waits for it is still being queued;
---      'files_needed' if a job that needs its files has not ended; or
---      'again' to be called again, while its dependants have yet to learn how it ended.
-local Admission = require 'scheduling/admission'
-local Gone = require 'job/gone'
-local Job = require 'job/record'
-local Lease = require 'workers/lease'
-local Load = require 'job/load'
-local Output = require 'storage/output'
-local Removal = require 'job/removal'
-local Rq = require 'job/rq'
-local Search = require 'job/search'
+--      'needed' if a batch that waits for it is still being queued; 'files_needed' if a job that
+--      needs its files has not ended; or {its id, its batch} if their dependants must be told.
 
 -- A reader that is stopped renews nothing, but unlike a dead one it still has its connection.
 local function has_reader(job)
@@ -22,17 +12,17 @@ local function has_reader(job)
   return false
 end
 
-Lease.reap()
-local job = Load.job(ARGV[1])
-if not job then return Gone.forget(ARGV[1]) end
-if Job.UNFINISHED[job.state] then return job.state end
-if has_reader(job) then return 'reading' end
--- Its end made their timers due. Those that plain RQ has enqueued since have none.
-if call('EXISTS', Rq.dependents_key(job.id)) == 1 and Load.due_jobs() == 0 then return 'again' end
-for _, id in ipairs(call('SMEMBERS', Rq.dependents_key(job.id))) do
-  if (Load.job(id, true) or {}).blocked == 'reserved' then return 'needed' end
+local function remove(id)
+  local job = Load.job(id)
+  if not job then return Gone.forget(id) end
+  if Job.UNFINISHED[job.state] then return job.state end
+  if has_reader(job) then return 'reading' end
+  local batch, is_awaited = Admission.batch_of(job), Admission.review(id)
+  if ARGV[2] ~= '1' and (is_awaited or Admission.review(batch)) then return {id, batch} end
+  if is_awaited then return 'needed' end
+  if job.files and Search.unfinished(KEY.needed_by .. id) then return 'files_needed' end
+  Removal.forget(job)
 end
-ignore_memory_limit()
-if Admission.note_removal_from_batch(job) and Load.due_jobs() == 0 then return 'again' end
-if job.files and Search.unfinished({KEY.needed_by .. job.id}) then return 'files_needed' end
-Removal.forget(job)
+
+Lease.reap()
+return Faults.insist(ARGV[1], remove, ARGV[1])

@@ -2,8 +2,6 @@
 -- In:  the reference, 1 if it is long enough to be a prefix.
 -- Out: the matching ids. More than one means that the prefix is ambiguous.
 --      {{its id}} if the newest job of that name shares it with others of its batch.
-local Gone = require 'job/gone'
-local Load = require 'job/load'
 
 local function find(id)
   return Load.job(id) or Gone.read(id)

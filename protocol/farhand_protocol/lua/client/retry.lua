@@ -2,16 +2,6 @@
 -- In:  job id, request id, 1 to force it; and for another tree, that archive and RQ's new `data`.
 -- Out: nil for an unknown job; else 'applied', 'session', 'unfinished', 'set_aside', 'no_tree',
 --      'gone', or 'unconfirmed' if nobody has seen the last attempt's processes end.
-local Admission = require 'scheduling/admission'
-local Archives = require 'storage/archives'
-local Attempt = require 'job/attempt'
-local Batches = require 'job/batches'
-local Gone = require 'job/gone'
-local Job = require 'job/record'
-local Lease = require 'workers/lease'
-local Load = require 'job/load'
-local Requests = require 'job/requests'
-local Rq = require 'job/rq'
 
 Lease.reap()
 local job, request_id = Load.job(ARGV[1]), ARGV[2]
@@ -32,14 +22,12 @@ end
 
 Requests.remember(job, 'request', request_id, 'applied')
 Job.unset(job, 'retried')
+local space = job.workspace and Workspace.read(job.workspace)
+if space then Workspace.save(space, {used_at = NOW}) end
 Attempt.begin_next(job, 'queued')
 for _, parent in ipairs(Admission.parents_of(job)) do
-  if Admission.parent_exists(parent) then
-    if Batches.is_batch(parent) then Batches.await(parent) end
-    call('SADD', Rq.dependencies_key(job.id), parent)
-  end
+  if Admission.parent_exists(parent) then call('SADD', Rq.dependencies_key(job.id), parent) end
 end
 Admission.admit(job)
 Job.announce(job, true)  -- Whoever still holds the report of its end must drop it.
-Load.follow_parents(job, true)
 return 'applied'

@@ -7,12 +7,6 @@
 -- Out: nil for an unknown job; else 'applied', 'ended', 'closed', 'full' to try again later, or
 --      'forgotten N SIZE' if Redis has lost this writer's writes after number N. SIZE is the input
 --      that it has had from all writers.
-local Inbox = require 'workers/inbox'
-local Job = require 'job/record'
-local Lease = require 'workers/lease'
-local Load = require 'job/load'
-local Output = require 'storage/output'
-local Requests = require 'job/requests'
 
 local job, writer, number = Job.read(ARGV[1]), 'writer ' .. ARGV[2], tonumber(ARGV[3])
 local window, is_end, data = tonumber(ARGV[4]), ARGV[5] == '1', ARGV[6]
@@ -42,8 +36,6 @@ if unread >= window and not is_end then
   return 'full'
 end
 
--- With a full Redis, input still flows one write at a time.
-if unread <= 0 or is_end then ignore_memory_limit() end
 local size = is_end and 1 or #data
 local position = (job.input_written or 0) + size
 call('XADD', KEY.input .. job.id, string.format('%d-%d', job.attempt, position), 'data', data)

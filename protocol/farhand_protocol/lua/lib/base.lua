@@ -1,48 +1,47 @@
--- The start of every script: Redis's clock, small tools, and `require` for the files in lib/.
--- Before it, scripts.py defines KEY, RQ, QUEUE_PREFIX and FORMAT_VERSION from keys.py.
+-- The start of the library. Before it, scripts.py defines KEY, RQ, QUEUE_PREFIX and FORMAT_VERSION
+-- from keys.py, and a table for each module. After it come the modules and the scripts.
 
--- In a bundle, shared_calls.lua makes one command of many calls of these two:
---   call_later   INCRBY, or ZADD, ZREM, SADD, SREM or RPUSH of one member. It returns nothing.
---   recall       HGET, or a read that takes only a key. Do not change its reply.
-local call, call_later, recall = redis.call, redis.call, redis.call
-local clock = call('TIME')
-local now = clock[1] * 1000 + math.floor(clock[2] / 1000)
-
--- At maxmemory Redis checks only a script's first write, and never refuses a DEL.
-local has_written
-local function ignore_memory_limit()
-  has_written = has_written or call('DEL', KEY.job)
-end
+-- `now` is in milliseconds, and `NOW` is the same as text, which Redis takes faster than a number.
+-- `memo` is for what one call should read only once.
+local call, scripts, clock, now, NOW, memo = redis.call, {}, nil, nil, nil, nil
 
 local function read_hash(key)
-  local flat = call('HGETALL', key)
-  if #flat == 0 then return nil end
-  local fields = {}
+  local flat, fields = call('HGETALL', key), {}
   for i = 1, #flat, 2 do fields[flat[i]] = flat[i + 1] end
-  return fields
+  return flat[1] and fields
 end
 
 local arguments = {}  -- Reused, since growing a table costs more than filling it.
 local function write_hash(key, fields)
-  local flat, count = arguments, 0
+  local count = 0
   for name, value in pairs(fields) do
-    flat[count + 1] = name
-    count = count + 2
-    flat[count] = value
+    arguments[count + 1], arguments[count + 2], count = name, value, count + 2
   end
-  call('HSET', key, unpack(flat, 1, count))
+  call('HSET', key, unpack(arguments, 1, count))
 end
 
--- Redis has no `require`. scripts.py puts each file that a script needs into `modules`.
--- Redis builds a module's functions anew at every call, so that waits until one of them is used.
-local modules, loaded = {}, {}
-local on_first_use = {__index = function(stand_in, field)
-  return setmetatable(stand_in, {__index = modules[stand_in[1]]()})[field]
-end}
-local function require(name)
-  local module = loaded[name]
-  if module then return module end
-  module = setmetatable({name}, on_first_use)
-  loaded[name] = module
-  return module
+-- Iterates over the names and arguments in a list of: a name, a count, and so many arguments.
+local function each_call(list)
+  local at = 1
+  return function()
+    local name, count, own = list[at], tonumber(list[at + 1]) or 0, {}
+    for i = 1, count do own[i] = list[at + 1 + i] end
+    at = at + 2 + count
+    return name, own
+  end
+end
+
+-- The entry point. It runs one script or a bundle of several, and gives each one's reply or error.
+local function main(calls)
+  clock, memo = call('TIME'), {}
+  NOW = clock[1] .. ('00000' .. clock[2]):sub(-6, -4)
+  now = tonumber(NOW)
+  local replies = {}
+  for name, own in each_call(calls) do
+    local worked, reply = pcall(scripts[name], own)
+    if not worked and type(reply) ~= 'table' then reply = {err = tostring(reply)} end
+    replies[#replies + 1] = reply or false
+  end
+  Changes.publish()
+  return replies
 end

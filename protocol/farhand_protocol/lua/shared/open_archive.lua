@@ -2,9 +2,6 @@
 -- In:  the upload's id, its chunks' digests joined together. For a job's collected files, also
 --      job id, worker id and attempt: that attempt then keeps the archive through any outage.
 -- Out: the digests of the chunks that Redis lacks.
-local Archives = require 'storage/archives'
-local Job = require 'job/record'
-local Usage = require 'storage/usage'
 
 local upload, id, digests = ARGV[1], Archives.of_upload(ARGV[1]), ARGV[2]
 

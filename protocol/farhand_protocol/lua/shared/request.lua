@@ -1,23 +1,13 @@
 -- Stores a control request and delivers it. Sending it again only asks what became of it.
 -- In:  job id, request id, the request as JSON.
--- Out: nil for an unknown job; else 'pending', 'applied', 'ended', 'not_started', 'invalid', or the
---      worker's answer: a probe, or its reason to refuse.
-local Attempt = require 'job/attempt'
-local Fields = require 'job/fields'
-local Inbox = require 'workers/inbox'
-local Job = require 'job/record'
-local Lease = require 'workers/lease'
-local Load = require 'job/load'
-local Requests = require 'job/requests'
+-- Out: nil for an unknown job; else 'pending', 'applied', 'ended', 'not_started', or the worker's
+--      answer: a probe, or its reason to refuse.
 
 local ENDS_A_QUEUED_JOB = {SIGINT = 1, SIGTERM = 1, SIGHUP = 1, SIGQUIT = 1, SIGKILL = 1}
 
 Lease.reap()
-local job, request_id, request = Load.job(ARGV[1]), ARGV[2], Fields.decode_table(ARGV[3])
+local job, request_id, request = Load.job(ARGV[1]), ARGV[2], cjson.decode(ARGV[3])
 if not job then return nil end
-if not (request and type(request.type) == 'string') then return 'invalid' end
-if request.grace == cjson.null then request.grace = nil end
-if request.grace ~= nil and not Fields.is_number(request.grace) then return 'invalid' end
 
 local known = call('HGET', KEY.requests .. job.id, request_id)
 -- While a request is pending, the attempt that it names is stored in place of an answer.
@@ -32,15 +22,14 @@ end
 if known then return known end
 if not Job.UNFINISHED[job.state] then return 'ended' end
 
-ignore_memory_limit()
 local answer = 'applied'
 if request.type == 'kill' then
-  Attempt.kill(job, 'killed', tonumber(request.grace))
+  Faults.contain(job.id, Attempt.kill, job, 'killed', tonumber(request.grace))
 elseif job.owner then
   Inbox.deliver(job, request_id, ARGV[3])
   answer = 'pending'
 elseif ENDS_A_QUEUED_JOB[request.signal] then
-  Attempt.kill(job, 'killed', nil, request.signal)
+  Faults.contain(job.id, Attempt.kill, job, 'killed', nil, request.signal)
 else
   return 'not_started'
 end

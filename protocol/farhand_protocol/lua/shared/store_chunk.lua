@@ -1,10 +1,8 @@
 -- Adds a chunk to an upload.
--- In:  the upload's id, the chunk's digest, its compressed bytes, and 1 for collected files.
--- Out: 'stored'; 'expired' if the archive has gone; or, which ends it, the limit in bytes that
---      Farhand's data has reached.
-local Archives = require 'storage/archives'
-local Budget = require 'storage/budget'
-local Usage = require 'storage/usage'
+-- In:  the upload's id, the chunk's digest, its compressed bytes, 1 for collected files, and '' or,
+--      once the caller has made room, how many bytes running jobs have.
+-- Out: 'stored'; 'expired' if the archive has gone; 'crowded' to be sent again after making room;
+--      or, which ends it, the limit in bytes that Farhand's data has reached.
 
 -- Less than a submit may take, so that files cannot shut other jobs out.
 local SHARE, SHARE_OF_COLLECTED = 1.05, 0.97
@@ -16,14 +14,16 @@ if call('EXISTS', KEY.archive .. Archives.of_upload(upload)) == 0
   return 'expired'
 end
 call('ZADD', KEY.uploads, 'XX', now + Archives.UPLOAD_EXPIRY, upload)
-Budget.make_room(200, Budget.passed_limit(SHARE, #data))
-local most = ARGV[4] == '1' and Budget.refuses_files(SHARE_OF_COLLECTED, #data)
-  or Budget.passed_limit(SHARE, #data)
+local size, live, budget, limit = Usage.total() + #data, tonumber(ARGV[5]), Usage.budget()
+local most = ARGV[4] == '1' and size - (live or 0) > SHARE_OF_COLLECTED * budget
+  and (not live or call('EXISTS', KEY.unfetched) == 1) and budget or size > SHARE * limit and limit
+if most and not live then return 'crowded' end
 if most then
   Archives.end_upload(upload)
-  return tonumber(most)
+  return most
 end
 if call('SET', KEY.chunk .. digest, data, 'NX') then
   Usage.add(#data + Archives.CHUNK_OVERHEAD)
 end
+Usage.ask_for_room()
 return 'stored'

@@ -4,6 +4,5 @@
 
 local id, request_id, answer = unpack(ARGV)
 if not tonumber(call('HGET', KEY.requests .. id, request_id)) then return end
-ignore_memory_limit()
 call('HSET', KEY.requests .. id, request_id, answer)
 call('PUBLISH', KEY.settled .. id, '')

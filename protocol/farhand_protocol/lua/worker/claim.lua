@@ -1,82 +1,61 @@
--- Gives a worker its sessions' next turns, and jobs for its free slots from its lanes in order.
+-- Gives a worker what is ready for it, and then plain jobs for the slots that are left.
 -- In:  worker id, the claim's number (one higher for each new claim), free slots or -1 if it
 --      is draining, its free resources, and why it cannot start jobs or ''. For RQ's tools, how
 --      many of its attempts have succeeded, how many have not, and their seconds in all.
--- Out: {ms until it should claim again or -1, then for each job {id, attempt, RQ's `data`,
---      1 if a reader holds it, 1 if it has retries left, its seat as JSON or '',
---      its workspace as JSON or '', its needs}}.
-local Amounts = require 'scheduling/amounts'
-local Attempt = require 'job/attempt'
-local Job = require 'job/record'
-local Limits = require 'scheduling/limits'
-local Load = require 'job/load'
-local Room = require 'scheduling/room'
-local Rq = require 'job/rq'
-local Slotless = require 'scheduling/slotless'
-local Slots = require 'scheduling/slots'
-local Turns = require 'sessions/turns'
-local Worker = require 'workers/record'
-local Workspace = require 'workspaces/record'
+-- Out: {ms until it should claim again or -1, then for each job what `Claim.hand_over` gives}.
 
 local worker, number, free = Worker.read(ARGV[1]), tonumber(ARGV[2]), tonumber(ARGV[3])
-local claimed = {-1}
-if not worker or number < tonumber(worker.claim or 0) then return claimed end
+if not worker or number < tonumber(worker.claim or 0) then return {-1} end
+local key, was_idle = KEY.worker .. worker.id, (worker.free_slots or '0') ~= '0'
+worker.reply = {-1}
+call('ZADD', KEY.leases, string.format('%d', now + worker.lease), worker.id)
 
-local function hand_over(job)
-  claimed[#claimed + 1] = {job.id, tonumber(job.attempt),
-    Rq.data(job.id), call('EXISTS', KEY.holds .. job.id),
-    Job.retries_left(job) > 0 and 1 or 0,
-    (job.session or job.hosts) and Turns.describe_seat(job) or '',
-    job.workspace and Workspace.describe(job) or '',
-    not job.session and job.needs or ''}
-end
-
-ignore_memory_limit()
 if number == tonumber(worker.claim) then
-  Worker.extend_lease(worker)
-  for _, id in ipairs(call('SMEMBERS', KEY.owned .. worker.id)) do
-    local job = Job.read(id)
-    if job and tonumber(job.claim) == number then hand_over(job) end
+  for _, id in ipairs(call('HKEYS', KEY.owned .. worker.id)) do
+    if redis.pcall('HGET', KEY.job .. id, 'claim') == ARGV[2] then
+      Claim.hand_over(worker, Job.read(id))
+    end
   end
-  return claimed
-end
-worker.free, worker.problem = ARGV[4] or '', ARGV[5] ~= '' and ARGV[5] or nil
-Worker.extend_lease(worker, 'claim', number, 'free', worker.free, 'problem', worker.problem or '')
-
-local function start(job)
-  Attempt.start(job, worker, number)
-  if job.needs and not job.session then Amounts.book(worker, job.needs) end
-  hand_over(job)
-  return true
+  worker.reply[1] = 0  -- The first reply may have asked for that.
+  return worker.reply
 end
 
 if free < 0 and not worker.draining then
-  worker.draining = 1
-  call('HSET', KEY.worker .. worker.id, 'draining', 1)
+  worker.draining = '1'
+  call('HSET', key, 'draining', '1')
 end
--- Most claims find none of these.
-local has_more = call('EXISTS', Rq.SUSPENDED_KEY, KEY.waking, KEY.timers, KEY.ready .. worker.id,
-  Slotless.list_of(worker)) > 0
-local is_suspended = has_more and Rq.is_suspended()
-if worker.draining or worker.problem or is_suspended then free = 0 end
+local is_busy = free < tonumber(worker.slots)
+local slotless = KEY.slotless .. (worker.disk or worker.id)
+-- Most claims of a batch find none of these.
+local is_special =
+  call('EXISTS', Rq.SUSPENDED_KEY, KEY.contested, KEY.ready .. worker.id, slotless) > 0
+local is_suspended = is_special and call('EXISTS', Rq.SUSPENDED_KEY) == 1
+local state = worker.draining and 'draining' or ARGV[5] ~= '' and 'unhealthy'
+  or is_suspended and 'suspended'
+worker.claim, worker.free, worker.free_slots = ARGV[2], ARGV[4], state and 0 or free
+worker.full_at, worker.is_broken = was_idle and worker.full_at or NOW, ARGV[5] ~= ''
 
-claimed[1] = has_more and Load.due_jobs() or -1
-
-if worker.holds_for then Room.resume(worker) end
-
-if has_more then
-  local ready = (worker.draining or not is_suspended) and call('SMEMBERS', KEY.ready .. worker.id)
-  if ready and #ready > 0 then Turns.take_all(worker, ready, start) end
-  Slots.take_slotless(worker, start)
+if is_special then
+  if is_suspended then worker.reply[1] = 1000 end  -- Nothing announces `rq resume`.
+  if worker.draining or not is_suspended then Claim.take_ready(worker) end
+  Claim.take_slotless(worker, slotless)
+else
+  memo.is_contested = false
 end
-Slots.fill(worker, free, start)
--- A worker keeps its place in the limits' lines until it has seen all that it could take.
-local is_still_looking = worker.again and #claimed == 1
-if not is_still_looking and (worker.refused or worker.held or (worker.waits_for or '') ~= '') then
-  Limits.update_lines(worker)
+for _, queue in ipairs(was_idle and worker.queues or {}) do
+  call('ZREM', KEY.idle .. queue, worker.id)
 end
-if worker.again then claimed[1] = 0 end
+for _, queue in ipairs(worker.queues) do
+  if Changes.is_contested() or Claim.take_plain(worker, queue, was_idle) then break end
+end
 
-local is_busy = #claimed > 1 and not worker.draining
-Rq.update_worker(worker.id, is_busy and 'busy' or Worker.state(worker), unpack(ARGV, 6, 8))
-return claimed
+free = string.format('%d', worker.free_slots)
+for _, queue in ipairs(free ~= '0' and worker.queues or {}) do
+  call('ZADD', KEY.idle .. queue, free, worker.id)
+end
+call('HSET', key, 'renewed_at', NOW, 'spared', '0', 'claim', ARGV[2], 'free_slots', free,
+  'free', worker.free, 'problem', ARGV[5], 'full_at', worker.full_at, 'offered_at', '')
+Changes.note('worker', worker.id)
+state = state or (is_busy or worker.reply[2]) and 'busy' or 'idle'
+Rq.update_worker(worker.id, state, ARGV[6], ARGV[7], ARGV[8])
+return worker.reply

@@ -1,12 +1,10 @@
 -- Drops the input that a job has been given, which makes room for its writers.
 -- In:  job id, worker id, attempt, the position reached, 1 if the job has closed its stdin.
 -- Out: nothing.
-local Job = require 'job/record'
 
 local job, position, closed = Job.read(ARGV[1]), tonumber(ARGV[4]), ARGV[5] == '1'
 if not Job.is_owned(job, ARGV[2], ARGV[3]) then return end
 
-ignore_memory_limit()
 if closed then
   position = tonumber(job.input_written or 0)
   Job.save(job, {input_closed = 1})

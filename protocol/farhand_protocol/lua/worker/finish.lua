@@ -1,13 +1,6 @@
 -- Ends an attempt with the outcome that its worker saw.
 -- In:  job id, worker id, attempt, the outcome as JSON, then a last batch (`Output.store_batch`).
---      A full Redis refuses it only if that batch has entries.
 -- Out: nothing. An attempt that is not this worker's, or has ended, is left alone.
-local Attempt = require 'job/attempt'
-local Faults = require 'job/faults'
-local Job = require 'job/record'
-local Load = require 'job/load'
-local Output = require 'storage/output'
-local Workspace = require 'workspaces/record'
 
 local job = Load.job(ARGV[1])
 if not Job.is_owned(job, ARGV[2], ARGV[3]) then return end
@@ -38,17 +31,11 @@ end
 
 Faults.contain(job.id, function()
   local outcome = cjson.decode(ARGV[4])
-  if outcome.reason == 'handed_back' then
-    ignore_memory_limit()
-    return Attempt.hand_back(job, outcome)
-  end
+  if outcome.reason == 'handed_back' then return Attempt.hand_back(job, outcome) end
   local output = short_output()
-  if #ARGV < 10 then ignore_memory_limit() end
   if output ~= '' or #ARGV >= 10 then Output.store_batch(job, ARGV, 5) end
-  ignore_memory_limit()
   if not output then Output.trim_to_limit(job) end
 
-  if job.workspace then Workspace.note_use(job) end
-  local may_be_held = Attempt.finish(job, outcome, output)
+  local may_be_held = Attempt.finish(job, outcome, output, true)
   if may_be_held and output and tonumber(job.attempt) == 1 then drop_holds() end
 end)

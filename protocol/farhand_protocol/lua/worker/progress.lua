@@ -2,14 +2,10 @@
 -- In:  job id, worker id, attempt; then, each or '', its current tool, its open question as JSON,
 --      what the session has spent in all, and the id of its conversation.
 -- Out: nothing.
-local Job = require 'job/record'
-local Seats = require 'sessions/seats'
-local Setup = require 'sessions/setup'
 
 local job, tool, question, spent, agent_id = Job.read(ARGV[1]), unpack(ARGV, 4, 7)
 if not (Job.is_owned(job, ARGV[2], ARGV[3]) and job.session) then return end
 
-ignore_memory_limit()
 call('HDEL', KEY.turn .. job.id, 'tool', 'question')
 if tool ~= '' then call('HSET', KEY.turn .. job.id, 'tool', tool) end
 if question ~= '' then call('HSET', KEY.turn .. job.id, 'question', question) end

@@ -23,6 +23,11 @@ class Retention:
         self._due: list[Stale] = []
         self._with_work: set[Stale] = set()  # Each use makes another `Stale` of a workspace.
 
+    @property
+    def idle_for(self) -> float:
+        """Seconds until it has anything to look at."""
+        return self._next_round - time.monotonic()
+
     async def step(self, disk: Disk) -> bool:
         """Judges one at most, so that no checkpoint waits for long. Says if more are due."""
         if not self._due and time.monotonic() >= self._next_round:

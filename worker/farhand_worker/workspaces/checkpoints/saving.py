@@ -45,19 +45,21 @@ class Saver:
         self._rests_until: dict[str, float] = {}
         self.conversations = ConversationKeeper(tools, settings.secrets)
         self.had_background: set[str] = set()  # By name. Such a process writes after its job.
-        self.wanted = asyncio.Event()
+        self.wanted = store.chores()
 
     async def keep_saving(self) -> None:
         while self._disk:
             self.wanted.clear()
+            pause = 1.0
             with suppress(RedisUnavailable):  # The lease reports it.
-                await self._round(self._disk)
+                is_saved = await self._round(self._disk)
                 if await self._retention.step(self._disk):
                     self.wanted.set()
+                pause = max(self._retention.idle_for, pause) if is_saved else pause
             await asyncio.sleep(0.1)
             # Python 3.11's `wait_for` drops a cancellation that comes just as the event is set.
             with suppress(TimeoutError):
-                async with asyncio.timeout(1):
+                async with asyncio.timeout(pause):
                     await self.wanted.wait()
 
     async def let_go(self) -> None:
@@ -68,7 +70,8 @@ class Saver:
                 await self._round(self._disk, *self.had_background)
                 await self._store.checkpoints.let_go(self._disk.id)
 
-    async def _round(self, disk: Disk, *touched: str) -> None:
+    async def _round(self, disk: Disk, *touched: str) -> bool:
+        """Returns whether there was nothing to do."""
         unsaved, copies = await self._store.checkpoints.due(disk.id, *touched)
         now = time.monotonic()
         self._rests_until = {key: end for key, end in self._rests_until.items() if end > now}
@@ -82,6 +85,7 @@ class Saver:
             await self._stop_workspace(copy.id)  # The workspace's own `stop` no longer reaches it.
             message = await self._compare(copy, Home(disk.path / copy.id))
             await self._store.checkpoints.set_aside(disk.id, copy, message)
+        return not (unsaved or copies)
 
     async def _save(self, space: Unsaved, home: Home) -> None:
         record = self._store.checkpoints.record

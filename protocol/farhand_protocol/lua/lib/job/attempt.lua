@@ -1,16 +1,4 @@
 -- The one way in which an attempt starts, the one in which it ends, and the step to the next.
-local Admission = require 'scheduling/admission'
-local Archives = require 'storage/archives'
-local Inbox = require 'workers/inbox'
-local Job = require 'job/record'
-local Limits = require 'scheduling/limits'
-local Line = require 'sessions/line'
-local Queue = require 'scheduling/queue'
-local Rq = require 'job/rq'
-local Shares = require 'scheduling/shares'
-local Workspace = require 'workspaces/record'
-
-local Attempt = {}
 
 local LAST_NUMBER = '9999999999999'
 local RETRIED = {failed = true, timed_out = true, lost = true}
@@ -18,30 +6,33 @@ local NEVER_RETRIED = {bad_spec = true, bad_record = true, bad_workspace = true,
   collect_failed = true}
 local LACKS_SOMETHING = {not_found = true, cannot_execute = true, bad_cwd = true,
   [126] = true, [127] = true}
-local FIRST_BACKOFF = 1000
-Attempt.LONGEST_BACKOFF = 60000
+local FIRST_BACKOFF, LONGEST_BACKOFF = 1000, 60000
 
-function Attempt.start(job, worker, claim_number)
-  if job.due_at or job.expires_at then Queue.clear_timer(job) end
+-- `space` is the job's workspace.
+function Attempt.start(job, worker, space)
+  Queue.clear_timer(job)
   Job.set_state(job, 'running', {owner = worker.id, worker = worker.name, host = worker.host,
-    workdir = worker.workdir, claim = claim_number, started_at = now})
-  if job.limits then Limits.take(job, worker) end
-  if not (job.session or job.hosts) then Shares.count_start(job) end
-  call_later('SADD', KEY.owned .. worker.id, job.id)
+    workdir = worker.workdir, claim = worker.claim, started_at = NOW,
+    workspace_id = space and space.id or nil})
+  if job.limits then Limits.take(job) end
+  -- From this the scheduler counts what each user has running, and `workers` what is in use.
+  call('HSET', KEY.owned .. worker.id, job.id, (job.session and 'turn\n\n'
+    or (job.hosts and 'host\n' or 'job\n') .. (job.needs or '') .. '\n')
+    .. (job.workspace or '') .. '\n' .. Lanes.owner_of(job))
   Rq.start(job)
-  Job.add_entry(job, 0, cjson.encode({type = 'started', worker = worker.name}))
+  Job.add_entry(job, '0', '{"type":"started","worker":' .. cjson.encode(worker.name) .. '}')
   Job.announce(job)
 end
 
 -- Takes the job from its worker, or out of whatever it waits in.
-function Attempt.detach(job)
+function Attempt.detach(job, has_run)
   if job.owner then
-    call_later('SREM', KEY.owned .. job.owner, job.id)
+    call('HDEL', KEY.owned .. job.owner, job.id)
+    Changes.note('worker', job.owner)
     Rq.end_execution(job)
-    if job.workspace then Workspace.note_unsaved(job.workspace) end
-    if job.limits then Limits.give_back(job) end
-    if not (job.session or job.hosts) then Shares.count_end(job) end
-    Job.unset(job, 'owner', 'claim', 'starved')
+    if job.workspace then Workspace.note_use(job, has_run) end
+    if job.limits then Limits.give_back(job.id, job.limits) end
+    Job.unset(job, 'owner', 'claim', 'starved', 'lane')
   else
     Queue.withdraw(job)
   end
@@ -87,7 +78,7 @@ local function deserves_retry(job, outcome)
     and not NEVER_RETRIED[outcome.reason] and not outcome.unconfirmed
 end
 
--- The last few that have tried it, as rules/retry_elsewhere.lua reads them.
+-- The last few that have tried it, as `read_demand` in store/facts.py reads them.
 local function workers_to_avoid(job, outcome)
   if not job.owner or job.workspace or call('ZCARD', KEY.leases) < 2 then return nil end
   local earlier = (job.avoid or ''):sub(-500):match(' .*') or ''
@@ -96,11 +87,10 @@ local function workers_to_avoid(job, outcome)
   return (lacks and '!' or '') .. earlier .. ' ' .. job.owner
 end
 
--- From half to all of a time that doubles. Older servers seed math.random alike for every script.
+-- From half to all of a time that doubles.
 local function backoff(job)
-  local jitter = tonumber(redis.sha1hex(job.id .. job.attempt):sub(1, 4), 16) / 65535
-  local longest = math.min(FIRST_BACKOFF * 2 ^ (job.retried - 1), Attempt.LONGEST_BACKOFF)
-  return math.floor(longest * (1 + jitter) / 2)
+  local longest = math.min(FIRST_BACKOFF * 2 ^ (job.retried - 1), LONGEST_BACKOFF)
+  return math.floor(longest * (1 + math.random()) / 2)
 end
 
 -- An attempt's record has `files` from the start of their upload. They stay only if it completed.
@@ -122,8 +112,8 @@ end
 -- `outcome` has a state, and may have a reason, message, exit_code, signal and leftovers.
 -- It is `unconfirmed` if the attempt's processes may still be running.
 -- `output` is all of its stdout and then its stderr, if that is at hand.
--- Returns whether the job has ended and a reader may still hold it.
-function Attempt.finish(job, outcome, output)
+-- It `has_run` if its worker reports it. Returns whether it has ended and a reader may hold it.
+function Attempt.finish(job, outcome, output, has_run)
   if job.kill and (outcome.state == 'lost' or outcome.state == 'killed') then
     outcome.state, outcome.reason = 'killed', job.kill
   end
@@ -135,7 +125,7 @@ function Attempt.finish(job, outcome, output)
   settle_files(job, outcome)
   local retry = rejoins or deserves_retry(job, outcome)
   local avoid = retry and workers_to_avoid(job, outcome)
-  Attempt.detach(job)
+  Attempt.detach(job, has_run)
   discard_input(job)
 
   local entry = {type = 'finished', final = not retry,
@@ -162,15 +152,15 @@ function Attempt.finish(job, outcome, output)
   else
     compact_events(job)
     Job.leave_scope(job)
-    Job.add_size(job, #(outcome.probe or ''))
-    outcome.finished_at = now
+    if outcome.probe then Job.add_size(job, #outcome.probe) end
+    outcome.finished_at = NOW
     Job.set_state(job, outcome.state, outcome)
-    call_later('ZADD', KEY.ended, now, job.id)
+    call('ZADD', KEY.ended, NOW, job.id)
     Rq.finish(job)
     if job.batch_limit then Admission.leave_batch(job) end
     has_watchers = call('EXISTS', Rq.dependents_key(job.id), KEY.holds .. job.id) > 0
-    if has_watchers then Admission.wake_dependants(job) end
-    if job.tags then Admission.note_end_in_batch(job) end
+    if has_watchers then Admission.review(job.id) end
+    Admission.review(Admission.batch_of(job))
     if job.session or job.hosts then Line.leave(job, outcome.reason) end
   end
   if upload then Archives.end_upload(upload) end
@@ -211,5 +201,3 @@ function Attempt.kill(job, reason, grace, signal)
     and 'its `map` vanished before it had queued the whole batch' or nil
   Attempt.finish(job, {state = 'killed', reason = reason, signal = signal, message = message})
 end
-
-return Attempt

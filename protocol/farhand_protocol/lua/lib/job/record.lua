@@ -1,18 +1,13 @@
 -- A job's record: Farhand's own fields, beside RQ's hash. In Lua it is a table with an `id`.
-local Repair = require 'job/repair'
-local Usage = require 'storage/usage'
-
-local Job = {}
 
 Job.UNFINISHED = {waiting = true, queued = true, running = true, paused = true}
+
 -- What a job costs Redis apart from its spec and its output, in bytes.
 local JOB_OVERHEAD = 4000
 
 function Job.read(id)
   local job = read_hash(KEY.job .. id)
-  if not job then return nil end
-  job.id = id
-  Repair.record(job)
+  if job then job.id = id end
   return job
 end
 
@@ -26,12 +21,16 @@ function Job.unset(job, ...)
   for _, name in ipairs({...}) do job[name] = nil end
 end
 
--- Saves `fields` too.
+-- Saves `fields` too. For a job from `Job.create`, it stores the whole record.
 function Job.set_state(job, state, fields)
-  if job.state then call_later('ZREM', KEY.state .. job.state, job.id) end
-  call_later('ZADD', KEY.state .. state, job.sequence, job.id)
+  local id, old = job.id, job.state
+  if old and old ~= state then call('ZREM', KEY.state .. old, id) end
+  call('ZADD', KEY.state .. state, job.sequence, id)
   fields.state = state
-  Job.save(job, fields)
+  for name, value in pairs(fields) do job[name] = value end
+  job.id = nil
+  write_hash(KEY.job .. id, old and fields or job)
+  job.id = id
 end
 
 -- The fence. Whoever fails it may write nothing to the job.
@@ -48,40 +47,42 @@ function Job.free_names(job)
   if job.idempotency_key then call('HDEL', KEY.idempotency, job.idempotency_key) end
 end
 
-function Job.index_keys(job)
-  local keys = {}
-  for key, value in pairs(job.tags and cjson.decode(job.tags) or {}) do
-    keys[#keys + 1] = KEY.tag .. key .. '=' .. value
+-- Each as `key=value`.
+function Job.tags(job)
+  local tags = {}
+  for key, value in pairs(job.tags and cjson.decode(job.tags) or tags) do
+    tags[#tags + 1] = key .. '=' .. value
   end
+  return tags
+end
+
+function Job.index_keys(job)
+  local keys = Job.tags(job)
+  for i, tag in ipairs(keys) do keys[i] = KEY.tag .. tag end
   for _, parent in ipairs(job.files_of and cjson.decode(job.files_of) or {}) do
     keys[#keys + 1] = KEY.needed_by .. parent
   end
   return keys
 end
 
-local sequence
-local function next_sequence()
-  if sequence then call_later('INCRBY', KEY.sequence, 1) end
-  sequence = sequence and sequence + 1 or call('INCR', KEY.sequence)
-  return sequence
-end
-
-function Job.create(id, state, fields, spec_size)
-  local job = {id = id, sequence = next_sequence()}
-  fields.sequence, fields.attempt, fields.submitted_at = job.sequence, 1, now
-  fields.size = JOB_OVERHEAD + spec_size + #(fields.command or '')
-  Job.set_state(job, state, fields)
-  Usage.add(job.size)
-  call_later('ZADD', KEY.ids, 0, id)
+-- Makes a job of these fields. Its record is stored when it is given its first state.
+function Job.create(id, job, spec_size)
+  local size = JOB_OVERHEAD + spec_size + #(job.command or '')
+  job.id, job.attempt, job.submitted_at, job.size = id, '1', NOW, string.format('%d', size)
+  job.sequence = string.format('%d', call('INCR', KEY.sequence))
+  Usage.add(size)
+  call('ZADD', KEY.ids, '0', id)
   if job.name then call('ZADD', KEY.name .. job.name, job.sequence, id) end
-  for _, key in ipairs(Job.index_keys(job)) do call('ZADD', key, job.sequence, id) end
-  if job.sequence == 1 then call('SET', KEY.format, FORMAT_VERSION, 'NX') end
+  if job.tags or job.files_of then
+    for _, key in ipairs(Job.index_keys(job)) do call('ZADD', key, job.sequence, id) end
+  end
+  if job.sequence == '1' then call('SET', KEY.format, FORMAT_VERSION, 'NX') end
   return job
 end
 
 function Job.add_size(job, bytes)
   if bytes == 0 then return end
-  job.size = call('HINCRBY', KEY.job .. job.id, 'size', bytes)
+  job.size = call('HINCRBY', KEY.job .. job.id, 'size', string.format('%d', bytes))
   Usage.add(bytes)
 end
 
@@ -100,7 +101,7 @@ function Job.add_entry(job, number, header, data)
   -- A stream that refuses the entry may be why the job was set aside, and it must still end.
   local add = job.set_aside and redis.pcall or call
   add('XADD', KEY.events .. job.id, job.attempt .. '-' .. number,
-    'time', now, 'event', header, 'data', data or '')
+    'time', NOW, 'event', header, 'data', data or '')
 end
 
 function Job.has_followers(job)
@@ -112,5 +113,3 @@ function Job.announce(job, settled, report)
   call('PUBLISH', KEY.news .. job.id, '')
   if settled then call('PUBLISH', KEY.settled .. job.id, report or '') end
 end
-
-return Job

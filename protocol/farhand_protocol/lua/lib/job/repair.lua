@@ -1,55 +1,61 @@
--- Makes a stored record safe to work with. A field that is wrong moves to `wrong <name>`, and the
--- record gets `set_aside` with the cause. `Load.job` then fails the job, and it never runs again.
-local Fields = require 'job/fields'
+-- Makes a record safe to work with, after a script has failed on it. A field that is wrong moves to
+-- `wrong <name>`, and the record gets `set_aside` with the cause. The job then never runs again.
 
-local Repair = {}
+local STATES = ' waiting queued running paused succeeded failed timed_out killed lost skipped '
+local NUMBERS = ' attempt sequence size oldest_tail submitted_at retries retried claim priority '
+  .. 'queue_timeout batch_limit not_before due_at expires_at started_at resumed_at number stdout '
+  .. 'stderr tail_limit notices input_written input_read '
+local JSON = ' tags after after_any files_of '
 
-function Repair.set_aside(job, cause)
-  if job.set_aside then return end
-  ignore_memory_limit()
-  job.set_aside = cause
-  call('HSET', KEY.job .. job.id, 'set_aside', cause)
-  Fields.note_contained('record', string.format('job %s: %s', Fields.quote(job.id), cause))
+-- For a message: short, and safe on any terminal and in any JSON parser.
+function Repair.quote(value, longest)
+  return '"' .. tostring(value):sub(1, longest or 40):gsub('[^ -~]', '?') .. '"'
 end
 
-local function remove_field(job, name, cause)
-  Repair.set_aside(job, cause)
-  call('HSET', KEY.job .. job.id, 'wrong ' .. name, job[name])
-  call('HDEL', KEY.job .. job.id, name)
-  job[name] = nil
+-- For `doctor` and the metrics: how often each kind of fault was contained, and the latest.
+function Repair.note_contained(kind, message)
+  call('HINCRBY', KEY.contained, kind, 1)
+  call('HSET', KEY.contained, 'last ' .. kind, NOW .. ' ' .. message)
 end
 
-local function supply_missing(job)
-  local had_state = job.state
-  for name, value in pairs({state = 'waiting', queue = 'default', attempt = '1', sequence = '1',
-      submitted_at = now, size = '0'}) do
-    if not job[name] then
-      Repair.set_aside(job, name .. ' is missing')
-      job[name] = value
-      call('HSET', KEY.job .. job.id, name, value)
+local function is_among(names, name)
+  return names:find(' ' .. name .. ' ', 1, true)
+end
+
+local function is_wrong(job, name, value)
+  if name == 'state' then return not is_among(STATES, value) end
+  if name == 'attempt' then return #value > 15 or not value:find('^[1-9]%d*$') end
+  if (name == 'batch_limit' or name == 'blocked' and value == 'batch') and not job.batch then
+    return true
+  end
+  if is_among(NUMBERS, name) then return #value > 15 or not value:find('^-?%d+$') end
+  return is_among(JSON, name) and not pcall(function()
+    for key, each in pairs(cjson.decode(value)) do
+      assert(key .. each and (type(key) == 'string') == (name == 'tags'))
+    end
+  end)
+end
+
+function Repair.set_aside(id, cause)
+  local key = KEY.job .. id
+  local job = read_hash(key) or {}
+  for name, value in pairs(job) do
+    if is_wrong(job, name, value) then
+      cause = name .. ' is ' .. Repair.quote(value)
+      call('HSET', key, 'wrong ' .. name, value)
+      call('HDEL', key, name)
     end
   end
-  if had_state then return end
-  for state in pairs(Fields.STATES) do call('ZREM', KEY.state .. state, job.id) end
-  call('ZADD', KEY.state .. job.state, job.sequence, job.id)
-end
-
-function Repair.record(job)
-  local kinds, is_of_kind, wrong = Fields.KINDS, Fields.is_of_kind, {}
-  for name, value in pairs(job) do
-    if kinds[name] and not is_of_kind(value, kinds[name]) then wrong[#wrong + 1] = name end
+  for name, value in pairs({state = 'waiting', queue = 'default', attempt = 1, sequence = 1,
+      submitted_at = NOW, size = 0}) do
+    if call('HSETNX', key, name, value) == 1 and not job[name] then
+      cause = name .. ' is missing'
+    end
   end
-  for i = 1, #wrong do
-    remove_field(job, wrong[i], Fields.wrong_value(wrong[i], job[wrong[i]], kinds[wrong[i]]))
-  end
-  if not (job.state and job.queue and job.attempt and job.sequence and job.submitted_at
-      and job.size) then
-    supply_missing(job)
-  end
-  if not job.batch then
-    if job.batch_limit then remove_field(job, 'batch_limit', 'batch is missing') end
-    if job.blocked == 'batch' then remove_field(job, 'blocked', 'batch is missing') end
+  local state, sequence = unpack(call('HMGET', key, 'state', 'sequence'))
+  for each in STATES:gmatch('%S+') do call('ZREM', KEY.state .. each, id) end
+  call('ZADD', KEY.state .. state, sequence, id)
+  if call('HSETNX', key, 'set_aside', cause) == 1 then
+    Repair.note_contained('record', 'job ' .. Repair.quote(id) .. ': ' .. cause)
   end
 end
-
-return Repair

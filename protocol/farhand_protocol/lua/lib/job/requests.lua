@@ -1,7 +1,5 @@
 -- The answers that a job has given to its latest requests, so that a replay is not applied again.
 
-local Requests = {}
-
 -- A probe's answer is large, and taking another does no harm.
 local MOST_REMEMBERED = {request = 1000, writer = 1000, probe = 64}
 
@@ -30,5 +28,3 @@ function Requests.forget(id)
   call('DEL', KEY.requests .. id)
   for kind in pairs(MOST_REMEMBERED) do call('DEL', Requests.recent_key(id, kind)) end
 end
-
-return Requests

@@ -1,11 +1,5 @@
 -- Finds a job that several indexes share, without reading jobs.
 
-local Search = {}
-
--- The likeliest to end last comes first.
-local UNFINISHED = {'waiting', 'queued', 'paused', 'running'}
-local UNSUCCESSFUL = {'failed', 'timed_out', 'killed', 'lost', 'skipped'}
-
 local MOST_LEAPS, PAGE = 32, 1000
 
 -- Compares a page of each index, from `bound` down. Returns the newest job that all have, or else
@@ -43,19 +37,18 @@ local function newest_in_all(indexes)
   return id
 end
 
-local function newest_in_states(states, indexes)
+local function newest_in_states(states, ...)
   for _, state in ipairs(states) do
-    local id = newest_in_all({KEY.state .. state, unpack(indexes)})
+    local id = newest_in_all({KEY.state .. state, ...})
     if id then return id end
   end
 end
 
-function Search.unfinished(indexes)
-  return newest_in_states(UNFINISHED, indexes)
+-- These two take the keys of the indexes. The likeliest job to end last is found first.
+function Search.unfinished(...)
+  return newest_in_states({'waiting', 'queued', 'paused', 'running'}, ...)
 end
 
-function Search.unsuccessful(indexes)
-  return newest_in_states(UNSUCCESSFUL, indexes)
+function Search.unsuccessful(...)
+  return newest_in_states({'failed', 'timed_out', 'killed', 'lost', 'skipped'}, ...)
 end
-
-return Search

@@ -1,8 +1,5 @@
 -- A session's set-up. A new one waits with its turn, and is undone if its process never works, so
 -- that a mistyped command costs one turn and not the conversation.
-local Job = require 'job/record'
-
-local Setup = {}
 
 local FIELDS = {'dialect', 'setup', 'command', 'idle_expiry', 'queue', 'route', 'data', 'needs',
   'workspace'}
@@ -77,5 +74,3 @@ function Setup.confirm(turn)
   Setup.settle(turn.session, true)
   Job.unset(turn, 'tries_setup')
 end
-
-return Setup

@@ -1,25 +1,11 @@
 -- A turn's way into its session: at its submit, and at its claim.
-local Amounts = require 'scheduling/amounts'
-local Faults = require 'job/faults'
-local Flow = require 'scheduling/flow'
-local Folder = require 'sessions/folder'
-local Job = require 'job/record'
-local Limits = require 'scheduling/limits'
-local Line = require 'sessions/line'
-local Load = require 'job/load'
-local Order = require 'scheduling/order'
-local Rq = require 'job/rq'
-local Seats = require 'sessions/seats'
-local Setup = require 'sessions/setup'
-
-local Turns = {}
 
 -- How many of its latest turns a session can list.
 Turns.REMEMBERED = 1000
 
 -- Returns nil if the session takes the turn; else why not, and a detail.
-function Turns.refuse(record, setup, data)
-  local key = record.session
+function Turns.refuse(record, given)
+  local key, setup, data = record.session, given.setup, given.process
   local session = Seats.read_session(key) or {}
   if not session.dialect and data == '' then return {'undefined', ''} end
   if session.dialect and (session.dialect == 'shell') ~= (setup.dialect == 'shell') then
@@ -37,33 +23,32 @@ function Turns.refuse(record, setup, data)
       and (setup.dialect ~= session.dialect or Setup.enters_other_sandbox(record, session)) then
     return {'elsewhere', ''}
   end
-  local ahead = session.turn or call('ZRANGE', KEY.line .. key, 0, 0)[1]
-  if setup.if_idle and ahead then return {'busy', ahead} end
+  local ahead = setup.if_idle and (session.turn or call('ZRANGE', KEY.line .. key, 0, 0)[1])
+  if ahead then return {'busy', ahead} end
+  if data == '' or setup.if_new then record.workspace = record.workspace or session.workspace or nil end
+  given.session = session.dialect and session
 end
 
 -- Completes the record of a turn that has yet to be created. A new set-up waits with the turn, so
 -- that the turns ahead of it still run under the old one.
-function Turns.note_setup(id, record, setup, data)
-  local session = KEY.session .. record.session
-  local is_new = call('HEXISTS', session, 'dialect') == 0
+function Turns.note_setup(id, record, given)
+  local setup, session, changes = given.setup, given.session or {}, {used_at = NOW}
   -- A session keeps its limits, so that a turn which names only its key obeys them too.
-  record.limits = record.limits or call('HGET', session, 'limits') or nil
-  if record.limits then call('HSET', session, 'limits', record.limits) end
-  if setup.max_cost then call('HSET', session, 'max_cost', setup.max_cost) end
-  if setup.max_cost == 0 then call('HDEL', session, 'max_cost') end
-  if is_new or data ~= '' and not setup.if_new then
+  record.limits = record.limits or session.limits or nil
+  changes.limits, changes.max_cost = record.limits, setup.max_cost ~= 0 and setup.max_cost
+  if not given.session or given.process ~= '' and not setup.if_new then
     record.setup = setup.setup
-    write_hash(KEY.turn .. id, {dialect = setup.dialect, setup = setup.setup, data = data,
+    write_hash(KEY.turn .. id, {dialect = setup.dialect, setup = setup.setup, data = given.process,
       command = setup.command, idle_expiry = setup.idle_expiry, queue = record.queue,
       route = record.route, needs = record.needs, workspace = record.workspace})
-    if is_new then Setup.take_from_turn(record.session, id) end
+    if not given.session then Setup.take_from_turn(record.session, id) end
   else
-    local given = {idle_expiry = setup.idle_expiry, queue = record.queue, route = record.route}
-    for _, name in ipairs(setup.amends or {}) do call('HSET', session, name, given[name]) end
-    local queue, route = unpack(call('HMGET', session, 'queue', 'route'))
-    record.queue, record.route = queue, route or nil
+    local own = {idle_expiry = setup.idle_expiry, queue = record.queue, route = record.route}
+    for _, name in ipairs(setup.amends or {}) do changes[name] = own[name] end
+    record.queue, record.route = changes.queue or session.queue, changes.route or session.route or nil
   end
-  call('HSET', session, 'used_at', now)
+  session.key = record.session
+  Seats.update_session(session, changes)
 end
 
 -- A command's own --resume or --session-id must not lead a fresh turn back to what it has used.
@@ -76,51 +61,38 @@ local function create_host(session, turn, afresh)
   local id = redis.sha1hex(turn.id .. ':' .. turn.attempt):sub(1, 12)
   local data, command, needs =
     unpack(call('HMGET', KEY.session .. session.key, 'data', 'command', 'needs'))
-  local host = Job.create(id, 'waiting',
+  local host = Job.create(id,
     {queue = turn.queue, route = turn.route, command = command, hosts = session.key,
       afresh = afresh and 1 or nil, fresh = turn.fresh, needs = needs or nil,
       user = turn.user, workspace = turn.workspace}, #data)
+  Job.set_state(host, 'waiting', {})
   Rq.create(host, data, 'session ' .. session.key)
   return host
 end
 
--- Whether the turn must wait for a limit, or its new process for room, which is then held for it
--- unless jobs of a higher priority wait.
-local function must_wait(worker, session, turn)
-  if turn.limits and not Limits.allow(worker, turn.limits) then return true end
-  local needs = session.job and '' or Seats.needs(session, turn)
-  if needs == '' or Amounts.fit(needs, Amounts.spare(worker)) then return false end
-  if Flow.level_of(turn) <= (Order.first_level(turn.queue) or math.huge) then
-    Amounts.reserve(worker, needs, 1)
-  end
-  return true
+local function can_host(worker, session, turn)
+  return not (worker.draining or worker.is_broken) and Worker.serves(worker, turn)
+    and call('ZCARD', KEY.hosted .. worker.id) < tonumber(worker.sessions)
+    and Worker.left_after(worker, Seats.needs(session, turn))
+    and Workspace.allows(turn.workspace and Workspace.read(turn.workspace), worker)
 end
 
--- Returns the jobs for the worker to start: none, a turn, or a new host and its turn.
-local function take(worker, key)
-  local session, turn = Seats.read_session(key), Line.first(key)
-  if turn then turn = Load.job(turn.id) end
-  -- A turn that was ahead of this one may have given the session a workspace.
-  local workspace = session and turn and Seats.workspace(session, turn)
+-- Only the scheduler's offer starts a process, or takes a unit of a limit that others may wait for.
+local function take(worker, session, turn, is_offered, start)
+  local key = session.key
+  -- A turn that was ahead of this one may have given the session a workspace, or limits.
+  local workspace = Seats.workspace(session, turn)
   if workspace and not turn.workspace then Job.save(turn, {workspace = workspace}) end
-  local is_due = session and session.worker == worker.id and not session.turn
-    and not session.closing and turn and turn.state == 'waiting' and not worker.draining
-    and not (session.job and Seats.needs_restart(session, turn))
-    and (session.job or Seats.can_host(worker, session, turn))
-  if not is_due then
-    Line.advance(key)
-    return {}
-  end
   if not turn.limits and session.limits then Job.save(turn, {limits = session.limits}) end
-  if must_wait(worker, session, turn) then
-    if not session.job and Seats.has_better(worker, session, turn) then
-      Seats.leave_seat(session)
-      Line.advance(key)
-      return {}
-    end
-    call('SADD', KEY.ready .. worker.id, key)
-    return {}
+  local is_due = not session.job and is_offered and can_host(worker, session, turn)
+    or session.job and session.worker == worker.id and not worker.draining
+      and not Seats.needs_restart(session, turn)
+  if not is_due then return Line.advance(key, session, turn) end
+  if turn.limits and not (Limits.have_room(turn.limits)
+      and (is_offered or not Changes.is_contested())) then
+    return Seats.set_waiting(session, turn.id)
   end
+
   local afresh = turn.fresh and repeats_command(key, turn)
   if turn.setup and turn.setup ~= session.setup then Setup.set_aside(key, turn) end
   if Seats.drops_context(session, turn) then
@@ -135,46 +107,43 @@ local function take(worker, key)
   local host = not session.job and create_host(session, turn, afresh)
   if turn.fresh then Folder.discard(key) end
   if host and not turn.workspace then Folder.note(key, host, worker) end
-  Seats.update_session(session,
-    {turn = turn.id, job = host and host.id or session.job, home = worker.name})
-  local number = call('HINCRBY', KEY.session .. key, 'turns', 1)
-  call('HSET', KEY.session .. key, 'turn ' .. number, turn.id)
+  local number = call('HINCRBY', KEY.session .. key, 'turns', '1')
+  Seats.set_waiting(session, false)
+  Seats.update_session(session, {turn = turn.id, job = host and host.id or session.job,
+    worker = worker.id, home = worker.name, [string.format('turn %d', number)] = turn.id})
   if number > Turns.REMEMBERED then
     call('HDEL', KEY.session .. key, 'turn ' .. number - Turns.REMEMBERED)
   end
   call('ZREM', KEY.line .. key, turn.id)
   Rq.undefer(turn)
-  return host and {host, turn} or {turn}
+  if host then
+    Seats.score(session, '+inf')
+    start(worker, host)
+  end
+  start(worker, turn)
 end
 
--- Calls `start` with the next turn of each of these sessions, and with any new host.
-function Turns.take_all(worker, keys, start)
-  local ranks = {}
-  for _, key in ipairs(#keys > 1 and keys or {}) do
-    local _, turn = Faults.try(function() return Line.first(key) end)
-    ranks[key] = turn and Line.rank(turn) or 0
-  end
-  table.sort(keys, function(a, b) return ranks[a] < ranks[b] end)
-  for _, key in ipairs(keys) do
-    call('SREM', KEY.ready .. worker.id, key)
-    Faults.contain(call('ZRANGE', KEY.line .. key, 0, 0)[1] or '', function()
-      for _, job in ipairs(take(worker, key)) do start(job) end
-    end)
-  end
+-- Calls `start` with the session's next turn if that may begin, and first with any new host.
+function Turns.take(worker, key, is_offered, start)
+  local id = call('ZRANGE', KEY.line .. key, '0', '0')[1]
+  memo.data_of = id
+  local turn, session = id and Load.job(id), Seats.read_session(key)
+  if is_offered then Changes.note('session', key) end
+  if not session or session.turn or session.closing then return end
+  if not (turn and turn.state == 'waiting') then return Line.advance(key) end
+  Faults.contain(id, take, worker, session, turn, is_offered, start)
 end
 
 -- What a worker needs to know of the session of a job that it has claimed, as JSON.
 function Turns.describe_seat(job)
   local key = job.session or job.hosts
-  local host, turn, had_context, agent_id, cost, spent, max_cost = unpack(call('HMGET',
-    KEY.session .. key, 'job', 'turn', 'had_context', 'agent_id', 'cost', 'spent', 'max_cost'))
+  local host, turn, had_context, agent_id, cost, spent, max_cost, ended, folder, old_setup =
+    unpack(call('HMGET', KEY.session .. key, 'job', 'turn', 'had_context', 'agent_id', 'cost',
+      'spent', 'max_cost', 'ended', 'folder', 'old setup'))
   if job.id ~= host and job.id ~= turn then return '' end  -- RQ has requeued it.
-  local ended = job.hosts and call('HGET', KEY.session .. key, 'ended') or nil
-  local folder, old_setup = unpack(call('HMGET', KEY.session .. key, 'folder', 'old setup'))
-  return cjson.encode({ended = ended, host = host or '', had_context = had_context or nil,
+  return cjson.encode({ended = job.hosts and ended or nil, host = host or '',
+    had_context = had_context or nil,
     agent_id = agent_id or nil, cost = cost or nil, afresh = job.afresh, fresh = job.fresh,
     spent = spent or nil, max_cost = max_cost or nil, folder = folder or nil,
     is_new_setup = old_setup and true or nil})
 end
-
-return Turns

@@ -1,8 +1,5 @@
 -- Synced trees and collected files. An archive is a list of chunks, which archives share.
 -- It lives while a job or an upload uses it. An upload's id is the archive's, a colon and a token.
-local Usage = require 'storage/usage'
-
-local Archives = {}
 
 Archives.UPLOAD_EXPIRY = 60000
 Archives.DIGEST = string.rep('%x', 64)
@@ -19,7 +16,7 @@ local function drop_archive(id)
     end
   end
   call('DEL', KEY.archive .. id)
-  Usage.subtract(freed + #digests)
+  Usage.add(-freed - #digests)
 end
 
 function Archives.of_upload(upload)
@@ -46,6 +43,5 @@ function Archives.discard_kept(attempt)
   if not attempt.kept_as or now - (attempt.finished_at or now) > 86400000 then return end
   call('SADD', KEY.discarded .. attempt.kept_on, attempt.kept_as)
   call('EXPIRE', KEY.discarded .. attempt.kept_on, 86400)
+  Inbox.send_chores(attempt.kept_on)
 end
-
-return Archives

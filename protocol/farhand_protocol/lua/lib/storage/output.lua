@@ -1,9 +1,4 @@
 -- Storing a worker's batch, readers' holds, and dropping the middle of long output.
-local Fields = require 'job/fields'
-local Job = require 'job/record'
-local Usage = require 'storage/usage'
-
-local Output = {}
 
 local MOST_TAIL_ENTRIES = 250000
 local MOST_BEATS = 360
@@ -14,8 +9,7 @@ local TIGHT_ABOVE = 1.03
 Output.SMALLEST_WINDOW = 65536
 
 function Output.is_tight()
-  local budget = Usage.budget()
-  return budget and Usage.total() > TIGHT_ABOVE * budget
+  return Usage.total() > TIGHT_ABOVE * Usage.budget()
 end
 
 -- What an entry costs Redis. Only a full one fills its allocation.
@@ -32,16 +26,22 @@ function Output.set_hold(job, hold)
   call('HSET', KEY.holds .. job.id, hold.id, cjson.encode(hold))
 end
 
+local function read_hold(json)
+  local hold = cjson.decode(json)
+  for _, name in ipairs({'window', 'timeout_ms', 'attempt', 'position', 'renewed_at'}) do
+    hold[name] = hold[name] + 0
+  end
+  return hold
+end
+
 -- Drops those that cannot be read.
 function Output.stored_holds(job)
-  local holds = {}
-  for id, stored in pairs(read_hash(KEY.holds .. job.id) or {}) do
-    local hold, problem = Fields.read_hold(stored)
-    if hold and Fields.is_number(hold.renewed_at) then
-      holds[id] = hold
-    else
-      Fields.note_contained('hold',
-        string.format('job %s: %s', Fields.quote(job.id), problem or 'a bad hold'))
+  local holds = read_hash(KEY.holds .. job.id) or {}
+  for id, stored in pairs(holds) do
+    local is_read, hold = pcall(read_hold, stored)
+    holds[id] = is_read and hold or nil
+    if not is_read then
+      Repair.note_contained('hold', 'job ' .. Repair.quote(job.id) .. ': a hold cannot be read')
       call('HDEL', KEY.holds .. job.id, id)
     end
   end
@@ -57,7 +57,6 @@ function Output.read_holds(job)
         and job.state ~= 'paused'
         and now > (call('HGET', KEY.contact, 'since') or 0) + hold.timeout_ms
         and now < (call('HGET', KEY.contact, 'last') or 0) + 3000 then
-      ignore_memory_limit()
       call('HDEL', KEY.holds .. job.id, id)
     else
       local position = hold.attempt == tonumber(job.attempt) and hold.position or 0
@@ -121,14 +120,14 @@ function Output.store_batch(job, args, first)
 end
 
 local function excess()
-  return Usage.total() - (Usage.budget() or math.huge)
+  return Usage.total() - Usage.budget()
 end
 
 -- Past the budget, what earlier attempts printed goes before anything of this one.
 function Output.trim_earlier_attempts(job, slowest)
   if not job.oldest_tail or slowest == 0 then return end  -- A holder may still be reading them.
   local attempt, over, freed = tonumber(job.oldest_tail), excess(), 0
-  for _ = 1, 2000 do
+  for _ = 1, 1000 do
     if freed >= over or attempt >= tonumber(job.attempt) then break end
     local oldest = call('LPOP', Job.earlier_tail(job, attempt)) or ''
     local number, size = oldest:match('(%d+) %d+ (%d+)')
@@ -159,5 +158,3 @@ function Output.trim_to_limit(job)
     Output.trim(job, Output.tail_allowance(job), (Output.read_holds(job)))
   end
 end
-
-return Output

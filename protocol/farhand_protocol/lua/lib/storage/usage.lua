@@ -1,32 +1,26 @@
 -- How many bytes Farhand's data takes, by its own count, and how many it may take.
 
-local Usage = {}
-local total
-
-Usage.DEFAULT_LIMIT = '1073741824'
+-- The scheduler evicts old jobs from this share of the budget on: see scheduling/retention.py.
+Usage.CROWDED = 0.9
 
 function Usage.total()
-  total = total or tonumber(call('GET', KEY.usage) or 0)
-  return total
+  memo.usage = memo.usage or tonumber(call('GET', KEY.usage) or 0)
+  return memo.usage
 end
 
 function Usage.add(bytes)
-  call_later('INCRBY', KEY.usage, bytes)
-  total = total and total + bytes
+  memo.usage = call('INCRBY', KEY.usage, string.format('%d', bytes))
 end
 
-function Usage.subtract(bytes)
-  total = call('DECRBY', KEY.usage, bytes)
-end
-
--- The limit that workers were given.
-function Usage.limit()
-  return recall('HGET', KEY.upkeep, 'most') or Usage.DEFAULT_LIMIT
-end
-
--- That limit, or less if Redis has less room. False until the first upkeep.
+-- The budget, and the limit that workers were given, which is more if Redis has less room.
 function Usage.budget()
-  return recall('HGET', KEY.upkeep, 'budget')
+  memo.limits = memo.limits or call('HMGET', KEY.upkeep, 'budget', 'most')
+  return tonumber(memo.limits[1]) or math.huge, tonumber(memo.limits[2]) or 2 ^ 30
 end
 
-return Usage
+-- For a script that has added data, which can come faster than the scheduler's rounds of upkeep.
+function Usage.ask_for_room()
+  if Usage.total() <= Usage.CROWDED * Usage.budget() then return end
+  Changes.note('usage', '')
+  Changes.wake_scheduler()
+end

@@ -1,15 +1,23 @@
 -- Messages to workers.
-local Job = require 'job/record'
-local Worker = require 'workers/record'
-
-local Inbox = {}
 
 function Inbox.send(worker_id, message)
   call('XADD', KEY.inbox .. worker_id, '*', 'message', message)
 end
 
-function Inbox.send_poke(worker_id)
-  if not Worker.is_silent(worker_id) then Inbox.send(worker_id, '{"type":"poke"}') end
+-- Asks the worker to claim.
+function Inbox.poke(worker_id)
+  if worker_id then Inbox.send(worker_id, '{"type":"poke"}') end
+end
+
+-- Adds to the list that its next claim goes through. claim.lua names the kinds of entry.
+function Inbox.make_ready(worker_id, entry)
+  if call('RPUSH', KEY.ready .. worker_id, entry) == 1 then Inbox.poke(worker_id) end
+end
+
+-- Tells the worker that has this disk that there is something to delete or to save there.
+function Inbox.send_chores(disk)
+  local worker_id = call('HGET', KEY.disks, disk)
+  if worker_id then Inbox.send(worker_id, '{"type":"chores"}') end
 end
 
 -- `request` is JSON.
@@ -19,26 +27,22 @@ function Inbox.deliver(job, request_id, request)
     cjson.encode(job.id), job.attempt, cjson.encode(request_id), request))
 end
 
--- A kill is recorded on the job, where finish, renew and reap all see it. The inbox only hurries.
+-- A kill is recorded on the job, where finish, verify and reap all see it. The inbox only hurries.
 function Inbox.order_kill(job, reason, grace)
   if grace and job.kill_grace then grace = math.min(grace, job.kill_grace) end
   Job.save(job, {kill = job.kill or reason, kill_grace = grace})
   Inbox.deliver(job, '', cjson.encode({type = 'kill', grace = grace}))
 end
 
--- Wakes the worker of this lane that has the most free slots, and counts one of them as taken.
-function Inbox.poke(lane)
-  local idle = KEY.idle .. lane
-  while recall('ZCARD', idle) > 0 do
-    local worker_id, free = unpack(call('ZREVRANGE', idle, 0, 0, 'WITHSCORES'))
-    local silent = Worker.is_silent(worker_id)
-    if silent or tonumber(free) <= 1 then
-      call('ZREM', idle, worker_id)
-    else
-      call('ZINCRBY', idle, -1, worker_id)
+-- Wakes the worker of this queue that has the most free slots, and counts one of them as taken.
+function Inbox.poke_idlest(queue)
+  local idle = KEY.idle .. queue
+  while not memo[idle] do
+    local worker_id, free = unpack(call('ZPOPMAX', idle))
+    memo[idle] = not worker_id
+    if worker_id and not Worker.is_silent(worker_id) then
+      if free ~= '1' then call('ZADD', idle, free - 1, worker_id) end
+      return Inbox.poke(worker_id)
     end
-    if not silent then return Inbox.send(worker_id, '{"type":"poke"}') end
   end
 end
-
-return Inbox

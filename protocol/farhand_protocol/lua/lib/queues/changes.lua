@@ -1,0 +1,38 @@
+-- Tells the scheduler what to read again. A subject is a kind and a name, as facts.lua lists them.
+-- While the fleet is contested, workers start only the jobs that the scheduler offers them.
+
+function Changes.note(kind, name)
+  memo.changed = memo.changed or {}
+  memo.changed[kind .. ' ' .. name] = true
+end
+
+function Changes.is_contested()
+  if memo.is_contested == nil then memo.is_contested = call('EXISTS', KEY.contested) == 1 end
+  return memo.is_contested
+end
+
+-- For work that only the scheduler can place. It ends the contest only if the count is unchanged.
+function Changes.contest()
+  if not memo.has_contested then call('INCR', KEY.contested) end
+  memo.is_contested, memo.has_contested, memo.wakes = true, true, true
+end
+
+function Changes.wake_scheduler()
+  memo.wakes = true
+end
+
+-- The scheduler's fencing token. Each of its calls names the last token and the next, so a call
+-- from a scheduler whose lease has passed is refused, and so is one that comes twice.
+function Changes.pass_fence(token, next_token, lease)
+  return call('GET', KEY.scheduler) == token and call('SET', KEY.scheduler, next_token, 'PX', lease)
+end
+
+-- For the end of a call. Without a contest, the scheduler reads the changes once a second.
+function Changes.publish()
+  local subjects = {}
+  for subject in pairs(memo.changed or subjects) do subjects[#subjects + 1] = subject end
+  for i = 1, #subjects, 1000 do  -- `unpack` has a limit.
+    call('SADD', KEY.changed, unpack(subjects, i, math.min(i + 999, #subjects)))
+  end
+  if memo.wakes or subjects[1] and Changes.is_contested() then call('ZADD', KEY.wakeup, '0', '') end
+end

@@ -1,0 +1,121 @@
+-- The steps of a claim. They choose nothing: they follow the worker's list of what is ready, and
+-- check that each job may start. What may not goes back to the scheduler.
+
+local PAGE = 32
+-- A slot that has just come free is the scheduler's to fill for so many milliseconds.
+local SLOT_KEPT_FOR = 250
+
+-- Adds {id, attempt, RQ's `data`, 1 if a reader holds it, 1 if it has retries left, its seat as
+-- JSON or '', its workspace as JSON or '', its needs} to the reply.
+function Claim.hand_over(worker, job, space)
+  worker.reply[#worker.reply + 1] = {job.id, tonumber(job.attempt), Rq.data(job.id),
+    call('EXISTS', KEY.holds .. job.id), Job.retries_left(job) > 0 and 1 or 0,
+    (job.session or job.hosts) and Turns.describe_seat(job) or '',
+    job.workspace and Workspace.describe(job, space or Workspace.read(job.workspace)) or '',
+    not job.session and job.needs or ''}
+end
+
+local function start(worker, job, space)
+  space = space or job.workspace and Workspace.read(job.workspace)
+  Attempt.start(job, worker, space)
+  if job.needs and not job.session then
+    worker.free = Worker.left_after(worker, job.needs) or worker.free
+  end
+  Claim.hand_over(worker, job, space)
+end
+
+local function start_if_it_may(worker, job, is_spare_slot)
+  if job.held then return Queue.add(job) end  -- RQ's tools have queued it.
+  -- Soon the scope's owner renews it, or the scheduler kills the job.
+  if job.scope and tonumber(call('ZSCORE', KEY.scopes, job.scope) or 0) < now then
+    return Queue.schedule(job, 1000)
+  end
+  local space = job.workspace and Workspace.read(job.workspace)
+  if not (Worker.serves(worker, job) and Workspace.allows(space, worker))
+      or job.needs and (is_spare_slot or not Worker.left_after(worker, job.needs))
+      or job.limits and (is_spare_slot or not Limits.have_room(job.limits)) then
+    return Lanes.put_back(job)
+  end
+  start(worker, job, space)
+  worker.free_slots = worker.free_slots - 1
+end
+
+-- Starts the lane's first job. Returns whether it had one.
+local function take_from(worker, lane, is_spare_slot)
+  local id = Rq.pop(lane)
+  if not id then return false end
+  Changes.note('lane', lane)
+  memo.data_of = id
+  local job = Load.job(id)
+  if job and job.state == 'queued' then
+    Faults.contain(id, start_if_it_may, worker, job, is_spare_slot)
+  end
+  return true
+end
+
+local function has_rivals(worker)
+  for _, queue in ipairs(worker.queues) do
+    if Rq.count_queued(queue) > 0 then return true end
+  end
+  return Changes.is_contested()
+end
+
+-- Jobs in its workspaces start at once if there are slots for all, and nothing else wants those.
+local function take_direct(worker, lanes)
+  local is_rivalled = has_rivals(worker)
+  local may_start = #lanes <= worker.free_slots
+    and not (is_rivalled and now - worker.full_at < SLOT_KEPT_FOR)
+  for _, lane in ipairs(lanes) do
+    if may_start then take_from(worker, lane, is_rivalled) else Changes.note('lane', lane) end
+  end
+  if not may_start then Changes.contest() end
+end
+
+local function pop_page(worker, list)
+  local entries = call('LPOP', list, PAGE) or {}
+  if #entries == PAGE then worker.reply[1] = 0 end
+  return entries
+end
+
+-- The scheduler's entries are `offer LANE` and `seat KEY`. The others are `direct LANE` for a job
+-- in one of its workspaces, and `turn KEY` for a session that it hosts.
+function Claim.take_ready(worker)
+  local direct = {}
+  for _, entry in ipairs(pop_page(worker, KEY.ready .. worker.id)) do
+    local kind, subject = entry:match('^(%a*) ?(.*)$')
+    if kind == 'direct' then
+      direct[#direct + 1] = subject
+    elseif kind ~= 'offer' then
+      Turns.take(worker, subject, kind == 'seat', start)
+    elseif worker.free_slots == 0 or not take_from(worker, subject) then
+      Changes.note('lane', subject)
+    end
+  end
+  if direct[1] then take_direct(worker, direct) end
+end
+
+local function start_slotless(worker, job)
+  Admission.unblock(job)
+  start(worker, job)
+end
+
+function Claim.take_slotless(worker, list)
+  for _, id in ipairs(pop_page(worker, list)) do
+    local job = Load.job(id)
+    if job and job.blocked == 'workspace' then Faults.contain(id, start_slotless, worker, job) end
+  end
+end
+
+-- Takes its part of the queue's plain lane, and leaves the rest to the other idle workers.
+-- Returns true if jobs are left there, which must go before those of its later queues.
+function Claim.take_plain(worker, queue, was_idle)
+  local count = (was_idle or worker.free_slots > 0) and Rq.count_queued(queue) or 0
+  if count == 0 then return end
+  local idle = call('ZCARD', KEY.idle .. queue)
+  local part = math.min(math.ceil(count / (1 + idle)), worker.free_slots, PAGE)
+  for _ = 1, part do take_from(worker, queue) end
+  if part == count then return end
+  if idle > 0 then Inbox.poke_idlest(queue) end
+  if worker.free_slots > 0 and idle == 0 then worker.reply[1] = 0 end
+  return true
+end

@@ -1,0 +1,1 @@
+"""Scheduling policy, without I/O. `scheduler.Scheduler` takes facts and returns decisions."""

@@ -1,0 +1,158 @@
+"""Runs the scheduler on Redis: holds its lease, reads the changes, and commits its decisions."""
+
+import asyncio
+from collections.abc import Iterable, Iterator
+from itertools import chain
+from typing import Any
+
+from farhand_protocol.connection.address import Address
+from farhand_protocol.connection.pipeline import FOREVER, Pipeline
+from farhand_protocol.keys import KEY, RQ
+from farhand_protocol.model.names import new_id
+from farhand_protocol.model.spec import from_bytes
+from farhand_protocol.scheduling.decisions import (
+    Decision,
+    Evict,
+    Hostable,
+    Offer,
+    Place,
+    Reserve,
+    Restart,
+    Seat,
+)
+from farhand_protocol.scheduling.facts import Fact
+from farhand_protocol.scheduling.scheduler import Scheduler
+from farhand_protocol.store.facts import lanes_among, parse_facts, scan
+from farhand_protocol.store.transactions import expect, transact
+from farhand_protocol.store.workspace_records import placement
+
+# In seconds. A worker learns of a vacancy at its next heartbeat, up to a second later.
+LEASE = 2.5
+_LONGEST_WAIT = 1.0
+_DECISIONS_AT_ONCE, _SUBJECTS_AT_ONCE = 200, 1000
+# Under a flood of changes it decides after so many pages, though more have come.
+_MOST_PAGES = 16
+
+
+class Deposed(Exception):
+    """Its lease has passed, or a reply was lost. Either way it must start again from Redis."""
+
+
+class Leader:
+    def __init__(self, address: Address, worker_id: str, lease: float = LEASE) -> None:
+        self._pipeline = Pipeline(address, lease)
+        self._worker_id, self._lease = worker_id, int(lease * 1000)
+        self._token = ""
+        self._decisions: list[Decision] = []
+        self._contest: str | None = None
+        self._most_pages = _MOST_PAGES
+        self.scheduler = Scheduler()
+        self.due_in: float | None = None  # Seconds until the next timer.
+        self.subjects: Iterable[str] = ()  # Those that the last round has read.
+
+    async def close(self) -> None:
+        await self._pipeline.close()
+
+    async def take_lease(self) -> bool:
+        """If that works, the next round reads all that there is to know."""
+        pipeline, key = self._pipeline, KEY["scheduler"]
+        held = from_bytes(await pipeline.call("GET", key, retry_for=FOREVER) or b"")
+        if held and held.partition(" ")[0] != self._worker_id:
+            return False
+        replies = await transact(
+            pipeline,
+            expect(held, "GET", key),
+            ("SET", key, self._next_token(), "PX", self._lease),
+            ("DEL", KEY["room"]),
+            ("ZRANGE", KEY["leases"], 0, -1),
+            ("HKEYS", KEY["limits"]),
+            retry_for=FOREVER,
+        )
+        if not replies:
+            return False
+        self.scheduler, self._decisions, self._contest = Scheduler(), [], None
+        workers, limits = (list(map(from_bytes, each)) for each in replies[2:])
+        names = {
+            "worker": workers,
+            "hosting": workers,
+            "limit": limits,
+            "lane": lanes_among(await scan(pipeline, RQ["queues"], FOREVER)),
+            "session": await scan(pipeline, KEY["waiting_sessions"], FOREVER),
+        }
+        subjects = [f"{kind} {name}" for kind, each in names.items() for name in each]
+        await mark_changed(pipeline, subjects)
+        self._most_pages = _MOST_PAGES + len(subjects)
+        return True
+
+    async def take_round(self, *, waits: bool) -> bool:
+        """Commit the last decisions, wait for a change, and decide again. Raises Deposed.
+
+        Returns whether there is more to do at once.
+        """
+        pipeline, facts = self._pipeline, dict[str, Fact]()
+        fence = expect(self._token, "GET", KEY["scheduler"])
+        places = [placement(each) for each in self._decisions if isinstance(each, Place)]
+        replies = [transact(pipeline, fence, *each, retry_for=FOREVER) for each in places]
+        actions = list(_actions(self._decisions))
+        actions += [("contest", self._contest, "")] if self._contest is not None else []
+        for at in range(0, len(actions), _DECISIONS_AT_ONCE):
+            replies.append(self._call("commit", *chain(*actions[at : at + _DECISIONS_AT_ONCE])))
+        if waits and not places and self.due_in != 0:
+            waiting = "BZPOPMIN", KEY["wakeup"], _LONGEST_WAIT
+            replies.append(pipeline.call(*waiting, blocks_for=_LONGEST_WAIT, retry_for=FOREVER))
+        for _ in range(self._most_pages):
+            reading = self._call("changes", *(f"workspace {name}" for name in self._placed()))
+            if not (reply := await reading):
+                raise Deposed
+            now, due_in, contested, has_more, flat = reply
+            facts.update(parse_facts(now, flat))
+            if not has_more:
+                break
+        for each in replies:
+            each.result()  # An error of any earlier call.
+        self.subjects, self._most_pages = facts.keys(), _MOST_PAGES
+        self.due_in = 0 if has_more else due_in / 1000 if due_in >= 0 else None
+        self._decisions = self.scheduler.handle(now, facts.values())
+        if self.scheduler.is_contested:
+            self._contest = None if contested else ""
+        else:
+            self._contest = str(contested) if contested and not has_more else None
+        return bool(self._decisions) or self._contest is not None or self.due_in == 0
+
+    def _placed(self) -> list[str]:
+        """They are read again whether or not Redis has taken the decision."""
+        decisions, self._decisions = self._decisions, []
+        return [each.space.name for each in decisions if isinstance(each, Place)]
+
+    def _call(self, script: str, *arguments: str) -> asyncio.Future[Any]:
+        tokens = self._token, self._next_token(), self._lease
+        return self._pipeline.run(script, *tokens, *arguments, retry_for=FOREVER)
+
+    def _next_token(self) -> str:
+        self._token = f"{self._worker_id} {new_id()}"
+        return self._token
+
+
+async def mark_changed(pipeline: Pipeline, subjects: list[str]) -> None:
+    """Has the scheduler read these again."""
+    for at in range(0, len(subjects), _SUBJECTS_AT_ONCE):
+        adding = "SADD", KEY["changed"], *subjects[at : at + _SUBJECTS_AT_ONCE]
+        await transact(pipeline, adding, ("wake",), retry_for=FOREVER)
+
+
+def _actions(decisions: list[Decision]) -> Iterator[tuple[str, str, str]]:
+    """As lua/scheduler/commit.lua takes them."""
+    for decision in decisions:
+        match decision:
+            case Offer(worker, lane):
+                yield "offer", worker, f"offer {lane}"
+            case Seat(worker, session):
+                yield "offer", worker, f"seat {session}"
+            case Reserve(lane, worker_name):
+                yield "reserve", lane, worker_name
+            case Evict(session, worker):
+                yield "evict", session, worker
+            case Restart(session):
+                yield "restart", session, ""
+            case Hostable(session, answer):
+                yield "hostable", session, "1" if answer else ""

@@ -1,0 +1,142 @@
+"""What the scheduler does beside its rounds: sweeps, retention, dependencies and dead scopes."""
+
+import asyncio
+import re
+from contextlib import suppress
+from functools import partial
+
+from farhand_protocol.connection.pipeline import FOREVER, Pipeline
+from farhand_protocol.keys import KEY, RQ
+from farhand_protocol.model.errors import CommandRefused
+from farhand_protocol.model.spec import from_bytes
+from farhand_protocol.scheduling.retention import (
+    DEFAULT_KEEP,
+    DEFAULT_MOST,
+    Limits,
+    budget_for,
+    fleet_setting,
+)
+from farhand_protocol.scheduling.state import State
+from farhand_protocol.store.dependencies import Dependencies
+from farhand_protocol.store.eviction import Evictor
+from farhand_protocol.store.facts import SILENT_AFTER, lanes_among
+from farhand_protocol.store.leader import mark_changed
+from farhand_protocol.store.scopes import kill_scope
+from farhand_protocol.store.transactions import expect, milliseconds, transact, write
+
+_PAGE = 100
+# The time that a scope's owner gets to renew after nobody could reach Redis.
+_AFTER_AN_OUTAGE = 5000
+_MEMORY_CHECKED_EVERY = 5000
+
+
+class Upkeep:
+    """Each step is safe for any process to take, so none needs the scheduler's fence."""
+
+    def __init__(self, pipeline: Pipeline) -> None:
+        self._pipeline, self._call = pipeline, partial(pipeline.call, retry_for=FOREVER)
+        self._transact = partial(transact, pipeline, retry_for=FOREVER)
+        self.dependencies, self.evictor = (
+            Dependencies(pipeline, FOREVER),
+            Evictor(pipeline, FOREVER),
+        )
+        self.limits: Limits | None = None
+        self._lanes_cursor = self._swept_to = b""
+        self._memory, self._memory_checked_at = (0, 0), 0
+
+    async def sweep(self, state: State) -> bool:
+        """For each second. Returns whether retention or dependencies may have something to do."""
+        first = (0, 0, "WITHSCORES")
+        (
+            time,
+            leases,
+            (self._lanes_cursor, queues),
+            stored,
+            *firsts,
+            has_work,
+        ) = await self._transact(
+            ("TIME",),
+            ("ZRANGE", KEY["leases"], 0, -1, "WITHSCORES"),
+            ("SSCAN", RQ["queues"], self._lanes_cursor or 0, "COUNT", _PAGE),
+            ("HGETALL", KEY["upkeep"]),
+            *(("ZRANGE", KEY[name], *first) for name in ("scopes", "uploads", "sessions")),
+            ("EXISTS", *(KEY[name] for name in ("ended", "unfetched", "gone", "awaited"))),
+        )
+        now = milliseconds(time)
+        scope, upload, session = (float(each[1]) if each else now for each in firsts)
+        served = {it for each in state.fleet.workers.values() for it in each.facts.profile.queues}
+        lanes = served.union(lanes_among(map(from_bytes, queues)))
+        limits = await self._settle_limits(state, now, dict(zip(*[iter(stored)] * 2, strict=True)))
+        await mark_changed(self._pipeline, _out_of_date(state, now, leases))
+        await self._sweep_jobs(sorted(lanes))
+        if scope < now:
+            await self._expire_scopes()
+        if upload < now:
+            await self._expire("uploads", "end_upload", now)
+        if session < now - limits.keep:
+            await self._expire("sessions", "forget_session", now - limits.keep)
+        state.tidy()
+        return bool(has_work)
+
+    async def _sweep_jobs(self, lanes: list[str]) -> None:
+        reply = self._pipeline.run("sweep", self._swept_to, *lanes, retry_for=FOREVER)
+        self._swept_to, *blocked = await reply
+        if blocked:
+            await self.dependencies.review_parents_of(list(map(from_bytes, blocked)))
+
+    async def _settle_limits(self, state: State, now: int, stored: dict[bytes, bytes]) -> Limits:
+        if abs(now - self._memory_checked_at) >= _MEMORY_CHECKED_EVERY:
+            self._memory_checked_at = now
+            with suppress(CommandRefused):  # An ACL user may lack the right.
+                info = dict(re.findall(rb"(\w+):(\d+)\r", await self._call("INFO", "memory")))
+                self._memory = (
+                    int(info.get(b"maxmemory", 0)),
+                    int(info.get(b"used_memory_startup", 0)),
+                )
+        fields, workers = {}, [each.facts for each in state.fleet.workers.values()]
+        for name, default in (("keep", DEFAULT_KEEP), ("most", DEFAULT_MOST)):
+            given = list(filter(None, (getattr(each, name) for each in workers)))
+            last = stored.get(f"given_{name}".encode(), b"")
+            fields[name] = fleet_setting(given, int(last) if last.isdigit() else 0, default)
+            fields |= {f"given_{name}": fields[name]} if given else {}
+        fields["budget"] = budget_for(fields["most"], *self._memory)
+        if any(stored.get(name.encode()) != b"%d" % value for name, value in fields.items()):
+            await self._transact(write(KEY["upkeep"], fields))
+        self.limits = Limits(fields["keep"], fields["budget"])
+        return self.limits
+
+    async def _expire_scopes(self) -> None:
+        while True:
+            _, time, since, first = await self._transact(
+                ("reap",),  # That notes the end of an outage.
+                ("TIME",),
+                ("HGET", KEY["contact"], "since"),
+                ("ZRANGE", KEY["scopes"], 0, 0, "WITHSCORES"),
+            )
+            now = milliseconds(time)
+            if not first or float(first[1]) >= now or now - int(since or 0) < _AFTER_AN_OUTAGE:
+                return
+            await kill_scope(self._pipeline, from_bytes(first[0]), "scope_expired", FOREVER)
+
+    async def _expire(self, index: str, step: str, until: float) -> None:
+        due = "ZRANGEBYSCORE", KEY[index], 0, until, "WITHSCORES", "LIMIT", 0, _PAGE
+        await asyncio.gather(
+            *(
+                self._transact(expect(score, "ZSCORE", KEY[index], name), (step, name))
+                for name, score in zip(*[iter(await self._call(*due))] * 2, strict=True)
+            )
+        )
+
+
+def _out_of_date(state: State, now: int, leases: list[bytes]) -> list[str]:
+    """The subjects that change with time or with a heartbeat, of which no script tells."""
+    expiries = dict(zip(map(from_bytes, leases[::2]), map(float, leases[1::2]), strict=True))
+    subjects = [f"worker {each}" for each in expiries.keys() ^ state.fleet.workers.keys()]
+    for worker_id, worker in state.fleet.workers.items():
+        renewed_at = expiries.get(worker_id, 0) - worker.facts.lease
+        if worker.facts.is_silent != (now - renewed_at > SILENT_AFTER):
+            subjects.append(f"worker {worker_id}")
+    for name, space in state.workspaces.items():
+        if space.state == "creating" or space.holder not in expiries:
+            subjects.append(f"workspace {name}")
+    return subjects
