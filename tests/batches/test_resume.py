@@ -145,7 +145,7 @@ def test_resume_takes_over_a_long_batch_that_was_not_all_queued(cluster, monkeyp
     monkeypatch.setattr("farhand.aio.batch._WINDOW", 250)
     fleet, tags, items = cluster.fleet, {"batch": "long"}, list(map(str, range(300)))
     with fleet.batch("true", items, tags=tags) as batch:
-        batch._batch._is_detached = True  # It leaves its jobs as a killed client does.
+        batch._twin._is_detached = True  # It leaves its jobs as a killed client does.
     assert len(fleet.jobs(tags=tags)) == 251
     with fleet.batch("true", items, tags=tags, resume=True) as batch:
         batch.detach()

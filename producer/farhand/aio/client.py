@@ -445,9 +445,9 @@ class AsyncClient(AsyncBeside):
     async def _batch_progress(self, name: str) -> BatchProgress:
         return BatchProgress(name, *await self._backend.store.overview.tally(name))
 
-    def _workspace(self, name: str) -> AsyncWorkspace:
+    def _workspace(self, /, name: str, **recipe: Any) -> AsyncWorkspace:
         """A handle that creates nothing."""
-        return AsyncWorkspace(self, name, Recipe())
+        return AsyncWorkspace(self, name, Recipe(**recipe))
 
     def _within(self, scope: Scope | None) -> "AsyncClient":
         view = copy(self)

@@ -48,19 +48,27 @@ class _LoopThread:
 class Portal:
     def __init__(self, url: str | None) -> None:
         self._url = url if url is not None else os.environ.get("FARHAND_URL") or None
-        self._unused: AsyncClient | None = AsyncClient(self._url)  # A wrong URL shows at once.
+        self._client: AsyncClient | None = AsyncClient(self._url)  # A wrong URL shows at once.
         self._thread: _LoopThread | None = None
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self._closed = False
         _portals.add(self)
 
-    def call(self, work: Callable[[AsyncClient], Awaitable[T]]) -> T:
+    @property
+    def client(self) -> AsyncClient:
+        """A forked process gets a new one."""
+        if self._client is None:
+            with self._lock:
+                self._client = self._client or AsyncClient(self._url)
+        return self._client
+
+    def call(self, work: Callable[[], Awaitable[T]]) -> T:
         """Ctrl-C cancels the work and waits for its clean-up. A second Ctrl-C does not wait."""
         done: SimpleQueue[asyncio.Task[T]] = SimpleQueue()
         tasks: list[asyncio.Task[T]] = []
 
         async def perform() -> T:
-            return await work(thread.client)
+            return await work()
 
         def begin() -> None:
             tasks.append(thread.loop.create_task(perform()))
@@ -81,19 +89,19 @@ class Portal:
         return task.result()
 
     @contextmanager
-    def enter(self, source: Callable[[AsyncClient], AbstractAsyncContextManager[T]]) -> Iterator[T]:
+    def enter(self, manager: AbstractAsyncContextManager[T]) -> Iterator[T]:
         block = AsyncExitStack()
         try:
-            yield self.call(lambda client: block.enter_async_context(source(client)))
+            yield self.call(lambda: block.enter_async_context(manager))
         finally:
-            self.call(lambda client: block.aclose())
+            self.call(block.aclose)
 
-    def iterate(self, source: Callable[[AsyncClient], AsyncGenerator[T]]) -> Generator[T]:
+    def iterate(self, source: Callable[[], AsyncGenerator[T]]) -> Generator[T]:
         opened: list[AsyncGenerator[T]] = []
 
-        def advance(client: AsyncClient) -> Awaitable[T | None]:
+        def advance() -> Awaitable[T | None]:
             if not opened:
-                opened.append(source(client))
+                opened.append(source())
             return anext(opened[0], None)
 
         try:
@@ -116,14 +124,13 @@ class Portal:
         if self._closed:
             raise FarhandError("the client is closed")
         if self._thread is None:
-            client, self._unused = self._unused or AsyncClient(self._url), None
-            self._thread = _LoopThread(client)
+            self._thread = _LoopThread(self.client)
             self._finalizer = weakref.finalize(self, self._thread.stop)
         return self._thread
 
     def _reset_after_fork(self) -> None:
-        _inherited.append(self._thread)
-        self._thread, self._lock = None, threading.Lock()
+        _inherited.append((self._client, self._thread))
+        self._client, self._thread, self._lock = None, None, threading.RLock()
 
 
 def _close_soon(generator: AsyncGenerator[Any]) -> None:

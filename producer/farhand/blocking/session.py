@@ -1,68 +1,46 @@
 """`AsyncSession` and `AsyncShell`, for callers that block."""
 
-from collections.abc import Awaitable, Callable, Generator, Iterator
-from contextlib import contextmanager
-from typing import Any, Generic, Literal, TypeVar, Unpack, overload
+from collections.abc import Callable
+from typing import Any, Literal, TypeVar, Unpack, overload
 
 from farhand.aio.client import AsyncClient
-from farhand.aio.scope import Scope
 from farhand.aio.session import AsyncHandle, AsyncSession, AsyncShell, call_back
+from farhand.blocking.facade import Facade, awaited, entered, iterated, signed_as
 from farhand.blocking.job import Job
-from farhand.blocking.portal import Portal, T
+from farhand.blocking.portal import Portal
 from farhand.results.result import Result
 from farhand.results.turn import OnPermission, Turn
 from farhand.submission.keywords import AskOptions, TurnOptions
 from farhand.submission.options import check_callback
-from farhand.submission.sessions import Definition
 from farhand_protocol.model.events import Event
-from farhand_protocol.model.status import Permission, SessionStatus
-from farhand_protocol.model.units import Size
 
 H = TypeVar("H", bound=AsyncHandle)
 
 
-class Handle(Generic[H]):
+class Handle(Facade[H]):
     """Nothing is stored or started before the first turn."""
 
-    _kind: type[H]
-
-    def __init__(self, portal: Portal, scope: Scope | None, definition: Definition) -> None:
-        self.key = definition.key
-        self._portal = portal
-        self._scope = scope
-        self._definition = definition
-        self._handle: H | None = None
+    def __init__(self, portal: Portal, handle: H) -> None:
+        super().__init__(portal, handle)
+        self.key = handle.key
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.key!r}>"
 
-    def status(self) -> SessionStatus | None:
-        """None if there is no such session."""
-        return self._call(AsyncHandle.status)
+    status = awaited(AsyncHandle.status)
+    interrupt = awaited(AsyncHandle.interrupt)
+    close = awaited(AsyncHandle.close)
+    log = iterated(AsyncHandle.log)
 
-    def interrupt(self) -> bool:
-        """End the running turn, and return whether there was one."""
-        return self._call(AsyncHandle.interrupt)
-
-    def close(self) -> bool:
-        """End its turns and its process, and forget it. Return whether it existed."""
-        return self._call(AsyncHandle.close)
-
-    def log(self, *, follow: bool = False) -> Generator[tuple[str, Event]]:
-        """The events of its turns, each with its job's id. With `follow`, until it is idle."""
-        return self._portal.iterate(lambda client: self._on(client).log(follow=follow))
-
-    def _call(self, work: Callable[[H], Awaitable[T]]) -> T:
-        return self._portal.call(lambda client: work(self._on(client)))
-
-    def _on(self, client: AsyncClient) -> H:
-        self._handle = self._handle or self._kind(client._backend, self._scope, self._definition)
-        self._handle._backend = client._backend  # A forked process has a new client.
-        return self._handle
+    def _after_fork(self, inherited: H, client: AsyncClient) -> H:
+        inherited._backend = client._backend
+        return inherited
 
 
 class Session(Handle[AsyncSession]):
-    _kind = AsyncSession
+    submit = awaited(AsyncSession.submit, Job)
+    approve = awaited(AsyncSession.approve)
+    deny = awaited(AsyncSession.deny)
 
     def ask(
         self,
@@ -79,36 +57,16 @@ class Session(Handle[AsyncSession]):
         check_callback(on_delta, "on_delta")
         check_callback(on_event, "on_event")
         # So that the callbacks run in the caller's thread, where they may block or use this client.
-        with self._portal.enter(
-            lambda aio: self._on(aio)._stream(text, on_permission, options)
-        ) as held:
+        with self._portal.enter(self._twin._stream(text, on_permission, options)) as held:
             job = Job(self._portal, held)
             for event in job.events(follow=True):
                 list(call_back(event, on_delta, on_event))
             return job.turn()
 
-    def submit(
-        self,
-        text: str,
-        *,
-        on_permission: OnPermission | None = None,
-        **options: Unpack[AskOptions],
-    ) -> Job:
-        """Queue a turn. The job's output is its deltas, and `job.turn()` gives its result."""
-        job = self._call(lambda agent: agent.submit(text, on_permission=on_permission, **options))
-        return Job(self._portal, job)
-
-    def approve(self, permission: Permission | None = None) -> Permission:
-        """Allow what it is asking for, and return that. Given `permission`, only that."""
-        return self._call(lambda agent: agent.approve(permission))
-
-    def deny(self, permission: Permission | None = None) -> Permission:
-        """Refuse what it is asking for, and return that. Given `permission`, only that."""
-        return self._call(lambda agent: agent.deny(permission))
-
 
 class Shell(Handle[AsyncShell]):
-    _kind = AsyncShell
+    stream = entered(AsyncShell.stream, Job)
+    submit = awaited(AsyncShell.submit, Job)
 
     @overload
     def run(
@@ -128,29 +86,7 @@ class Shell(Handle[AsyncShell]):
         check: bool = False,
         **options: Unpack[TurnOptions],
     ) -> Result[str]: ...
-    def run(
-        self,
-        command: str,
-        *,
-        text: Any = False,
-        check: bool = False,
-        **options: Unpack[TurnOptions],
-    ) -> Result[Any]:
+    @signed_as(AsyncShell.run)
+    def run(self, *arguments: Any, **keywords: Any) -> Any:
         """Run a command and return all of its output. Interrupting this ends it, not the shell."""
-        result: Result[Any] = self._call(
-            lambda shell: shell.run(command, text=text, check=check, **options)
-        )
-        return result
-
-    @contextmanager
-    def stream(
-        self, command: str, *, max_unread: Size | None = None, **options: Unpack[TurnOptions]
-    ) -> Iterator[Job]:
-        """As the client's `stream`."""
-        with self._portal.enter(
-            lambda aio: self._on(aio).stream(command, max_unread=max_unread, **options)
-        ) as job:
-            yield Job(self._portal, job)
-
-    def submit(self, command: str, **options: Unpack[TurnOptions]) -> Job:
-        return Job(self._portal, self._call(lambda shell: shell.submit(command, **options)))
+        return self._call(lambda shell: shell.run(*arguments, **keywords))
