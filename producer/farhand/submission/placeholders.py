@@ -33,19 +33,16 @@ _PARTS: dict[str, Callable[[str], str]] = {
 }
 _NAME = re.compile(r"\{(\w[\w-]*)(?:/\.|//|/|\.)?\}")
 # GNU parallel's other forms, and our own names in another case or with a format such as `:03d`.
-_UNSUPPORTED = re.compile(
-    r"""\{(?: \d*(?: \#\#? | 0\# | 0?% | =.*= | \+(?:/|\.{1,3}) | /?\.{2,3} )
+# This pattern and the next are compiled on first use, since only a batch needs them.
+_UNSUPPORTED = r"""(?x)
+        \{(?: \d*(?: \#\#? | 0\# | 0?% | =.*= | \+(?:/|\.{1,3}) | /?\.{2,3} )
             | -\d+[/.]{0,2}
-            | (?i:item|shards?)(?:[/.]{0,2}|:[\d.<>]*[dfs]?) )\}""",
-    re.VERBOSE,
-)
+            | (?i:item|shards?)(?:[/.]{0,2}|:[\d.<>]*[dfs]?) )\}"""
 # Programs that put names of their own in place of `{}`.
-_FILLS_BRACES = re.compile(
-    r"""\s-(?:exec|ok)(?:dir)?\s[^;]{0,2000}\{\}
+_FILLS_BRACES = r"""(?x)
+        \s-(?:exec|ok)(?:dir)?\s[^;]{0,2000}\{\}
       | \bxargs\s[^;|]{0,200}(?:-I|--replace=)\s*['"]?\{\}
-      | (?:^|[;&|(]\s*)parallel\s[^;|]{0,2000}\{\}""",
-    re.VERBOSE,
-)
+      | (?:^|[;&|(]\s*)parallel\s[^;|]{0,2000}\{\}"""
 # What a regular expression's `{3}` usually follows, and all that it can follow.
 _CHARACTER_CLASS = re.compile(r"(?:\[[^][{}]+\]|\\[dsw])\Z")
 _REPEATABLE = re.compile(r"[^\W_]\Z|[]).@^]\Z")
@@ -133,7 +130,7 @@ class Placeholders:
 
     def review(self, words: Sequence[str], where: str, *, is_option: bool = False) -> None:
         """Refuse what looks like a placeholder but is none, or could as well be plain text."""
-        shares_braces = is_option or bool(_FILLS_BRACES.search(" ".join(words)))
+        shares_braces = is_option or bool(re.search(_FILLS_BRACES, " ".join(words)))
         for found in (each for word in words for each in PLACEHOLDER.finditer(word)):
             token, before = found[0], found.string[max(found.start() - 80, 0) : found.start()]
             if token in self._literal:
@@ -152,7 +149,7 @@ class Placeholders:
     def refuse_any(self, text: str, where: str) -> None:
         """For a text that is the same for all the jobs."""
         for token in PLACEHOLDER.findall(text):
-            is_meant = self.find(token) or _NAME.match(token) or _UNSUPPORTED.match(token)
+            is_meant = self.find(token) or _NAME.match(token) or re.match(_UNSUPPORTED, token)
             if is_meant and token not in self._literal:
                 problem = (
                     "cannot be filled in, since all the jobs share that. Placeholders go in the "
@@ -180,7 +177,7 @@ class Placeholders:
         return _doubt(token) if name.isdigit() and _CHARACTER_CLASS.search(before) else None
 
     def _why_none(self, token: str, before: str) -> str | None:
-        if _UNSUPPORTED.match(token):
+        if re.match(_UNSUPPORTED, token):
             hint = "The job's number is {shard}" if "#" in token else "Those are {}, {1}, {shard}"
             more = "" if "#" in token else ", {shards}, {.}, {/}, {//} and {/.}"
             return f"is none of Farhand's placeholders. {hint}{more}"

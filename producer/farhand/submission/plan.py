@@ -12,7 +12,6 @@ from itertools import chain, islice
 from typing import Any, NamedTuple, cast
 
 from farhand.submission.keywords import JobOptions
-from farhand.submission.nested_shell import NestedShells
 from farhand.submission.options import Command, as_list, check_list, check_variables, split_command
 from farhand.submission.placeholders import PLACEHOLDER, Braces, Placeholders, Row
 from farhand.submission.rows import Item, Shape
@@ -132,6 +131,8 @@ class Plan:
         return "{*,*/**/*}" if self._names.varies(found[0]) else found[0]
 
     def _learn_placeholders(self, command: str | list[str] | None, braces: Braces | None) -> None:
+        from farhand.submission.nested_shell import NestedShells  # Slow to import.
+
         width = self._shape.width
         if command is None and (width or 1) > 1:
             raise InvalidInput("items of several values need a command")
