@@ -48,7 +48,9 @@ def test_mypy_sees_every_parameter_and_overload():
         revealed = re.sub(r"\*\*options: \*\*TypedDict\(\w+, \{(.*?)\}\)", as_keywords, revealed)
         revealed = re.sub(r"Coroutine\[Any, Any, (.*?)\](?=, def |\)$|$)", r"\1", revealed)
         revealed = re.sub(r"(, (bool \| )?None)+(?=\])| -> None$", "", revealed)
-        return re.sub(r"(Abstract|_Generator)ContextManager", "ContextManager", revealed)
+        revealed = re.sub(r"(Abstract|_Generator)ContextManager", "ContextManager", revealed)
+        # The order of a TypedDict's keys depends on whether mypy has it from its cache.
+        return sorted(re.split(r", (?=\w+: )|[()]", revealed))
 
     paths = [(cls, name) for cls in CLASSES for name in methods(f"Async{cls}")]
     program = "import farhand\nfrom typing import cast\n" + "".join(
