@@ -1,6 +1,7 @@
 """What a distant client does in one round trip: all that reaches Redis while no reply comes."""
 
 import os
+import re
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -111,3 +112,34 @@ def test_input_whose_replies_were_lost_is_applied_once(link, far):
     link.drop_reply_to("write")
     assert far.run("cat", input=DATA).stdout == DATA
     assert link.dropped.is_set()
+
+
+@pytest.mark.parametrize("command", ["true", "seq 3000", "echo early; sleep 0.1"])
+def test_run_leaves_no_hold(shared, far, command):
+    far.run("true")
+    result = far.run(command)
+    assert result.stdout == subprocess.check_output(command, shell=True)
+    far.job(result.id).remove()
+
+
+@pytest.mark.parametrize("is_renewed", [False, True])
+def test_quiet_run_releases_its_hold_only_if_it_has_renewed_it(
+    shared, in_thread, key, tmp_path, monkeypatch, is_renewed
+):
+    monkeypatch.setenv("FARHAND_HOLD_TIMEOUT", "2s" if is_renewed else "1h")
+    with Client(shared.url) as client:
+        running = in_thread(client.run, gate(tmp_path / "go"), name=key)
+        job = job_named(shared, key)
+        until(lambda: has_listener(shared, job))
+        holds = partial(shared.redis.hvals, f"farhand:holds:{job.id}")
+        first = holds()
+        until(lambda: not is_renewed or holds() != first)
+        with shared.redis.monitor() as monitor:
+            (tmp_path / "go").touch()
+            running.result(TIMEOUT)
+            client.workers()  # Redis gets this after any release.
+            shared.redis.echo(key)
+            seen = list(iter(lambda: monitor.next_command()["command"], f"ECHO {key}"))
+    release = re.compile(rf'(?s)EVAL.* 0 {job.id} {{"id":.*}} 1')
+    assert any(map(release.fullmatch, seen)) == is_renewed
+    assert holds() == []

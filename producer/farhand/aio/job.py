@@ -319,7 +319,7 @@ class AsyncJob:
             return await read()
         early = self._end_report
         with nullcontext(early) if early else listen_for_end(self._backend, self.id) as heard:
-            ended = await hear_or_read(heard, read, output=output)
+            ended = await hear_or_read(self._backend, heard, read, output=output)
         self._kill_on_leaving = False
         return ended
 

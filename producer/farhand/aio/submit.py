@@ -63,7 +63,9 @@ async def launch_held(
 
     A block that `waits_at_once` can trust a report of the end from before its wait.
     """
-    holder = Holder(backend, max_unread)
+    # Such a block needs nothing after the report, unless there are files to fetch.
+    outlasts_report = not waits_at_once or bool(submission.record.collects)
+    holder = Holder(backend, max_unread, until_released=outlasts_report)
     job = AsyncJob(backend, submission.id, holder, is_new=True)
     job._has_stdin, job._has_terminal = bool(submission.record.stdin), bool(submission.record.tty)
     async with answering(backend, [job.id], responder):
@@ -88,7 +90,8 @@ async def launch_held(
                 async with answering(backend, earlier, responder), feeding:
                     yield job
             finally:
-                holder.release()
+                heard = job._end_report
+                holder.release(heard.result() if heard and heard.done() else None)
                 if job._kill_on_leaving:
                     await _abandon(job)
 

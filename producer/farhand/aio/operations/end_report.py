@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from farhand.aio.backend import Backend
-from farhand.aio.operations.wait import Ended
+from farhand.aio.operations.wait import Ended, fetch_output
 from farhand.results.result import Collector
 from farhand_protocol.keys import KEY
 from farhand_protocol.store.records import EndReport, read_report
@@ -35,6 +35,7 @@ def listen_for_end(backend: Backend, job_id: str) -> Iterator[asyncio.Future[End
 
 
 async def hear_or_read(
+    backend: Backend,
     heard: asyncio.Future[EndReport],
     read: Callable[[], Coroutine[None, None, Ended]],
     *,
@@ -49,7 +50,8 @@ async def hear_or_read(
 
     if not heard.done():
         await asyncio.wait([heard], timeout=_READ_AFTER)
-    if ended := reported():
+    if heard.done():  # Then there is nothing to follow, and at most the output to fetch.
+        [ended] = await fetch_output(backend, [heard.result()], wanted=output)
         return ended
     reading = asyncio.create_task(read())
     try:
