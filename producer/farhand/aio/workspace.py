@@ -230,7 +230,7 @@ class AsyncWorkspace:
         Its workspace may have been removed, and another made with the same name.
         """
         options = in_workspace(self.name, options)
-        if parse_sandbox(self._recipe.isolation)[0] is None:
+        if not self._recipe.isolation or parse_sandbox(self._recipe.isolation)[0] is None:
             return options
         if not await self._backend.store.workspaces.read(self.name):
             raise RequestRefused(f"workspace {self.name} has been removed")

@@ -198,7 +198,7 @@ def parse_fields(kind: type[Struct], given: Mapping[str, object]) -> dict[str, A
     return {
         field: option.parse(given[keyword], keyword.replace("_", " "))
         for keyword, field, option in _DECLARED[kind]
-        if option.parse and given.get(keyword) is not None
+        if keyword in given and given[keyword] is not None and option.parse
     }
 
 

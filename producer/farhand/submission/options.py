@@ -6,6 +6,7 @@ import json
 import os
 import shlex
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import cache
 from typing import Any, NamedTuple, TypeVar
 
 import msgspec
@@ -97,10 +98,15 @@ def current_user() -> str:
     """Whose fair share a job counts toward."""
     if name := os.environ.get("FARHAND_USER"):
         return check_text(name, "FARHAND_USER")
+    return _login_name(os.getuid())
+
+
+@cache  # Without USER or LOGNAME, each look-up reads the password database.
+def _login_name(uid: int) -> str:
     try:
         return check_text(getpass.getuser(), "the login name")
     except (KeyError, OSError, InvalidInput):  # A container's user may have no name.
-        return str(os.getuid())
+        return str(uid)
 
 
 def refuse_unknown(options: Mapping[str, object], known: Iterable[str], what: str) -> None:
@@ -110,9 +116,11 @@ def refuse_unknown(options: Mapping[str, object], known: Iterable[str], what: st
 
 def as_list(given: object) -> list[Any]:
     """For an option that takes one value or several."""
+    if given is None:
+        return []
     if isinstance(given, Iterable) and not isinstance(given, str | bytes):
         return list(given)
-    return [] if given is None else [given]
+    return [given]
 
 
 def check_list(given: Iterable[T], taker: str, what: str) -> Iterator[T]:
