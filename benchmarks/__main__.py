@@ -34,7 +34,7 @@ MEASURES = {
         growth.waiting_for_a_batch,
         *(distance.distant_run, distance.distant_input),
         *(scheduling.claim_cost, scheduling.booked_cores),
-        *(long_scripts.long_scripts, large_fleet.large_fleet),
+        *(long_scripts.long_scripts, large_fleet.large_fleet, large_fleet.takeover),
         *(
             workspaces.warm_workspace,
             workspaces.idle_workspaces,

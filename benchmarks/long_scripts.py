@@ -4,7 +4,6 @@ Each case fills the store, and yields the steps that are measured, each with its
 """
 
 import asyncio
-import time
 from collections.abc import Callable, Iterator
 from itertools import combinations, islice
 
@@ -13,11 +12,11 @@ from benchmarks.rig import Rig, show, until
 from farhand import Client
 from farhand_protocol.connection.address import Address
 from farhand_protocol.keys import KEY
+from farhand_protocol.scheduling.retention import Limits
 from farhand_protocol.store.client import ClientStore
 from farhand_protocol.store.worker import WorkerStore
 from tests.support.filling import CLIENTS_PAGE, fill
-from tests.support.puppet import Puppet
-from tests.support.scripts import call
+from tests.support.puppet import Puppet, finish, stage
 
 Steps = Iterator[tuple[str, Callable[[], object]]]
 
@@ -39,14 +38,15 @@ def long_scripts(*only: str) -> None:
                 step()
                 figures[title] = longest[case, title] = slowlog.longest(rig.redis)[0]
             show(f"The longest script, with {case.__doc__}", "ms", figures)
-    missed = sum(took > 50 for took in longest.values())
-    print(f"\n  target <= 50: {f'MISSED by {missed} of {len(longest)}' if missed else 'met'}")
+    missed = sum(took > 10 for took in longest.values())
+    print(f"\n  target <= 10: {f'MISSED by {missed} of {len(longest)}' if missed else 'met'}")
 
 
 def _tidy(rig: Rig, most: int = _NO_LIMIT) -> None:
-    rig.redis.hdel(KEY["upkeep"], "swept_at")
-    while call(rig.redis, "upkeep", 10**9, most):
-        pass
+    """The scheduler's rounds and its upkeep."""
+    rig.redis.hset(KEY["upkeep"], "given_most", most)
+    stage(rig.redis).sweep()
+    finish(stage(rig.redis).upkeep.evictor.enforce(Limits(10**9, most)))
 
 
 def _listings(fleet: Client) -> Steps:
@@ -56,11 +56,6 @@ def _listings(fleet: Client) -> Steps:
     )
     yield "queues", fleet.queues
     yield "ps", lambda: list(fleet.jobs(limit=100))
-
-
-def _keep_alive(rig: Rig, worker: Puppet) -> None:
-    """A puppet does not renew by itself."""
-    rig.redis.hset(KEY["worker"] + worker.id, "renewed_at", int(time.time() + 600) * 1000)
 
 
 def _ask(rig: Rig, question: Callable[[ClientStore], object]) -> None:
@@ -84,12 +79,7 @@ def big_family(rig: Rig, fleet: Client) -> Steps:
     fill(rig.redis, [{"after": fill(rig.redis, [{}]), "queue": "later"}] * 200_000)
     worker = Puppet(rig.redis)
     yield "end the parent", lambda: worker.finish(*worker.claim())
-
-    def queue_some() -> None:
-        while rig.redis.zcard(KEY["state"] + "queued") < 2000:
-            call(rig.redis, "status")
-
-    yield "queue the first 2,000", queue_some
+    yield "queue them", worker.stage.schedule
 
 
 def long_lane(rig: Rig, fleet: Client) -> Steps:
@@ -154,7 +144,7 @@ def many_workers(rig: Rig, fleet: Client) -> Steps:
         for n in range(1000)
     ]
     for worker in workers:
-        worker.claim(), _keep_alive(rig, worker)
+        worker.claim()
 
     def submit(record: Callable[[int], dict[str, object]]) -> Callable[[], object]:
         return lambda: fill(rig.redis, map(record, range(CLIENTS_PAGE)))
@@ -170,7 +160,6 @@ def many_workers(rig: Rig, fleet: Client) -> Steps:
 def many_workspaces(rig: Rig, fleet: Client) -> Steps:
     """10,000 workspaces on one disk, each with a job"""
     worker = Puppet(rig.redis, slots=4, more={"disk": "d"})
-    _keep_alive(rig, worker)
     names = [f"space{number}" for number in range(10_000)]
     fill(rig.redis, ({"workspace": name} for name in names))
 

@@ -85,7 +85,7 @@ def redis_time(rig: Rig) -> float:
 def script_time(rig: Rig) -> int:
     """In µs, since the server started."""
     stats = rig.redis.info("commandstats")
-    return sum(stats.get(f"cmdstat_{name}", {"usec": 0})["usec"] for name in ("eval", "evalsha"))
+    return stats.get("cmdstat_fcall", {"usec": 0})["usec"]
 
 
 def until(condition: Callable[[], object], timeout: float = 120) -> None:

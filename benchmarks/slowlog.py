@@ -1,10 +1,6 @@
 """Finds the command for which Redis served nobody else the longest."""
 
-from pathlib import Path
-
 from redis import Redis
-
-from farhand_protocol import scripts
 
 _KEPT = 10**5
 
@@ -20,12 +16,5 @@ def longest(redis: Redis) -> tuple[float, str]:
     if not entries:
         return 1, "none over 1 ms"
     entry = max(entries, key=lambda each: each["duration"])
-    command, subject, *_ = *entry["command"].decode(errors="replace").split(), ""
-    return entry["duration"] / 1000, _script_names().get(subject, command)
-
-
-def _script_names() -> dict[str, str]:
-    folder = Path(scripts.__file__).with_name("lua")
-    names = [path.stem for path in folder.glob("*/*.lua") if path.parent.name != "lib"]
-    bundles = {scripts.bundle(each).sha: "+".join(each) for each in scripts.BUNDLES.values()}
-    return {scripts.script(name).sha: name for name in names} | bundles
+    command, *words = entry["command"].decode(errors="replace").split()
+    return entry["duration"] / 1000, words[2] if command == "FCALL" else command
