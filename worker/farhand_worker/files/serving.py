@@ -47,9 +47,9 @@ def _perform(work: Work, connection: socket.socket, file: int, errors: int) -> N
     os.close(errors)
     with connection:
         receiver = Receiver(connection)
-        while not (message := next(receiver.messages(), None)):
+        while not receiver.messages:
             receiver.read()
-    order, rights = message
+    order, rights = receiver.messages.popleft()
     os.environb.update(rights)
     with open(0) as sys.stdin, open(1, "w") as sys.stdout:
         try:

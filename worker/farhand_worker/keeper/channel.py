@@ -1,7 +1,7 @@
 """Messages between the worker and a keeper: tuples, marshalled, each behind its length.
 
 Worker to keeper:
-    ("run", fields of a Launch, fence), with descriptors; without `base_env` the last one stays
+    ("run", fields of a Launch, fence), with descriptors; a `base_env` of None means the last one
     ("signal", number), ("pause",), ("resume",)     each gets an ("answer", text), in order
     ("stop", grace)         TERM now, KILL after `grace` seconds
     ("fence", time)         kill the job when time.monotonic() passes this
@@ -26,7 +26,7 @@ Keeper to worker:
 
 import marshal
 import socket
-from collections.abc import Iterator
+from collections import deque
 from typing import Any, Literal, NamedTuple
 
 Message = tuple[Any, ...]
@@ -34,7 +34,10 @@ User = tuple[int, int, list[int]]  # Its uid, gid and groups.
 
 _HEADER = 4
 _READ_SIZE = 16384
-_MOST_DESCRIPTORS = 4
+_ROOM_FOR_DESCRIPTORS = socket.CMSG_LEN(4 * 4)
+# macOS lacks this flag, but there `subprocess` starts every command, and closes descriptors itself.
+_CLOSE_ON_EXEC = int(getattr(socket, "MSG_CMSG_CLOEXEC", 0))
+_MARSHAL_VERSION = 2  # Later ones take time to look for objects that occur twice.
 
 
 class Launch(NamedTuple):
@@ -63,33 +66,31 @@ class Ended(NamedTuple):
 
 
 def pack(message: Message) -> bytes:
-    body = marshal.dumps(message)
-    return len(body).to_bytes(_HEADER, "big") + body
+    body = marshal.dumps(message, _MARSHAL_VERSION)
+    return len(body).to_bytes(_HEADER) + body
 
 
 class Receiver:
     def __init__(self, connection: socket.socket) -> None:
         self._connection = connection
         self._buffer = bytearray()
+        self.messages: deque[Message] = deque()  # Those that have arrived whole, to be taken.
         self.descriptors: list[int] = []
 
     def read(self) -> None:
         """Read once. Raises EOFError if the other side has gone."""
         try:
-            data, descriptors, _, _ = socket.recv_fds(
-                self._connection, _READ_SIZE, _MOST_DESCRIPTORS
+            data, attached, _, _ = self._connection.recvmsg(
+                _READ_SIZE, _ROOM_FOR_DESCRIPTORS, _CLOSE_ON_EXEC
             )
         except ConnectionError:
             raise EOFError from None
         if not data:
             raise EOFError
-        self._buffer += data
-        self.descriptors += descriptors
-
-    def messages(self) -> Iterator[Message]:
-        """Take the messages that have arrived whole."""
+        for _, _, descriptors in attached:
+            self.descriptors += memoryview(descriptors).cast("i")
         buffer = self._buffer
-        while len(buffer) >= (end := _HEADER + int.from_bytes(buffer[:_HEADER], "big")):
-            message = marshal.loads(buffer[_HEADER:end])
+        buffer += data
+        while buffer and len(buffer) >= (end := _HEADER + int.from_bytes(buffer[:_HEADER])):
+            self.messages.append(marshal.loads(buffer[_HEADER:end]))
             del buffer[:end]
-            yield message

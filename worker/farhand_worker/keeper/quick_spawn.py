@@ -7,21 +7,24 @@ command would then start with ignored.
 import ctypes
 import os
 import sys
-from collections.abc import Iterable
-from functools import lru_cache
+from array import array
+from functools import cache
 
 _SET_GROUP, _SET_DEFAULTS, _SET_MASK = 0x02, 0x04, 0x08
-_OPAQUE_SIZE, _SIGSET_SIZE = 1024, 128
-_MOST_EXTRA = 16
+_SIGSET_SIZE = 128
+_Opaque = ctypes.c_char * 1024  # Room for any of the C library's structures.
+# CPython keeps the content of a bytes object, and a NUL after it, this far behind its `id`.
+_CONTENT = bytes.__basicsize__ - 1
+_NULL = array("L", [0]).tobytes()
 
 _libc = ctypes.CDLL(None) if sys.platform == "linux" else None
 
 
 def _make_attributes() -> ctypes.Array[ctypes.c_char]:
-    attributes = ctypes.create_string_buffer(_OPAQUE_SIZE)
+    attributes = _Opaque()
     if _libc:
         # Looked up here, so that all keepers share the result.
-        for name in ("", "_file_actions_init", "_file_actions_adddup2", "_file_actions_destroy"):
+        for name in ("", "_file_actions_init", "_file_actions_adddup2"):
             getattr(_libc, f"posix_spawn{name}")
         _libc.posix_spawnattr_init(attributes)
         _libc.posix_spawnattr_setsigdefault(attributes, b"\xff" * _SIGSET_SIZE)
@@ -30,7 +33,8 @@ def _make_attributes() -> ctypes.Array[ctypes.c_char]:
 
 
 _attributes = _make_attributes()
-_actions = ctypes.create_string_buffer(_OPAQUE_SIZE)
+_pid = ctypes.c_int()
+_pid_pointer = ctypes.byref(_pid)
 
 
 class Environment:
@@ -38,56 +42,46 @@ class Environment:
 
     def __init__(self, base: dict[bytes, bytes]) -> None:
         self.base = base
-        self._entries = _array([*map(b"=".join, base.items()), *[None] * _MOST_EXTRA])
+        self._entries = list(map(b"=".join, base.items()))
+        self._pointers = _point_at(self._entries)
 
-    def entries(self, extra: dict[bytes, bytes]) -> ctypes.Array[ctypes.c_char_p]:
-        if len(extra) > _MOST_EXTRA or not self.base.keys().isdisjoint(extra):
-            return _array(map(b"=".join, (self.base | extra).items()))
-        start = len(self.base)
-        self._entries[start : start + len(extra) + 1] = [*map(b"=".join, extra.items()), None]
-        return self._entries
+    def pointers(self, extra: dict[bytes, bytes]) -> bytes:
+        """To the shared variables and these. They are valid until the next call."""
+        can_share = self.base.keys().isdisjoint(extra)
+        self._extra = list(map(b"=".join, (extra if can_share else self.base | extra).items()))
+        return (self._pointers if can_share else b"") + _point_at(self._extra) + _NULL
 
 
 def quick_spawn(
-    argv: list[bytes], environment: Environment, extra: dict[bytes, bytes], stdout: int, stderr: int
+    argv: list[bytes], environment: Environment, extra: dict[bytes, bytes], outputs: list[int]
 ) -> int | None:
     """With /dev/null for stdin. None leaves the start, and naming its fault, to `subprocess`."""
-    path = extra.get(b"PATH", environment.base.get(b"PATH"))
-    if _libc is None or (program := _find(argv[0], path)) is None:
+    program: bytes | None = argv[0]
+    if b"/" not in argv[0]:
+        program = _find(argv[0], extra.get(b"PATH", environment.base.get(b"PATH")))
+    if not (_libc and program and (actions := _redirections(outputs[0], outputs[-1]))):
         return None
-    pid = ctypes.c_int()
-    _libc.posix_spawn_file_actions_init(_actions)
-    # The keeper's own stdin is /dev/null, and its other descriptors close at the exec.
-    failed = (
-        _libc.posix_spawn_file_actions_adddup2(_actions, stdout, 1)
-        or _libc.posix_spawn_file_actions_adddup2(_actions, stderr, 2)
-        or _libc.posix_spawn(
-            ctypes.byref(pid),
-            program,
-            _actions,
-            _attributes,
-            _array(argv),
-            environment.entries(extra),
-        )
-    )
-    _libc.posix_spawn_file_actions_destroy(_actions)
-    return None if failed else pid.value
+    arguments, variables = _point_at(argv) + _NULL, environment.pointers(extra)
+    failed = _libc.posix_spawn(_pid_pointer, program, actions, _attributes, arguments, variables)
+    return None if failed else _pid.value
+
+
+@cache  # A keeper's jobs get the same few descriptors again and again.
+def _redirections(stdout: int, stderr: int) -> ctypes.Array[ctypes.c_char] | None:
+    """The keeper's own stdin is /dev/null, and its other descriptors close at the exec."""
+    assert _libc
+    _libc.posix_spawn_file_actions_init(actions := _Opaque())
+    redirect = _libc.posix_spawn_file_actions_adddup2
+    return None if redirect(actions, stdout, 1) or redirect(actions, stderr, 2) else actions
 
 
 def _find(name: bytes, folders: bytes | None) -> bytes | None:
-    if b"/" in name:
-        return name
     for folder in folders.split(b":") if folders else ():
         if os.access(path := (folder or b".") + b"/" + name, os.F_OK):
             return path
     return None
 
 
-def _array(words: Iterable[bytes | None]) -> ctypes.Array[ctypes.c_char_p]:
-    listed = [*words, None]
-    return _array_type(len(listed))(*listed)
-
-
-@lru_cache(maxsize=32)
-def _array_type(length: int) -> type[ctypes.Array[ctypes.c_char_p]]:
-    return ctypes.c_char_p * length  # ctypes would forget it, and build the class again.
+def _point_at(words: list[bytes]) -> bytes:
+    """A C array of pointers, built several times as fast as by ctypes. Keep the words alive."""
+    return array("L", [id(word) + _CONTENT for word in words]).tobytes()

@@ -31,10 +31,18 @@ def serve(connection: socket.socket, *, portable: bool) -> None:
     make_tree = Tree if portable or not become_subreaper() else SubreapedTree
     worker, environment = Worker(connection), Environment({})
     worker.tell("hello", os.getpid())
-    scratch, is_reusable = None, True
+    messages, scratch, is_reusable = worker.receiver.messages, None, True
     while not worker.is_gone:
-        for message in worker.receiver.messages():
-            match message:
+        while messages:
+            match messages.popleft():
+                case ("run", fields, fence):
+                    launch = Launch._make(fields)
+                    if launch.base_env is not None:
+                        environment = Environment(launch.base_env)
+                    scratch = launch.scratch
+                    if not is_reusable:
+                        return
+                    is_reusable = _run(worker, make_tree, environment, launch, fence)
                 case ("signal" | "pause" | "resume", *_):
                     worker.tell("answer", "ended")
                 case ("hold_input",):
@@ -52,14 +60,6 @@ def serve(connection: socket.socket, *, portable: bool) -> None:
                         worker.hand_over("listening", listener.fileno())
                 case ("dismiss",):
                     return
-                case ("run", fields, fence):
-                    if "base_env" in fields:
-                        environment = Environment(fields.pop("base_env"))
-                    launch = Launch(base_env=environment.base, **fields)
-                    scratch = launch.scratch
-                    if not is_reusable:
-                        return
-                    is_reusable = _run(worker, make_tree, environment, launch, fence)
         if not worker.is_gone:
             worker.wait(inf)
     # Also if its job has just ended: the worker's death may be what ended it.
@@ -84,11 +84,9 @@ def _run(
 ) -> bool:
     """Return whether the keeper may take another job."""
     descriptors, worker.receiver.descriptors = worker.receiver.descriptors, []
-    for descriptor in descriptors:
-        os.set_inheritable(descriptor, False)
     try:
         if time.monotonic() >= fence:
-            worker.tell("ended", Ended(fenced=True)._asdict())
+            worker.tell("ended", tuple(Ended(fenced=True)))
             return True
         leader = spawn(launch, environment, descriptors)
     except OSError as error:

@@ -23,14 +23,37 @@ def spawn(launch: Launch, environment: Environment, descriptors: list[int]) -> i
     `descriptors` is stdout and perhaps stderr, then stdin if `stdin` is "pipe". If that is "tty",
     it is the terminal alone; if "null", there is no stdin.
     """
-    argv, user, stdin, umask = launch.argv, launch.user, launch.stdin, launch.umask
-    outputs = descriptors[:-1] if stdin == "pipe" else descriptors
-    if stdin == "tty":
+    user = launch.user
+    if launch.stdin == "tty":
         fcntl.ioctl(descriptors[0], termios.TIOCSCTTY, 0)
-    uid, gid, _ = user or (None, None, None)
     if user:
         for descriptor in descriptors:
             os.fchown(descriptor, user[0], user[1])  # Or the job could not open /dev/stdout.
+    # Popen's error for a bad directory looks like the one for a missing program.
+    try:
+        if user:
+            with rights_of(user):
+                os.chdir(launch.cwd)
+        else:
+            os.chdir(launch.cwd)
+    except OSError as error:
+        raise BadDirectory(error.errno, error.strerror) from None
+    own_umask = None if launch.umask is None else os.umask(launch.umask)
+    try:
+        is_plain = launch.stdin == "null" and not user
+        if is_plain and (pid := quick_spawn(launch.argv, environment, launch.env, descriptors)):
+            return pid
+        return _spawn_any(launch, environment.base | launch.env, descriptors)
+    finally:
+        if own_umask is not None:
+            os.umask(own_umask)
+        os.chdir(b"/")  # An idle keeper must not keep a mount busy.
+
+
+def _spawn_any(launch: Launch, env: dict[bytes, bytes], descriptors: list[int]) -> int:
+    argv, user, stdin = launch.argv, launch.user, launch.stdin
+    outputs = descriptors[:-1] if stdin == "pipe" else descriptors
+    uid, gid, _ = user or (None, None, None)
 
     def start(arguments: list[bytes]) -> int:
         # The child then needs no privilege to become the user for good. Using one would mark it
@@ -38,8 +61,7 @@ def spawn(launch: Launch, environment: Environment, descriptors: list[int]) -> i
         with rights_of(user):
             process = subprocess.Popen(
                 arguments,
-                env=launch.base_env | launch.env,
-                umask=-1 if umask is None else umask,
+                env=env,
                 stdin=subprocess.DEVNULL if stdin == "null" else descriptors[-1],
                 stdout=outputs[0],
                 stderr=outputs[-1],
@@ -51,31 +73,17 @@ def spawn(launch: Launch, environment: Environment, descriptors: list[int]) -> i
         process.returncode = 0  # The keeper does the waiting; Popen must not reap it.
         return process.pid
 
-    # Popen's error for a bad directory looks like the one for a missing program.
     try:
-        with rights_of(user):
-            os.chdir(launch.cwd)
-    except OSError as error:
-        raise BadDirectory(error.errno, error.strerror) from None
-    try:
-        if stdin == "null" and not user:
-            own_umask = None if umask is None else os.umask(umask)
-            pid = quick_spawn(argv, environment, launch.env, outputs[0], outputs[-1])
-            if own_umask is not None:
-                os.umask(own_umask)
-            return pid or start(argv)
         return start(argv)
     except OSError as error:
         # A closed folder on PATH makes a missing program look like a forbidden one.
         searched = error.errno == errno.EACCES and b"/" not in argv[0]
-        if searched and not _is_on_path(argv[0], launch.base_env | launch.env, user):
+        if searched and not _is_on_path(argv[0], env, user):
             raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT)) from None
         if error.errno != errno.ENOEXEC:
             raise
         # A shell runs a script that has no #! line, and refuses a binary for another machine.
         return start([launch.shell, b"-c", b'exec "$@"', os.path.basename(launch.shell), *argv])
-    finally:
-        os.chdir("/")  # An idle keeper must not keep a mount busy.
 
 
 def _take_foreground() -> None:

@@ -5,7 +5,7 @@ import signal
 import time
 from math import inf
 
-from farhand_worker.keeper.channel import Ended, Launch, Message
+from farhand_worker.keeper.channel import Launch, Message
 from farhand_worker.keeper.pausing import Pausing
 from farhand_worker.keeper.tree import SubreapedTree, Tree
 from farhand_worker.keeper.waiting import Worker
@@ -21,42 +21,44 @@ _RECHECK_BACKGROUND_EVERY = 1.0
 
 
 class Supervision:
+    _term_at = _kill_at = inf
+    _exited = _terminated = _has_left = False
+    # Whether the command itself was ended by the worker's order, or by the fence.
+    _stopped = _fenced = False
+    _leftovers = 0
+
     def __init__(self, worker: Worker, tree: Tree, launch: Launch, fence: float) -> None:
         self._worker = worker
         self._tree = tree
-        self._pausing = Pausing(tree, worker.tell)
         self._grace = launch.grace
         self._may_leave = launch.background
         self._fence_at = fence
-        self._term_at = self._kill_at = inf
-        self._exited = self._terminated = self._has_left = False
-        # Whether the command itself was ended by the worker's order, or by the fence.
-        self._stopped = self._fenced = False
-        self._leftovers = 0
 
     def supervise(self) -> bool:
         """Return whether the keeper may take another job."""
-        survivors = 0
-        while not self._tree.is_gone():
-            self._pausing.look()
+        worker, tree, survivors = self._worker, self._tree, 0
+        messages, pausing = worker.receiver.messages, None
+        if not (messages or worker.is_gone):
+            worker.wait(self._fence_at)  # Most often this ends with the command's SIGCHLD.
+        while not tree.is_gone():
+            pausing = pausing or Pausing(tree, worker.tell)
+            pausing.look()
             self._notice_exit()
-            for message in self._worker.receiver.messages():
-                self._obey(message)
+            while messages:
+                self._obey(messages.popleft(), pausing)
             if time.monotonic() > self._kill_at + GIVE_UP_AFTER:
-                survivors = self._tree.count() or 1
+                survivors = tree.count() or 1
                 break
-            self._worker.wait(self._enforce_deadlines())
+            worker.wait(self._enforce_deadlines())
         # The next job would inherit this one's survivors, or the password that sudo remembers.
-        reusable = not (survivors or self._tree.may_have_gained_rights or self._has_left)
+        reusable = not (survivors or tree.may_have_gained_rights or self._has_left)
         self._report("ended", survivors, reusable)
         return reusable
 
     def _report(self, verb: str, survivors: int, reusable: bool) -> None:
-        status, usage = self._tree.status, (self._tree.cpu_seconds, self._tree.max_rss)
-        ended = Ended(
-            status, self._stopped, self._fenced, self._leftovers, survivors, reusable, *usage
-        )
-        self._worker.tell(verb, ended._asdict())
+        tree = self._tree
+        how = tree.status, self._stopped, self._fenced, self._leftovers, survivors, reusable
+        self._worker.tell(verb, (*how, tree.cpu_seconds, tree.max_rss))  # The fields of an Ended.
 
     def _notice_exit(self) -> None:
         if self._tree.status is not None and not self._exited:
@@ -66,19 +68,19 @@ class Supervision:
             self._term_at = min(self._term_at, time.monotonic() + linger)
             self._worker.tell("exited")
 
-    def _obey(self, message: Message) -> None:
+    def _obey(self, message: Message, pausing: Pausing) -> None:
         match message:
             case ("signal" | "pause" | "resume", *_) if self._exited:
                 self._worker.tell("answer", "ended")
             case ("signal", number):
                 delivered = self._tree.signal_group(number)
-                self._pausing.note_signal(number)
+                pausing.note_signal(number)
                 self._worker.tell("answer", "applied" if delivered else "forbidden")
             case ("pause",):
-                paused = self._pausing.pause(min(self._fence_at, self._kill_at))
+                paused = pausing.pause(min(self._fence_at, self._kill_at))
                 self._worker.tell("answer", "applied" if paused else "forbidden")
             case ("resume",):
-                self._pausing.resume()
+                pausing.resume()
                 self._worker.tell("answer", "applied")
             case ("stop", grace):
                 self._stopped |= not self._exited

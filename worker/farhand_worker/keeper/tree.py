@@ -26,13 +26,14 @@ class Tree:
     keeper's child. A job whose `uid` is root's has nothing to gain.
     """
 
+    status: int | None = None
+    stopped_by: int | None = None  # The signal, while the command is stopped.
+    cpu_seconds = 0.0
+    max_rss = 0  # A child's peak starts at its parent's, so it is never below ours.
+
     def __init__(self, leader: int, uid: int) -> None:
         self.leader = leader
         self.may_have_gained_rights = uid != 0
-        self.status: int | None = None
-        self.stopped_by: int | None = None  # The signal, while the command is stopped.
-        self.cpu_seconds = 0.0
-        self.max_rss = 0  # A child's peak starts at its parent's, so it is never below ours.
 
     def is_gone(self) -> bool:
         self._reap()
@@ -66,50 +67,55 @@ class Tree:
     def _reap(self) -> bool:
         """Return whether any child is left."""
         try:
-            while (report := self._next_report())[0]:
-                if report[0] == self.leader and self.status is None:
-                    status = report[1]
-                    self.stopped_by = os.WSTOPSIG(status) if os.WIFSTOPPED(status) else None
-                    if os.WIFEXITED(status) or os.WIFSIGNALED(status):
-                        self.status = status
+            while self._take_report():
+                pass
         except ChildProcessError:
             return False
         return True
 
-    def _next_report(self) -> tuple[int, int]:
-        return self._wait(-1)
+    def _take_report(self) -> bool:
+        """Note that one child has ended, stopped or continued. Return whether any had."""
+        return self._wait(-1) is not None
 
-    def _wait(self, child: int) -> tuple[int, int]:
+    def _wait(self, child: int) -> bool | None:
+        """Return whether the child has ended, or None if it has nothing to report."""
         pid, status, usage = os.wait4(child, _WAIT_FLAGS)
+        if not pid:
+            return None
         # It includes what the child has reaped. A child that has only stopped reports again later.
-        if pid and (os.WIFEXITED(status) or os.WIFSIGNALED(status)):
+        if has_ended := os.WIFEXITED(status) or os.WIFSIGNALED(status):
             self.cpu_seconds += usage.ru_utime + usage.ru_stime
             self.max_rss = max(self.max_rss, usage.ru_maxrss * _RSS_UNIT)
-        return pid, status
+        if pid == self.leader and self.status is None:
+            self.status = status if has_ended else None
+            self.stopped_by = os.WSTOPSIG(status) if os.WIFSTOPPED(status) else None
+        return has_ended
 
 
 class SubreapedTree(Tree):
     """Every descendant, whatever its group or session."""
 
     def __init__(self, leader: int, uid: int) -> None:
-        super().__init__(leader, uid)
+        self.leader = leader
         self.may_have_gained_rights = False  # Each of the keeper's children is checked as it ends.
         self._uid = uid
         self._frozen: set[int] = set()
 
-    def _next_report(self) -> tuple[int, int]:
+    def _take_report(self) -> bool:
         # Look first: even a wait4 that finds nothing would unshare memory pages in each keeper.
         child = os.waitid(os.P_ALL, 0, _WAIT_FLAGS | os.WEXITED | os.WNOWAIT)
         if child is None:
-            return 0, 0
-        if self._uid == 0 or self.may_have_gained_rights:
-            return self._wait(child.si_pid)
-        is_dead = child.si_code in (os.CLD_EXITED, os.CLD_KILLED, os.CLD_DUMPED)
-        is_plain = is_dead and child.si_uid == self._uid and never_used_privilege(child.si_pid)
-        pid, status = self._wait(child.si_pid)
-        if pid and (os.WIFEXITED(status) or os.WIFSIGNALED(status)) and not is_plain:
+            return False
+        is_settled = self._uid == 0 or self.may_have_gained_rights
+        is_plain = is_settled or (
+            child.si_code in (os.CLD_EXITED, os.CLD_KILLED, os.CLD_DUMPED)
+            and child.si_uid == self._uid
+            and never_used_privilege(child.si_pid)
+        )
+        has_ended = self._wait(child.si_pid)
+        if has_ended and not is_plain:
             self.may_have_gained_rights = True
-        return pid, status
+        return has_ended is not None
 
     def is_gone(self) -> bool:
         return not self._reap()

@@ -6,6 +6,7 @@ import signal
 import socket
 import time
 from contextlib import suppress
+from math import inf
 
 from farhand_worker.keeper.channel import Receiver, pack
 
@@ -24,8 +25,10 @@ class Worker:
         self._poll.register(self._signalled, select.POLLIN)
 
     def tell(self, *message: object) -> None:
-        with suppress(OSError):  # The next wait notices that it has gone.
+        try:
             self._connection.sendall(pack(message))
+        except OSError:
+            return  # The next wait notices that it has gone.
 
     def hand_over(self, verb: str, descriptor: int) -> None:
         with suppress(OSError):
@@ -34,7 +37,6 @@ class Worker:
     def hold_input(self) -> None:
         """Keep a job's stdin open, so that the worker's death does not look like its end."""
         self._input = self.receiver.descriptors.pop(0)
-        os.set_inheritable(self._input, False)
 
     def close_input(self) -> None:
         if self._input is not None:
@@ -48,10 +50,10 @@ class Worker:
 
     def wait(self, until: float) -> None:
         """Return when a message or a signal has come, or at `until`."""
-        seconds = min(max(until - time.monotonic(), 0), 3600)
-        for descriptor, _ in self._poll.poll(seconds * 1000):
+        timeout = None if until == inf else 1000 * min(max(until - time.monotonic(), 0), 3600)
+        for descriptor, _ in self._poll.poll(timeout):
             if descriptor == self._signalled:
-                os.read(descriptor, 4096)
+                os.read(descriptor, 64)
                 continue
             if descriptor != self._connection.fileno():
                 self._drop_output(descriptor)

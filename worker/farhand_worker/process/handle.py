@@ -5,6 +5,7 @@ import errno
 import os
 import signal
 import socket
+from array import array
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
@@ -12,6 +13,8 @@ from typing import NamedTuple, Protocol
 
 from farhand_worker.faults.owner import NOBODY, current_owner
 from farhand_worker.keeper.channel import Ended, Launch, Message, Receiver, pack
+
+_SOCKET, _RIGHTS = socket.SOL_SOCKET, socket.SCM_RIGHTS
 
 
 class Unstartable(NamedTuple):
@@ -68,9 +71,9 @@ class Keeper:
     ) -> asyncio.Future[Ending]:
         self._ending = self._loop.create_future()
         self._observer, self._owner = observer, current_owner()
-        fields = launch._asdict()
+        fields: list[object] = [*launch]
         if launch.base_env is self._base_env:
-            del fields["base_env"]
+            fields[1] = None
         self._base_env = launch.base_env
         self._send(("run", fields, fence), descriptors)
         return self._ending
@@ -132,9 +135,13 @@ class Keeper:
             self._connection.close()
 
     def _send(self, message: Message, descriptors: list[int]) -> None:
-        with suppress(ConnectionError):  # Reading will find that it has died.
-            data = pack(message)
-            self._write(data[socket.send_fds(self._connection, [data], descriptors) :])
+        data, attached = pack(message), (_SOCKET, _RIGHTS, array("i", descriptors))
+        try:
+            sent = self._connection.sendmsg((data,), (attached,))
+        except ConnectionError:
+            return  # Reading will find that it has died.
+        if sent < len(data):
+            self._write(data[sent:])
 
     def _write(self, data: bytes) -> None:
         if data and self.alive:
@@ -163,11 +170,13 @@ class Keeper:
             self._on_death(self)
             # A keeper says hello before it reads a job. Without that, its fork has failed.
             self._end(KeeperDied() if self.pid else Unstartable("keeper", errno.EAGAIN))
-        for message in self._receiver.messages():
-            self._owner.call(self._handle, message)
+        while messages := self._receiver.messages:
+            self._owner.call(self._handle, messages.popleft())
 
     def _handle(self, message: Message) -> None:
         match message:
+            case ("ended", fields):
+                self._end(Ended._make(fields))
             case ("hello", pid):
                 self.pid = pid
             case ("answer", text):
@@ -183,10 +192,8 @@ class Keeper:
             case ("unstartable", *details):
                 self._end(Unstartable(*details))
             case ("left", fields):
-                self._end(Ended(**fields))
+                self._end(Ended._make(fields))
                 self._ending = self.background = self._loop.create_future()
-            case ("ended", fields):
-                self._end(Ended(**fields))
 
     def _end(self, ending: Ending) -> None:
         self._observer, self._owner = None, NOBODY
