@@ -12,6 +12,7 @@ from math import inf
 from typing import IO, Any
 
 from farhand_protocol.model.errors import FarhandError
+from farhand_worker.files.serving import NOTHING_LEFT
 from farhand_worker.job.launch import Launcher
 from farhand_worker.keeper.channel import pack
 from farhand_worker.process.handle import Unstartable
@@ -19,13 +20,14 @@ from farhand_worker.process.pool import KeeperPool
 from farhand_worker.process.rights import launch_server
 from farhand_worker.sandbox.sandbox import Sandbox
 
-# Only this one is used again. The others start git, and their keeper must end what that leaves.
+# This one starts no other program, and so never leaves a process behind.
 ARCHIVES = "farhand_worker.files.helper"
 _IDLE_FOR = 5.0
 
 
 class _Server:
     def __init__(self, launcher: Launcher, pool: KeeperPool, module: str, errors: int) -> None:
+        self.module = module
         self._socket, theirs = socket.socketpair()
         with theirs:
             self._socket.setblocking(False)
@@ -45,7 +47,8 @@ class _Server:
         with suppress(ConnectionError):
             socket.send_fds(self._socket, [b"."], descriptors)
             await loop.sock_sendall(self._socket, order)
-            return bool(await loop.sock_recv(self._socket, 1))
+            reply = await loop.sock_recv(self._socket, 1)
+            return reply == NOTHING_LEFT or (bool(reply) and self.module == ARCHIVES)
         return False
 
     def stop(self) -> None:
@@ -73,7 +76,8 @@ class Helpers:
             server, is_reusable = self._take(module, errors.fileno()), False
             try:
                 is_well = await server.perform(message, [file.fileno(), errors.fileno()])
-                is_reusable = is_well and module == ARCHIVES
+                # What it leaves in a job's sandbox is hidden from it, and only a stop ends that.
+                is_reusable = is_well and not (sandbox and env)
             finally:
                 if is_reusable:
                     loop = asyncio.get_running_loop()
@@ -94,9 +98,8 @@ class Helpers:
         return report
 
     def _take(self, module: str, errors: int) -> _Server:
-        while self._idle and module == ARCHIVES:
-            server, timer = self._idle.popitem()
-            timer.cancel()
+        for server in [each for each in reversed(self._idle) if each.module == module]:
+            self._idle.pop(server).cancel()
             if not server.ending.done():
                 return server
             server.stop()

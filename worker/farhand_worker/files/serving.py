@@ -17,12 +17,18 @@ from typing import Any
 
 from farhand_protocol.model.errors import FarhandError
 from farhand_worker.keeper.channel import Receiver
+from farhand_worker.keeper.linux import become_subreaper
 from farhand_worker.process.rights import take_jobs_rights
 
 Work = Callable[[dict[str, Any]], dict[str, Any]]
 
 
+# The replies after an order, which say whether every process that it started has gone.
+NOTHING_LEFT, _MAY_HAVE_LEFT_SOME = b".", b"?"
+
+
 def serve(work: Work) -> None:
+    sees_orphans = become_subreaper()
     connection = socket.socket(fileno=os.dup(0))
     while descriptors := socket.recv_fds(connection, 1, 2)[1]:
         if not (child := os.fork()):
@@ -36,7 +42,15 @@ def serve(work: Work) -> None:
             os.close(descriptor)
         if os.waitpid(child, 0)[1]:
             return
-        connection.send(b".")
+        connection.send(NOTHING_LEFT if sees_orphans and _is_childless() else _MAY_HAVE_LEFT_SOME)
+
+
+def _is_childless() -> bool:
+    try:
+        os.waitpid(-1, os.WNOHANG)
+    except ChildProcessError:
+        return True
+    return False
 
 
 def _perform(work: Work, connection: socket.socket, file: int, errors: int) -> None:
