@@ -5,7 +5,6 @@ import logging
 import sys
 import time
 import traceback
-from contextlib import suppress
 from datetime import UTC, datetime
 from functools import lru_cache
 
@@ -34,11 +33,12 @@ class _Lines(logging.Handler):
             line = json.dumps(head | fields) + "\n"
         else:
             line = f"{_show_second(int(time.time()))} {level} {_as_text(message)}\n"
-            for trace in str(fields.get("exception", "")).splitlines():
-                line += _as_text(trace) + "\n"
-        if sys.stderr:
-            with suppress(OSError, ValueError):
-                sys.stderr.write(line)
+            if "exception" in fields:
+                line += "".join(f"{_as_text(x)}\n" for x in str(fields["exception"]).splitlines())
+        try:
+            sys.stderr.write(line)
+        except (OSError, ValueError, AttributeError):  # It may be full, closed or None.
+            return
 
 
 _lines = _Lines()

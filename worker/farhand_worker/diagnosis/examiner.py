@@ -3,7 +3,7 @@
 import asyncio
 import shlex
 import time
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable
 from typing import NamedTuple
 
 from farhand_protocol.model.probes import Probe, ProcessStatus
@@ -36,9 +36,9 @@ class Circumstances(NamedTuple):
 class Examiner:
     """`secrets` never appear in a probe, whichever process was given them as arguments."""
 
-    def __init__(self, secrets: Iterable[str]) -> None:
-        self.secrets = list(secrets)
-        self._started = time.monotonic()
+    def __init__(self, secrets: list[str], started: float) -> None:
+        self.secrets = secrets
+        self._started = started
         self.last = Tree(self._started, 0, [])
 
     def conclude(self, before: Look, after: Look, known: Circumstances) -> Probe:

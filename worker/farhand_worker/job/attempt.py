@@ -2,7 +2,6 @@
 
 import asyncio
 import time
-from collections import OrderedDict
 from collections.abc import Coroutine
 from functools import partial
 from math import inf
@@ -20,7 +19,6 @@ from farhand_worker.faults.owner import Owner
 from farhand_worker.job import outcomes
 from farhand_worker.job.inventory import NOTHING
 from farhand_worker.job.running import Running
-from farhand_worker.job.usage import Usage
 from farhand_worker.sandbox.sandbox import Sandbox
 from farhand_worker.streams.output import OutputStream
 
@@ -31,6 +29,25 @@ _MOST_REQUESTS = 1000
 class Attempt:
     """Until the monotonic time `safe_until`, nobody can have declared this attempt lost."""
 
+    spec: Spec | None = None
+    booking = NOTHING
+    cwd: bytes | None = None  # Once its folder is ready.
+    # A folder that goes when the job ends, by the worker's path, and when it had been filled.
+    own_folder: str | None = None
+    filled_at = 0
+    sandbox: Sandbox | None = None
+    stop_reason: Outcome | None = None
+    restored = False  # Whether its workspace is restored for it.
+    _cpu_seconds: float | None = None
+    _max_rss = 0
+    _failure: Outcome | None = None
+    _preparing: asyncio.Task[None] | None = None
+    _collecting: asyncio.Task[Outcome] | None = None
+    _kill_grace: float | None = None  # The shortest so far; None until it is killed.
+    _kill_orders = 0
+    _execution: Running | None = None
+    _changed: asyncio.Event | None = None  # While it waits for a renewal.
+
     def __init__(
         self, store: WorkerStore, claim: Claim, safe_until: float, outage_buffer: int
     ) -> None:
@@ -38,37 +55,20 @@ class Attempt:
         self.claim = claim
         self.hosts_session = claim.seat is not None and claim.seat.host == self.id.job
         self.store = store
-        self.booking = NOTHING
-        self.cwd: bytes | None = None  # Once its folder is ready.
-        # A folder that goes when the job ends, by the worker's path, and when it had been filled.
-        self.own_folder: str | None = None
-        self.filled_at = 0
         self.claimed_at = time.time_ns()
         self.variables: dict[str, str] = {}  # Its spec's by then, expanded if that says so.
-        self.sandbox: Sandbox | None = None
         self.secrets: dict[bytes, bytes] = {}  # Its variables that come from the worker.
-        self.usage = Usage()
         self.survivors: list[int] = []  # The pids of its processes that could not be killed.
         self._safe_until = safe_until
         self.owner = Owner(self._fail)
-        self.stop_reason: Outcome | None = None
-        self.restored = False  # Whether its workspace is restored for it.
-        self._failure: Outcome | None = None
-        self.spec: Spec | None = None
         try:
             self.spec = decode_spec(claim.data)
         except InvalidInput as error:
             self.stop_reason = outcomes.bad_spec(str(error))
         self.output = OutputStream(store, claim, self.spec, outage_buffer)
         self.output.pipes.owner = self.owner
-        self._preparing: asyncio.Task[None] | None = None
-        self._collecting: asyncio.Task[Outcome] | None = None
-        self._kill_grace: float | None = None  # The shortest so far; None until it is killed.
-        self._kill_orders = 0
-        self._execution: Running | None = None
         self._early_requests: dict[str, Order] | None = {}
-        self._seen_requests: OrderedDict[str, str | None] = OrderedDict()  # With its answer.
-        self._changed = asyncio.Event()
+        self._seen_requests: dict[str, str | None] = {}  # With its answer. The oldest is first.
 
     @property
     def execution(self) -> Running | None:
@@ -95,7 +95,7 @@ class Attempt:
     async def wait_until_safe(self) -> Spec:
         """Wait for a renewal if the lease may have run out. Raises NotRun if it is stopped."""
         while time.monotonic() >= self._safe_until and not self.stop_reason:
-            self._changed.clear()
+            self._changed = asyncio.Event()
             await self._changed.wait()
         if self.stop_reason:
             raise outcomes.NotRun(self.stop_reason)
@@ -105,12 +105,19 @@ class Attempt:
     def end(self, outcome: Outcome) -> Outcome:
         """Answer the waiting requests and read the last output. Return the outcome to store."""
         self._replay_early_requests()
-        self.output.pipes.drain_and_close()
+        self.output.close()
         if self.restored:
             outcome = replace(outcome, restored=1)
         if self._failure and self.stop_reason is self._failure:
             outcome = outcomes.overrule(outcome, self._failure)
-        return self.usage.note_in(self.output.without_secrets(outcome, "message"))
+        outcome = self.output.without_secrets(outcome, "message")
+        return replace(outcome, cpu_seconds=self._cpu_seconds, max_rss=self._max_rss or None)
+
+    def add_usage(self, cpu_seconds: float | None, max_rss: int) -> None:
+        """Once for each command, since a session's process can be started again."""
+        if cpu_seconds is not None:
+            self._cpu_seconds = round(1000 * ((self._cpu_seconds or 0) + cpu_seconds)) / 1000
+        self._max_rss = max(self._max_rss, max_rss)
 
     def warn(self, message: str) -> None:
         self.owner.call(self.output.add_mark, NoticeEntry(message))
@@ -157,7 +164,8 @@ class Attempt:
         self._safe_until = safe_until
         if self.execution and self.claim.has_retries:
             self.execution.keeper.move_fence(safe_until)
-        self._changed.set()
+        if self._changed:
+            self._changed.set()
         self.owner.call(self.output.regulate)
 
     def disown(self) -> None:
@@ -171,7 +179,8 @@ class Attempt:
         if self._preparing and not self.stop_reason:
             self._preparing.cancel()
         self.stop_reason = self.stop_reason or reason
-        self._changed.set()
+        if self._changed:
+            self._changed.set()
         if self.execution:
             self.owner.call(self._stop_execution, self.execution, grace)
 
@@ -196,7 +205,7 @@ class Attempt:
         elif request_id not in self._seen_requests:
             self._seen_requests[request_id] = None
             if len(self._seen_requests) > _MOST_REQUESTS:
-                self._seen_requests.popitem(last=False)
+                del self._seen_requests[next(iter(self._seen_requests))]
             if self.execution:
                 self.owner.call(self.execution.apply, request, answer)
             else:
@@ -239,7 +248,7 @@ class Attempt:
 
     def _replay_early_requests(self) -> None:
         requests, self._early_requests = self._early_requests, None
-        for request_id, request in (requests or {}).items():
+        for request_id, request in requests.items() if requests else ():
             self.obey(request_id, request)
 
 

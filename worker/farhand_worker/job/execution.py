@@ -37,27 +37,39 @@ _LOOK_TIMEOUT = 1.0
 
 
 class Execution(Running):
+    leftovers: Leftovers | None = None  # What it has left in the background.
+    _askpass: AskpassServer | None = None
+    _terminal: Terminal | None = None
+    _input: InputStream | None = None
+    _streams = Streams()  # Without the pipes of its output, which `subject` adds.
+    _closers: ExitStack | None = None
+
     def __init__(self, attempt: Attempt, spec: Spec, pool: KeeperPool) -> None:
-        self._pool: Keepers = attempt.sandbox.keepers if attempt.sandbox else pool
-        if spec.operation:  # A helper starts outside, and enters the sandbox by itself.
-            self._pool = pool
+        # An operation's helper starts outside, and enters the sandbox by itself.
+        sandbox = None if spec.operation else attempt.sandbox
+        self._pool: Keepers = sandbox.keepers if sandbox else pool
         self.keeper = self._pool.take()
         super().__init__(spec, attempt.output, attempt.stop, spec.env.values())
         self._attempt = attempt
         self._strays = self._pool.strays_of(self.keeper)
-        self._askpass: AskpassServer | None = None
         if spec.askpass:
             hide, masker = self._examiner.secrets.append, attempt.output.masker
             mask = masker.hide if masker else str
             self._askpass = AskpassServer(attempt.store, attempt.id.job, self.warn, hide, mask)
-        self._streams = Streams()
-        self._terminal: Terminal | None = None
-        self._input: InputStream | None = None
-        self.leftovers: Leftovers | None = None  # What it has left in the background.
 
     @property
     def subject(self) -> Subject:
-        return Subject(self.keeper.pid or -1, self._streams)
+        streams = self._streams
+        if not self._terminal:
+            outputs = {identify(os.fstat(reader)) for reader in self._output.pipes.readers}
+            streams = streams._replace(outputs=streams.outputs | outputs)
+        return Subject(self.keeper.pid or -1, streams)
+
+    @property
+    def _at_end(self) -> ExitStack:
+        """What to close when the command has ended. Most commands need none."""
+        self._closers = self._closers or ExitStack()
+        return self._closers
 
     @property
     def question(self) -> str | None:
@@ -69,24 +81,26 @@ class Execution(Running):
         return bool(self._input and self._input.is_idle and not self.question)
 
     async def run(self, launch: Launch) -> Outcome:
-        reusable = False
+        attempt, reusable = self._attempt, False
         try:
-            with ExitStack() as streams:
+            try:
                 if self._askpass:
-                    launch.env.update(await self._askpass.open(streams, self._attempt.sandbox))
-                    await self._attempt.wait_until_safe()  # A kill may have come meanwhile.
+                    launch.env.update(await self._askpass.open(self._at_end, attempt.sandbox))
+                    await attempt.wait_until_safe()  # A kill may have come meanwhile.
                 jobs_ends: list[int] = []
                 try:
-                    descriptors = self._open_streams(streams, jobs_ends)
-                    self._streams = self._identify(descriptors, launch)
-                    running = self.keeper.run(launch, descriptors, self._attempt.fence, self)
+                    descriptors = self._open_streams(jobs_ends)
+                    running = self.keeper.run(launch, descriptors, attempt.fence, self)
                 finally:
                     for descriptor in jobs_ends:
                         os.close(descriptor)
-                self._attempt.begin(self)
+                attempt.begin(self)
                 ending = await running
                 if self.keeper.background:
                     self._leave_in_background()
+            finally:
+                if self._closers:
+                    self._closers.close()
             self._account_for(ending)
             # A keeper that had a terminal would pass it on to its next job.
             reusable = not self._terminal
@@ -96,7 +110,7 @@ class Execution(Running):
                 self._pool.give_back(self.keeper, reusable=reusable)
         if not self.leftovers:
             await self._strays.clear(keeper_died=isinstance(ending, KeeperDied))
-        return outcomes.conclude(ending, launch, self._attempt.stop_reason)
+        return outcomes.conclude(ending, launch, attempt.stop_reason)
 
     def stop(self, grace: float | None) -> None:
         def tell_keeper() -> None:
@@ -145,7 +159,8 @@ class Execution(Running):
             self._input.start(has_input=self.spec.stdin)
 
     def on_exit(self) -> None:
-        self._timeouts.cancel()
+        if self._timeouts:
+            self._timeouts.cancel()
 
     def _leave_in_background(self) -> None:
         outputs: list[int] = []
@@ -160,30 +175,32 @@ class Execution(Running):
 
     def _account_for(self, ending: Ending) -> None:
         if not isinstance(ending, Ended):
-            self._attempt.usage.add(None, self._peak_rss)
+            self._attempt.add_usage(None, self._peak_rss)
             return
-        self._attempt.usage.add(ending.cpu_seconds, max(ending.max_rss, self._peak_rss))
+        self._attempt.add_usage(ending.cpu_seconds, max(ending.max_rss, self._peak_rss))
         if ending.survivors and self.keeper.pid:
             with suppress(OSError):
                 found = Family().descendants(self.keeper.pid)
                 self._attempt.survivors += (process.pid for process in found)
 
-    def _open_streams(self, streams: ExitStack, jobs_ends: list[int]) -> list[int]:
+    def _open_streams(self, jobs_ends: list[int]) -> list[int]:
         """Return the job's descriptors in the keeper's order. `jobs_ends` get closed once sent."""
         spec, pipes = self.spec, self._output.pipes
         if spec.tty:
             devices = self._attempt.sandbox.terminals if self._attempt.sandbox else None
             terminal = Terminal(spec.tty.rows, spec.tty.columns, self._waits, devices)
             self._terminal = terminal
-            streams.callback(terminal.close)
+            self._at_end.callback(terminal.close)
+            self._streams = Streams(terminal=os.fstat(terminal.slave).st_rdev)
             pipes.adopt("stdout", os.dup(terminal.master), promptly=True)
-            self._feed(os.dup(terminal.master), streams)
+            self._feed(os.dup(terminal.master))
             return [terminal.slave]
         pipes.open("stdout", jobs_ends)
         if not spec.merge_stderr:
             pipes.open("stderr", jobs_ends)
         if spec.stdin:
-            stream = self._feed(open_stdin(jobs_ends), streams)
+            stream = self._feed(open_stdin(jobs_ends))
+            self._streams = Streams(identify(os.fstat(jobs_ends[-1])))
             stream.share_with(self.keeper)
             if spec.inherits_stdin:
                 stream.count_reads(jobs_ends[-1])
@@ -195,15 +212,8 @@ class Execution(Running):
             return {process.pid: process.wait.kind for process in look.processes}
         return None
 
-    def _feed(self, descriptor: int, streams: ExitStack) -> InputStream:
+    def _feed(self, descriptor: int) -> InputStream:
         store, attempt = self._attempt.store, self._attempt.id
         self._input = InputStream(store, attempt, descriptor, self._terminal, self.warn)
-        streams.callback(self._input.close)
+        self._at_end.callback(self._input.close)
         return self._input
-
-    def _identify(self, descriptors: list[int], launch: Launch) -> Streams:
-        if self._terminal:
-            return Streams(terminal=os.fstat(self._terminal.slave).st_rdev)
-        files = [identify(os.fstat(descriptor)) for descriptor in descriptors]
-        stdin = files.pop() if launch.stdin == "pipe" else None
-        return Streams(stdin, frozenset(files))

@@ -19,11 +19,12 @@ _IN_MEMORY = "/dev/shm"
 
 class Launcher:
     def __init__(self, settings: Settings) -> None:
-        self._worker_name = settings.name
+        self._worker_name = settings.name.encode()
         self._has_gpus = bool(settings.gpus)
         self._workdir = os.fsencode(settings.workdir)
         account = self._account = settings.run_as
         self.user = (account.uid, account.gid, account.groups) if account else None
+        self._account_variables = _encode(account.variables) if account else {}
         self._shell = os.fsencode(shutil.which("bash") or "/bin/sh")
         # Farhand's own settings include the URL, and so the password.
         self.environment = _encode(
@@ -73,7 +74,7 @@ class Launcher:
     ) -> Launch:
         """One of the worker's modules, with the job's rights, and with `env` or a job's usual."""
         if env is None:
-            own = self.environment | _encode(self._account.variables if self._account else {})
+            own = self.environment | self._account_variables
             env = sandbox.variables if sandbox else own
         entrance = sandbox.holder.entrance if sandbox else None
         return launch_helper(module, arguments, self.environment, self.user, entrance, env)
@@ -89,20 +90,19 @@ class Launcher:
         """`folder` is the job's own, in place of --workdir. It goes if the worker dies."""
         base = os.fsencode(folder) if folder else self._workdir
         cwd = os.path.join(base, to_bytes(spec.cwd)) if spec.cwd else base
-        env = {b"PWD": os.path.normpath(cwd)}
+        env = {b"PWD": os.path.normpath(cwd) if spec.cwd or folder else cwd}
         if spec.tty:
             env[b"TERM"] = to_bytes(spec.tty.term)
         if self._account and not sandbox:
-            env |= _encode(self._account.variables)
-        env |= _encode(spec.env)
-        env |= {
-            b"FARHAND_JOB_ID": to_bytes(attempt.job),
-            b"FARHAND_ATTEMPT": b"%d" % attempt.number,
-            b"FARHAND_WORKER": self._worker_name.encode(),
-        }
+            env |= self._account_variables
+        if spec.env:
+            env |= _encode(spec.env)
+        env[b"FARHAND_JOB_ID"] = to_bytes(attempt.job)
+        env[b"FARHAND_ATTEMPT"] = b"%d" % attempt.number
+        env[b"FARHAND_WORKER"] = self._worker_name
         if self._has_gpus:
             env[b"CUDA_VISIBLE_DEVICES"] = ",".join(gpus).encode()
-        argv = [to_bytes(argument) for argument in spec.command]
+        argv = list(map(to_bytes, spec.command))
         shell, base_env, inherited = self._shell, self.environment, spec.inherited
         if sandbox:
             shell, base_env, inherited = sandbox.shell, sandbox.variables, None

@@ -22,6 +22,7 @@ OVERBOOKED = Outcome(State.FAILED, "worker_error", "it was sent to a worker with
 HANDED_BACK = "handed_back"
 # The worker has run out of processes, descriptors or memory.
 SHORTAGES = {errno.EAGAIN, errno.EMFILE, errno.ENFILE, errno.ENOMEM}
+_SUCCEEDED, _FAILED = Outcome(State.SUCCEEDED), Outcome(State.FAILED)
 _FENCED = Outcome(State.LOST, "worker_lost", "its worker lost Redis, and killed it for a retry")
 _KEEPER_DIED = Outcome(State.LOST, "keeper_died", "the process that supervised it was killed")
 
@@ -144,12 +145,12 @@ def _with_note(outcome: Outcome, note: str) -> Outcome:
 def conclude(ending: Ending, launch: Launch, stop_reason: Outcome | None) -> Outcome:
     """`stop_reason` is why the worker told the keeper to stop, if it did. Raises CannotStart."""
     match ending:
+        case Ended():
+            return _ended(ending, stop_reason)
         case KeeperDied():
             return _KEEPER_DIED
         case Unstartable():
             return _unstartable(ending, launch)
-        case Ended():
-            return _ended(ending, stop_reason)
 
 
 def _ended(ending: Ended, stop_reason: Outcome | None) -> Outcome:
@@ -158,7 +159,7 @@ def _ended(ending: Ended, stop_reason: Outcome | None) -> Outcome:
     elif ending.fenced:
         outcome = _FENCED
     else:
-        outcome = Outcome(State.SUCCEEDED if ending.status == 0 else State.FAILED)
+        outcome = _SUCCEEDED if ending.status == 0 else _FAILED
     if ending.status is not None:
         code = os.waitstatus_to_exitcode(ending.status)
         if code < 0:
@@ -169,7 +170,7 @@ def _ended(ending: Ended, stop_reason: Outcome | None) -> Outcome:
     if ending.survivors:
         note = f"{ending.survivors} of its processes could not be killed"
         outcome = replace(_with_note(outcome, note), unconfirmed=1)
-    return replace(outcome, leftovers=ending.leftovers)
+    return replace(outcome, leftovers=ending.leftovers) if ending.leftovers else outcome
 
 
 def _unstartable(failure: Unstartable, launch: Launch) -> Outcome:

@@ -2,8 +2,10 @@
 
 import asyncio
 import os
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
+from functools import cached_property
 
 import msgspec
 
@@ -37,21 +39,32 @@ class Running(ABC):
     """`stop` is called when a limit is passed, with the outcome and a grace."""
 
     keeper: Keeper
+    is_over = False
+    _paused = _expired = _has_been_stopped = False
+    _peak_rss = 0
+    _timeouts: Timeouts | None = None
 
     def __init__(
         self, spec: Spec, output: OutputStream, stop: Stop, secrets: Iterable[str]
     ) -> None:
         self.spec = spec
         self.owner = current_owner()
-        self._reader = ProcReader()
         self._output = output
         self._stop = stop
-        self._timeouts = Timeouts(spec, output, self.expire)
-        masked = output.masker.secrets if output.masker else ()
-        self._examiner = Examiner([*secrets, *map(os.fsdecode, masked)])
-        self._paused = self._expired = self._has_been_stopped = False
-        self.is_over = False
-        self._peak_rss = 0
+        self._secrets = secrets
+        self._started = time.monotonic()
+        if spec.timeout or spec.idle_timeout:
+            self._timeouts = Timeouts(spec, output, self.expire)
+
+    # Most jobs end before anyone looks at them, so these two are made on first use.
+    @cached_property
+    def _reader(self) -> ProcReader:
+        return ProcReader()
+
+    @cached_property
+    def _examiner(self) -> Examiner:
+        masked = self._output.masker.secrets if self._output.masker else ()
+        return Examiner([*self._secrets, *map(os.fsdecode, masked)], self._started)
 
     @property
     @abstractmethod
@@ -115,12 +128,14 @@ class Running(ABC):
 
     def on_pause(self, number: int, requested: bool) -> None:
         self._paused = True
-        self._timeouts.pause()
+        if self._timeouts:
+            self._timeouts.pause()
         self._output.add_mark(PausedEntry(signal_name(number), requested))
 
     def on_resume(self) -> None:
         self._paused = False
-        self._timeouts.resume()
+        if self._timeouts:
+            self._timeouts.resume()
         self._output.add_mark(ResumedEntry())
 
     def warn(self, message: str) -> None:
@@ -132,7 +147,8 @@ class Running(ABC):
 
     def _end(self) -> None:
         self.is_over = True
-        self._timeouts.cancel()
+        if self._timeouts:
+            self._timeouts.cancel()
 
     async def _look(self, timeout: float) -> Look:
         try:

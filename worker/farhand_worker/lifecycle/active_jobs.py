@@ -1,6 +1,7 @@
 """The attempts that a worker has, its free slots, and whether it is draining."""
 
 import asyncio
+from contextlib import nullcontext
 
 from farhand_protocol.model.units import MIB
 from farhand_protocol.store.worker import AttemptId, Claim, WorkerStore
@@ -100,7 +101,7 @@ class ActiveJobs:
             self.claim_wanted.set()
 
         try:
-            with self._background.tracking(attempt):
+            with self._background.tracking(attempt) if attempt.claim.workspace else nullcontext():
                 await self._dispatcher.dispatch(attempt, release)
         finally:
             del self.attempts[attempt.id], self._tasks[attempt.id]

@@ -109,10 +109,10 @@ class Dispatcher:
             return await Execution(attempt, spec, self.pool).run(self.files.launch_sender(spec))
         if spec.operation and not (home or spec.beside):
             return outcomes.bad_spec("an operation needs a workspace, or a job to run beside")
-        check_fits_workspace(attempt, spec, self.preparer.sandboxes)
-        if workspace and home and workspace.has_moved:
-            await self.workspaces.restorer.restore_files(attempt, spec, workspace, home)
-        if home:
+        if workspace and home:
+            check_fits_workspace(workspace, spec, self.preparer.sandboxes)
+            if workspace.has_moved:
+                await self.workspaces.restorer.restore_files(attempt, spec, workspace, home)
             await self.workspaces.tools.roll_back_killed_sync(home)
         session = self._find_session(attempt, spec)
         if session and spec.turn:

@@ -8,6 +8,7 @@ from farhand_protocol.model.errors import FarhandError
 from farhand_protocol.model.sandbox import why_not_in_workspace
 from farhand_protocol.model.spec import Spec
 from farhand_protocol.model.states import State
+from farhand_protocol.store.worker import WorkspaceClaim
 from farhand_worker.config.secret_files import read_secrets
 from farhand_worker.job import outcomes
 from farhand_worker.job.attempt import Attempt
@@ -40,8 +41,8 @@ async def give_sandbox(
         raise outcomes.CannotStart(outcome, error) from None
 
 
-def check_fits_workspace(attempt: Attempt, spec: Spec, sandboxes: Sandboxes) -> None:
-    if (claim := attempt.claim.workspace) and (asked := spec.asked_sandbox):
+def check_fits_workspace(claim: WorkspaceClaim, spec: Spec, sandboxes: Sandboxes) -> None:
+    if asked := spec.asked_sandbox:
         has = sandboxes.choose(claim.asked_sandbox, claim.id)
         if problem := why_not_in_workspace(asked, has):
             message = f"its workspace {claim.name} {problem}"

@@ -75,7 +75,7 @@ class Preparer:
             launch = await self._for_workspace(attempt, spec, launch, claim, home)
         # Beside another job, the folder stays that one's to remove. A sandbox's folder is no tree
         # unless files were brought, and then `collect` goes by the job's working directory.
-        elif beside or not has_files:
+        elif folder and (beside or not has_files):
             launch = launch._replace(scratch=None)
         if spec.files_of and folder:
             await self.files.bring_files_of(attempt, spec.files_of, folder)

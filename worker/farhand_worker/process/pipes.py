@@ -20,7 +20,7 @@ class Pipes:
         self._on_output = on_output
         self.owner = current_owner()
         self._loop = asyncio.get_running_loop()
-        self._readers: dict[int, Stream] = {}
+        self.readers: dict[int, Stream] = {}
         self._watched: set[int] = set()
         self._delay: asyncio.TimerHandle | None = None
         self.flowing = True
@@ -33,7 +33,7 @@ class Pipes:
 
     def adopt(self, stream: Stream, reader: int, *, promptly: bool = False) -> None:
         """Take over a pipe's read end, or a terminal's master."""
-        self._readers[reader] = stream
+        self.readers[reader] = stream
         os.set_blocking(reader, False)
         if promptly:
             self._watch()
@@ -48,7 +48,7 @@ class Pipes:
 
     def _watch(self) -> None:
         self._stop_delay()
-        wanted = set(self._readers if self.flowing else ())
+        wanted = set(self.readers if self.flowing else ())
         for reader in wanted - self._watched:
             self._loop.add_reader(reader, self._read, reader)
         for reader in self._watched - wanted:
@@ -62,41 +62,42 @@ class Pipes:
 
     def read_now(self) -> None:
         """Read what the job has written so far, unless it is being held back."""
-        for reader in tuple(self._readers):
+        for reader in tuple(self.readers):
             left = _LARGEST_PIPE
             while self.flowing and left > 0 and (size := self._read(reader)):
                 left -= size
 
     def close_stream(self, stream: Stream) -> None:
-        for reader in [reader for reader, its in self._readers.items() if its == stream]:
+        for reader in [reader for reader, its in self.readers.items() if its == stream]:
             self._close(reader)
 
     def drain_and_close(self) -> bool:
         """Return whether every pipe had reached its end."""
         self._stop_delay()
-        for reader in tuple(self._readers):
+        has_ended = True
+        for reader in tuple(self.readers):
             left = _LARGEST_PIPE
             while left > 0 and (size := self._read(reader)):
                 left -= size
-        unended = tuple(self._readers)
-        for reader in unended:
-            self._close(reader)
-        return not unended
+            if reader in self.readers:
+                has_ended = False
+                self._close(reader)
+        return has_ended
 
     def hand_over(self, copies: list[int]) -> None:
         """Read what is there and stop, but add a copy of each read end to `copies` first."""
-        copies.extend(map(os.dup, self._readers))
+        copies.extend(map(os.dup, self.readers))
         self.drain_and_close()
 
     def _close(self, reader: int) -> None:
-        if self._readers.pop(reader, None):
+        if self.readers.pop(reader, None):
             if reader in self._watched:
                 self._watched.remove(reader)
                 self._loop.remove_reader(reader)
             os.close(reader)
 
     def _read(self, reader: int) -> int:
-        if reader not in self._readers:
+        if reader not in self.readers:
             return 0
         try:
             data = os.read(reader, _READ_SIZE)
@@ -105,7 +106,7 @@ class Pipes:
         except OSError:
             data = b""  # A terminal's end of file is EIO.
         if data:
-            self.owner.call(self._on_output, self._readers[reader], data)
+            self.owner.call(self._on_output, self.readers[reader], data)
         else:
             self._close(reader)
         return len(data)

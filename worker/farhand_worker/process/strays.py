@@ -46,7 +46,7 @@ class Orphans:
     ) -> None:
         self._own_pids = own_pids
         self._inherited = inherited
-        self._since = int(time.clock_gettime(time.CLOCK_BOOTTIME) * os.sysconf("SC_CLK_TCK")) - 1
+        self._since = time.clock_gettime(time.CLOCK_BOOTTIME)
 
     def note(self, then: Callable[[], None]) -> None:
         then()
@@ -59,12 +59,13 @@ class Orphans:
 
     def _kill(self) -> bool:
         family, found = Family(), False
+        first_tick = int(self._since * os.sysconf("SC_CLK_TCK")) - 1
         children, own = set(family.child_pids(os.getpid())), self._own_pids()
         if None in own:
             return True
         for child in children - own:
             started = start_time(child)  # None if /proc hides it.
-            is_new = started is None or started >= self._since
+            is_new = started is None or started >= first_tick
             if is_new and (child, started) not in self._inherited:
                 found = True
                 for pid in (child, *(each.pid for each in family.descendants(child))):

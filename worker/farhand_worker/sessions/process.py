@@ -3,11 +3,12 @@
 import asyncio
 import os
 from collections.abc import Awaitable, Callable
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from typing import Protocol
 
 from farhand_protocol.model.entries import Outcome
 from farhand_protocol.model.spec import Spec
+from farhand_worker.diagnosis.files import Streams, identify
 from farhand_worker.job import outcomes
 from farhand_worker.job.attempt import Attempt
 from farhand_worker.job.execution import Execution
@@ -103,15 +104,17 @@ class SessionProcess(Execution):
         super().on_resume()
         self._listener.on_pause_change(None)
 
-    def _open_streams(self, streams: ExitStack, jobs_ends: list[int]) -> list[int]:
+    def _open_streams(self, jobs_ends: list[int]) -> list[int]:
         stdout = Pipes(lambda _, data: self._listener.on_stdout(data))
-        streams.callback(self._output.pipes.read_now)
-        streams.callback(self._listener.on_stdout, b"\n")  # A last line without one counts.
-        streams.callback(stdout.drain_and_close)
-        streams.callback(self._close_stdin)
+        self._at_end.callback(self._output.pipes.read_now)
+        self._at_end.callback(self._listener.on_stdout, b"\n")  # A last line without one counts.
+        self._at_end.callback(stdout.drain_and_close)
+        self._at_end.callback(self._close_stdin)
         stdout.open("stdout", jobs_ends)
         self._output.pipes.open("stderr", jobs_ends)
         self._stdin = open_stdin(jobs_ends)
+        stdin, output = identify(os.fstat(self._stdin)), identify(os.fstat(jobs_ends[0]))
+        self._streams = Streams(stdin, frozenset([output]))
         return jobs_ends
 
     async def _stop_after(self, linger: Callable[[], Awaitable[None]]) -> None:

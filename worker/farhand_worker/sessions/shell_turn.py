@@ -175,7 +175,7 @@ class ShellTurn(Turn):
 
     def _pass_on(self, reader: int) -> None:
         """What the command left in the background prints to the session's own job from now on."""
-        has_writers = not self._output.pipes.drain_and_close()
+        has_writers = not self._output.close()
         if has_writers and self._session.process.is_listening:
             self._session.attempt.output.pipes.adopt("stdout", reader)
         else:

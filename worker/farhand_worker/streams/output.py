@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cached_property
 from typing import TypeVar
 
 from farhand_protocol.model.entries import Batch, HeartbeatEntry, Mark, NoticeEntry, Outcome
@@ -36,30 +37,33 @@ _RETRY_EVERY = 0.25
 class OutputStream:
     """While Redis is away, a job that no reader holds back keeps up to `outage_buffer` bytes."""
 
+    on_output: Callable[[Stream, bytes], None] | None = None
+    may_be_silent = False
+    masker: Masker | None = None  # For a job that has secrets.
+    _after_marks: list[Callable[[], None]] | None = None  # A list while any is unstored.
+    _has_no_room = _ended = _disowned = False
+    _full_since: float | None = None
+    _sending_since: float | None = None
+    _task: asyncio.Task[None] | None = None
+
     def __init__(
         self, store: WorkerStore, claim: Claim, spec: Spec | None, outage_buffer: int
     ) -> None:
         limit = spec.max_output if spec else 0
         self._is_interactive = bool(spec and (spec.tty or (spec.stdin and not spec.inherits_stdin)))
-        self._after_marks: list[Callable[[], None]] | None = None  # A list while any is unstored.
         self._store = store
         self._attempt = claim.attempt
         self._backlog = Backlog(limit)
         self._outage_buffer = max(_BUFFER, min(limit + _BUFFER, outage_buffer))
         self._buffer = _TERMINAL_BUFFER if spec and spec.tty else _BUFFER
         self._held = claim.held
-        self._has_no_room = False
         self._room = _FIRST_ROOM if claim.held else _BATCH
-        self._ended = self._disowned = False
-        self._full_since: float | None = None
-        self._sending_since: float | None = None
-        self._wake = asyncio.Event()
-        self._task: asyncio.Task[None] | None = None
         self._last_output = time.monotonic()
-        self.on_output: Callable[[Stream, bytes], None] | None = None
-        self.may_be_silent = False
-        self.masker: Masker | None = None  # For a job that has secrets.
         self.pipes = Pipes(self.add_output)
+
+    @cached_property
+    def _wake(self) -> asyncio.Event:
+        return asyncio.Event()
 
     @property
     def silent_for(self) -> float:
@@ -113,10 +117,14 @@ class OutputStream:
             self._last_output = time.monotonic()
         self.pipes.set_flowing(flowing)
 
+    def close(self) -> bool:
+        """Read the last output, and leave it to `finish`. Return whether every pipe had ended."""
+        self._ended = True
+        return self.pipes.drain_and_close()
+
     async def finish(self, outcome: Outcome, before_last_call: Callable[[], None]) -> None:
         """Store the rest of the output, then the outcome."""
-        self._ended = True
-        self.pipes.drain_and_close()
+        self.close()
         if masker := self.masker:
             self._keep("stdout", masker.flush("stdout"))
             self._keep("stderr", masker.flush("stderr"))

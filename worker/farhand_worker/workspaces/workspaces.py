@@ -1,6 +1,7 @@
 """The workspaces on this worker's disk: their folders, their processes and their checkpoints."""
 
 import os
+from functools import lru_cache
 
 from farhand_protocol.model.entries import Outcome
 from farhand_protocol.model.errors import InvalidInput
@@ -32,7 +33,7 @@ class Workspaces:
         """Raises NotRun."""
         if claim.problem or not (claim.id and self.disk):
             raise _unusable(claim, claim.problem or "is not on this worker")
-        home = Home(self.disk.path / claim.id)
+        home = _home_in(self.disk, claim.id)
         try:
             if claim.is_new:
                 user = self._user
@@ -64,6 +65,11 @@ class Workspaces:
                 return False
         # Last, since that folder is what keeps a checkpoint of this one inside a sandbox.
         return self._sandboxes.delete(workspace_id)
+
+
+@lru_cache(maxsize=64)  # Building its paths would take a fifth of a short job's time.
+def _home_in(disk: Disk, workspace_id: str) -> Home:
+    return Home(disk.path / workspace_id)
 
 
 def _unusable(claim: WorkspaceClaim, problem: str) -> outcomes.NotRun:
