@@ -1,4 +1,4 @@
-"""posix_spawn for the plainest jobs, since `subprocess` costs each keeper over 0.3 MiB more.
+"""posix_spawn for plain jobs, since `subprocess` costs each keeper over 0.3 MiB more.
 
 It is called through ctypes because `os.posix_spawn` cannot name glibc's two own signals, which the
 command would then start with ignored.
@@ -9,6 +9,8 @@ import os
 import sys
 from array import array
 from functools import cache
+
+Streams = tuple[int, int, int]  # The descriptors that become a command's 0, 1 and 2.
 
 _SET_GROUP, _SET_DEFAULTS, _SET_MASK = 0x02, 0x04, 0x08
 _SIGSET_SIZE = 128
@@ -53,13 +55,11 @@ class Environment:
 
 
 def quick_spawn(
-    argv: list[bytes], environment: Environment, extra: dict[bytes, bytes], outputs: list[int]
+    argv: list[bytes], environment: Environment, extra: dict[bytes, bytes], streams: Streams
 ) -> int | None:
-    """With /dev/null for stdin. None leaves the start, and naming its fault, to `subprocess`."""
-    program: bytes | None = argv[0]
-    if b"/" not in argv[0]:
-        program = _find(argv[0], extra.get(b"PATH", environment.base.get(b"PATH")))
-    if not (_libc and program and (actions := _redirections(outputs[0], outputs[-1]))):
+    """None leaves the start, and naming its fault, to `subprocess`."""
+    program = _find(argv[0], extra.get(b"PATH", environment.base.get(b"PATH")))
+    if not (_libc and program and (actions := _redirections(streams))):
         return None
     arguments, variables = _point_at(argv) + _NULL, environment.pointers(extra)
     failed = _libc.posix_spawn(_pid_pointer, program, actions, _attributes, arguments, variables)
@@ -67,15 +67,19 @@ def quick_spawn(
 
 
 @cache  # A keeper's jobs get the same few descriptors again and again.
-def _redirections(stdout: int, stderr: int) -> ctypes.Array[ctypes.c_char] | None:
-    """The keeper's own stdin is /dev/null, and its other descriptors close at the exec."""
+def _redirections(streams: Streams) -> ctypes.Array[ctypes.c_char] | None:
+    """The keeper's other descriptors close at the exec."""
     assert _libc
     _libc.posix_spawn_file_actions_init(actions := _Opaque())
-    redirect = _libc.posix_spawn_file_actions_adddup2
-    return None if redirect(actions, stdout, 1) or redirect(actions, stderr, 2) else actions
+    for target, source in enumerate(streams):
+        if source != target and _libc.posix_spawn_file_actions_adddup2(actions, source, target):
+            return None
+    return actions
 
 
 def _find(name: bytes, folders: bytes | None) -> bytes | None:
+    if b"/" in name:
+        return name
     for folder in folders.split(b":") if folders else ():
         if os.access(path := (folder or b".") + b"/" + name, os.F_OK):
             return path

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from farhand_worker.keeper.channel import Launch, User
-from farhand_worker.keeper.quick_spawn import Environment, quick_spawn
+from farhand_worker.keeper.quick_spawn import Environment, Streams, quick_spawn
 
 
 class BadDirectory(OSError):
@@ -23,8 +23,11 @@ def spawn(launch: Launch, environment: Environment, descriptors: list[int]) -> i
     `descriptors` is stdout and perhaps stderr, then stdin if `stdin` is "pipe". If that is "tty",
     it is the terminal alone; if "null", there is no stdin.
     """
-    user = launch.user
-    if launch.stdin == "tty":
+    user, stdin = launch.user, launch.stdin
+    outputs = descriptors[:-1] if stdin == "pipe" else descriptors
+    # The keeper's own stdin is /dev/null.
+    streams = 0 if stdin == "null" else descriptors[-1], outputs[0], outputs[-1]
+    if stdin == "tty":
         fcntl.ioctl(descriptors[0], termios.TIOCSCTTY, 0)
     if user:
         for descriptor in descriptors:
@@ -40,19 +43,18 @@ def spawn(launch: Launch, environment: Environment, descriptors: list[int]) -> i
         raise BadDirectory(error.errno, error.strerror) from None
     own_umask = None if launch.umask is None else os.umask(launch.umask)
     try:
-        is_plain = launch.stdin == "null" and not user
-        if is_plain and (pid := quick_spawn(launch.argv, environment, launch.env, descriptors)):
+        is_plain = stdin != "tty" and not user
+        if is_plain and (pid := quick_spawn(launch.argv, environment, launch.env, streams)):
             return pid
-        return _spawn_any(launch, environment.base | launch.env, descriptors)
+        return _spawn_any(launch, environment.base | launch.env, streams)
     finally:
         if own_umask is not None:
             os.umask(own_umask)
         os.chdir(b"/")  # An idle keeper must not keep a mount busy.
 
 
-def _spawn_any(launch: Launch, env: dict[bytes, bytes], descriptors: list[int]) -> int:
-    argv, user, stdin = launch.argv, launch.user, launch.stdin
-    outputs = descriptors[:-1] if stdin == "pipe" else descriptors
+def _spawn_any(launch: Launch, env: dict[bytes, bytes], streams: Streams) -> int:
+    argv, user = launch.argv, launch.user
     uid, gid, _ = user or (None, None, None)
 
     def start(arguments: list[bytes]) -> int:
@@ -62,10 +64,10 @@ def _spawn_any(launch: Launch, env: dict[bytes, bytes], descriptors: list[int]) 
             process = subprocess.Popen(
                 arguments,
                 env=env,
-                stdin=subprocess.DEVNULL if stdin == "null" else descriptors[-1],
-                stdout=outputs[0],
-                stderr=outputs[-1],
-                preexec_fn=_take_foreground if stdin == "tty" else None,
+                stdin=streams[0],
+                stdout=streams[1],
+                stderr=streams[2],
+                preexec_fn=_take_foreground if launch.stdin == "tty" else None,
                 process_group=0,
                 user=uid,
                 group=gid,

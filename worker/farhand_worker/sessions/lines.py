@@ -18,7 +18,7 @@ class Lines:
         for number, piece in enumerate(data.split(b"\n")):
             if number:
                 line, self._unfinished = self._unfinished, bytearray()
-                if message := _parse(line):
+                if line and (message := _parse(line)):
                     yield message
             self._unfinished += piece
             if len(self._unfinished) > limit:
