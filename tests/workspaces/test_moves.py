@@ -61,6 +61,17 @@ def test_drain_moves_everything_but_ignored_files_and_sets_up_again(cluster, sta
 
 
 @pytest.mark.slow
+def test_process_that_a_repeated_set_up_leaves_is_ended(cluster, start):
+    first = start("a")
+    space = cluster.fleet.workspace("w", setup="setsid sleep 300 >/dev/null 2>&1 & echo $! > pid")
+    space.run("rm pid", check=True)
+    start("b")
+    first.signal(signal.SIGTERM)
+    assert first.process.wait() == 0
+    assert not psutil.pid_exists(int(space.run("cat pid", check=True).stdout))
+
+
+@pytest.mark.slow
 def test_copy_that_comes_back_takes_no_job_and_its_changes_are_set_aside(cluster, start, disks):
     first = start("a")
     space = cluster.fleet.workspace("w", move_after=0.1)
