@@ -2,8 +2,8 @@ std = 'lua51'
 max_line_length = 100
 -- From Redis, from scripts.py and from lib/base.lua.
 read_globals = {
-  'redis', 'cjson', 'ARGV', 'KEY', 'FORMAT_VERSION',
-  'call', 'clock', 'now', 'NOW', 'read_hash', 'write_hash', 'each_call',
+  'redis', 'cjson', 'ARGV', 'KEY', 'RQ', 'FORMAT_VERSION',
+  'call', 'clock', 'now', 'NOW', 'read_hash', 'write_hash', 'each_call', 'scripts',
 }
 -- Each module is a table that scripts.py declares.
 globals = {
@@ -12,5 +12,5 @@ globals = {
   'Repair', 'Requests', 'Rq', 'Search', 'Seats', 'Setup', 'Submission', 'Turns', 'Usage', 'Worker',
   'Workspace',
 }
-files['**/lib/job/rq.lua'] = {read_globals = {'RQ', 'QUEUE_PREFIX'}}
+files['**/lib/job/rq.lua'] = {read_globals = {'QUEUE_PREFIX'}}
 files['**/lib/base.lua'] = {unused = false, ignore = {'241'}}

@@ -52,7 +52,7 @@ _INDEXES = (
     *("needed_by", "progress", "queueing", "gone_with", "gone_failed", "discarded"),
 )
 _FILES = ("archive", "chunk")
-_CHANNELS = ("news", "settled", "prompt", "permission", "secret")
+_CHANNELS = ("poke", "news", "settled", "prompt", "permission", "secret")
 
 KEY = {name: _ROOT + name for name in _SINGLE} | {
     name: f"{_ROOT}{name}:" for name in _PER_JOB + _PER_WORKER + _INDEXES + _FILES + _CHANNELS

@@ -158,7 +158,7 @@ def test_remove_deletes_every_key_of_an_ended_job(cluster):
         "idle",
         "inbox",
         "queues",
-        "shares",
+        *("scheduler", "changed", "wakeup"),
         "disks",
     )
     assert [key for key in cluster.stored_keys() if not any(word in key for word in lasting)] == []

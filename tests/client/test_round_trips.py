@@ -140,6 +140,6 @@ def test_quiet_run_releases_its_hold_only_if_it_has_renewed_it(
             client.workers()  # Redis gets this after any release.
             shared.redis.echo(key)
             seen = list(iter(lambda: monitor.next_command()["command"], f"ECHO {key}"))
-    release = re.compile(rf'(?s)EVAL.* 0 {job.id} {{"id":.*}} 1')
+    release = re.compile(rf'(?s)FCALL.* hold 3 {job.id} {{"id":.*}} 1')
     assert any(map(release.fullmatch, seen)) == is_renewed
     assert holds() == []

@@ -47,29 +47,15 @@ def test_tls_with_client_certificates(tmp_path):
             assert cause in refused.stderr
 
 
-def test_documented_acl_is_exactly_what_the_code_calls():
+def test_documented_acl_is_exactly_what_the_code_calls(shared):
     folder = Path(farhand_protocol.__file__).parent
-    lua = "".join(path.read_text() for path in folder.rglob("*.lua"))
-    called = re.findall(r"call(?:_later)?\((?:[\w.]+ and )?'([A-Z]+)'", lua)
-    in_scripts = {name.lower() for name in called}
-    python = "".join(path.read_text() for path in (folder / "store").glob("*.py"))
-    in_store = {name.lower() for name in re.findall(r'call\(\s*"([A-Z]+)"', python)}
-    direct = {
-        "eval",
-        "evalsha",
-        "select",
-        "xread",
-        "xrange",
-        "xrevrange",
-        "subscribe",
-        "unsubscribe",
-        "ping",
-        "client",
-    }
+    files = [it for kind in ("lua", "py") for it in folder.rglob(f"*.{kind}")]
+    source = "".join(each.read_text() for each in files if each.name != "own_server.py")
+    words = {each.lower() for each in re.findall(r"""['"]([A-Z]+)['"]""", source)}
+    commands = {name.partition("|")[0] for name in shared.redis.command()}
     granted = {word[1:].split("|")[0] for word in documented_acl() if word.startswith("+")}
-    # CONFIG only lets `doctor` see `appendfsync`, and BGREWRITEAOF is for the local cluster.
-    optional = {"config", "bgrewriteaof"}
-    assert granted | optional == in_scripts | in_store | direct
+    # redis-py sends the first two. The manual gives the others as optional, or everyone has them.
+    assert granted - {"select", "client"} == words & commands - {"config", "script", "hello"}
 
 
 @pytest.mark.slow
@@ -98,9 +84,9 @@ def test_documented_acl_is_enough(cluster):
 
 
 def test_missing_right_is_named(cluster):
-    cluster.redis.execute_command(*documented_acl(), "-eval")
+    cluster.redis.execute_command(*documented_acl(), "-fcall")
     run = cluster.cli("--url", f"redis://farhand:PASSWORD@127.0.0.1:{cluster.server.port}", "ps")
-    assert (run.returncode, b"'eval' command" in run.stderr) == (125, True)
+    assert (run.returncode, b"+fcall" in run.stderr) == (125, True)
 
 
 def test_planned_failover_moves_connections_while_the_old_primary_takes_writes(tmp_path):

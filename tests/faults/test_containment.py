@@ -39,9 +39,9 @@ def test_failing_script_fails_only_its_own_call_of_a_bundle(shared):
     async def calls():
         pipeline = Pipeline(Address(shared.url))
         replies = [
-            pipeline.run("claim", "nobody", 1, 1),
+            pipeline.run("claim", "nobody", 1, 1, "", ""),
             pipeline.run("finish"),
-            pipeline.run("claim", "", 1, 1),
+            pipeline.run("claim", "", 1, 1, "", ""),
         ]
         try:
             return await asyncio.gather(*replies, return_exceptions=True)

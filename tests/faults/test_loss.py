@@ -169,4 +169,4 @@ def test_named_map_is_killed_as_any_job_is(cluster):
 def test_upkeep_that_fails_shows_in_doctor(cluster):
     cluster.redis.set("farhand:uploads", "of the wrong type")
     cluster.worker()
-    until(lambda: any("keep_tidy" in check.message for check in cluster.fleet.doctor()))
+    until(lambda: any("sweep" in check.message for check in cluster.fleet.doctor()))

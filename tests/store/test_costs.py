@@ -8,8 +8,8 @@ import pytest
 from farhand_protocol.keys import KEY
 from tests.support.cluster import gate
 from tests.support.puppet import Puppet
-from tests.support.scripts import TRUE, call_bundled
-from tests.support.waiting import wait_for_state
+from tests.support.scripts import TRUE, call, call_bundled
+from tests.support.waiting import until, wait_for_state
 
 JOBS = 300
 
@@ -18,7 +18,9 @@ def run_in_pairs(redis, count):
     """Returns the replies to the last bundle, in which two jobs ended and two started."""
     worker, running = Puppet(redis, slots=2).id, []
     record = json.dumps({"queue": "default", "command": '["true"]', "user": "u", "batch": "b"})
-    call_bundled(redis, *(("submit", f"j{i}", TRUE, "", record, 0, "") for i in range(count + 2)))
+    call_bundled(
+        redis, *(("submit", f"j{i}", TRUE, "", record, 0, "", 0) for i in range(count + 2))
+    )
     for number in range(1, count // 2 + 2):
         outcome = '{"state":"succeeded","exit_code":0}', 1, 0, 0, 0, 0
         finishes = [("finish", job, worker, 1, *outcome) for job in running]
@@ -30,14 +32,35 @@ def run_in_pairs(redis, count):
 def test_short_job_costs_few_commands(cluster):
     run_in_pairs(cluster.redis, JOBS)
     assert cluster.redis.zcard(KEY["state"] + "succeeded") == JOBS
-    assert sum(each["calls"] for each in cluster.redis.info("commandstats").values()) <= 43 * JOBS
+    assert sum(each["calls"] for each in cluster.redis.info("commandstats").values()) <= 42 * JOBS
+
+
+@pytest.mark.slow
+def test_idle_worker_sends_one_small_heartbeat_and_nothing_else(cluster):
+    cluster.worker()  # The scheduler.
+    proxy = cluster.proxy()
+    cluster.worker("--lease", "1", url=proxy.url)
+    until(lambda: sum(b"heartbeat" in each for each in proxy.round_trips) >= 5)
+    start = len(proxy.round_trips)
+    until(lambda: len(proxy.round_trips) >= start + 15)
+    sent = proxy.round_trips[start : start + 15]
+    assert [each for each in sent if each.count(b"FCALL") != 1 or b"heartbeat" not in each] == []
+    assert max(map(len, sent)) < 200
+
+
+def test_heartbeat_costs_few_commands(cluster):
+    worker = Puppet(cluster.redis)
+    cluster.redis.config_resetstat()
+    for _ in range(100):
+        call(cluster.redis, "heartbeat", worker.id, 30_000, 0, 0)
+    assert sum(each["calls"] for each in cluster.redis.info("commandstats").values()) <= 750
 
 
 def test_overwritten_index_costs_a_bundle_none_of_its_jobs(cluster):
     cluster.redis.set("rq:finished:farhand.default", "text")
     *finishes, (_, *claimed) = run_in_pairs(cluster.redis, 2)
     assert (finishes, len(claimed)) == ([None, None], 2)
-    assert b"rq:finished:farhand.default" in cluster.redis.hget(KEY["contained"], "last record")
+    assert b"WRONGTYPE" in cluster.redis.hget(KEY["contained"], "last record")
 
 
 @pytest.mark.slow

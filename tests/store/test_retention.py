@@ -7,8 +7,10 @@ import pytest
 from rq import Queue
 
 from farhand import Client, RedisFull
-from farhand_protocol.scripts import script
+from farhand_protocol.scheduling.retention import Limits
 from tests.support.cluster import Cluster, child
+from tests.support.puppet import finish, stage
+from tests.support.scripts import call
 from tests.support.waiting import until, wait_for_output, wait_for_state
 
 MIB = 1 << 20
@@ -63,11 +65,9 @@ def test_no_key_is_left_without_an_owner(cluster):
     vanishing.kill()
     until(lambda: not cluster.redis.exists("farhand:ids"), "every job to go, though nobody looks")
     until(lambda: cluster.redis.smembers("rq:queues") == {b"rq:queue:farhand.default"})
-    # Idle users are forgotten by a count of its own, up to 3 s after their last job has gone.
-    until(lambda: not cluster.redis.exists("farhand:shares"), "idle users to be forgotten")
     worker.signal(signal.SIGTERM)
     worker.process.wait()
-    cluster.redis.delete("farhand:lane_number")  # A counter, if two users' jobs ever shared a lane.
+    cluster.redis.delete("farhand:changed", "farhand:wakeup")  # For the next scheduler.
     assert cluster.stored_keys() == [*FLEET_WIDE, "farhand:usage", "rq:queues"]
     assert usage(cluster) == 0
 
@@ -97,11 +97,8 @@ def test_job_is_kept_until_its_dependant_has_learnt_how_it_ended(cluster):
     child = cluster.fleet.submit("true", after=[parent])
     # By the scripts themselves, since any look at a job would tell the dependant first.
     for job in (other, parent):
-        cluster.redis.eval(script("request").source, 0, job.id, "id", '{"type":"kill"}')
-    cluster.redis.hset(
-        "farhand:upkeep", "swept_to", "~"
-    )  # So would a sweep: start it past every id.
-    cluster.redis.eval(script("upkeep").source, 0, 0, 1 << 30, 0)
+        call(cluster.redis, "request", job.id, "id", '{"type":"kill"}')
+    finish(stage(cluster.redis).upkeep.evictor.enforce(Limits(keep=0, budget=1 << 30)))
     assert ids(cluster) == [parent.id, child.id]
     assert child.status().message == f"it needs job {parent.id}, which did not succeed"
 
@@ -112,9 +109,8 @@ def test_fresh_job_outlasts_a_noisy_neighbour(cluster):
     noisy = cluster.fleet.submit(["yes"])
     until(lambda: noisy.status().truncated)
     fresh = produce(cluster, 200_000)
-    for _ in range(2):
-        sweep = cluster.redis.hget("farhand:upkeep", "swept_at")
-        until(lambda sweep=sweep: cluster.redis.hget("farhand:upkeep", "swept_at") != sweep)
+    written = noisy.status().output_bytes
+    until(lambda: noisy.status().output_bytes > written + 50 * MIB, "retention to be asked often")
     assert len(fresh.wait().stdout) == 200_000
 
 

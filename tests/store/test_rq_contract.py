@@ -13,7 +13,6 @@ from rq.command import send_shutdown_command, send_stop_job_command
 from rq.job import Job
 
 from farhand import JobNotFound
-from farhand_protocol.scripts import assemble
 from tests.support.waiting import processes_of, until, wait_for_processes, wait_for_state
 
 
@@ -51,6 +50,7 @@ def test_our_job_is_an_rq_job(cluster, queue):
     assert abs(theirs.enqueued_at - job.status().submitted_at) < timedelta(milliseconds=2)
     cluster.worker()
     wait_for_state(job, "running")
+    until(theirs.get_executions, "the worker's next heartbeat")
     [worker] = Worker.all(connection=cluster.redis, serializer="json")
     assert (worker.get_state(), worker.get_current_job_id()) == ("busy", job.id)
     assert [each.worker_name for each in theirs.get_executions()] == [worker.name]
@@ -64,6 +64,7 @@ def test_rq_info_counts_are_true(cluster):
     list(fleet.as_completed(fleet.map(["true", "true", "true", "false"])))
     jobs = fleet.map([["sleep", "300"]] * 7)
     wait_for_state(jobs[1], "running")
+    until(lambda: "3 finished, 1 failed" in rq(cluster, "info", "--raw", "-W"), "a heartbeat")
     for _ in range(2):  # It also cleans up, which must change nothing.
         info = rq(cluster, "info", "--raw")
         assert "queue farhand.default 5, 2 executing, 3 finished, 1 failed" in info
@@ -78,7 +79,7 @@ def test_suspend_and_resume(cluster):
     rq(cluster, "suspend")
     run = cluster.cli.start("run", "echo", "hi")
     assert b"suspended" in run.stderr.readline()
-    assert "suspended" in rq(cluster, "info", "--raw")
+    until(lambda: "suspended" in rq(cluster, "info", "--raw"))
     rq(cluster, "resume")
     assert run.stdout.read() == b"hi\n"
 
@@ -183,8 +184,8 @@ def test_an_rq_application_in_the_same_redis_is_untouched(cluster):
 
 def test_scripts_write_dates_as_rq_does(cluster):
     module = (files("farhand_protocol") / "lua/lib/job/rq.lua").read_text()
-    text = "clock = {ARGV[1], '42'}\n" + module.replace("return Rq\n", "return format_now()")
-    source = assemble(text).source
+    names = "local clock, RQ, QUEUE_PREFIX, Rq, memo = {ARGV[1], '42'}, {queue = ''}, '', {}, {}"
+    source = f"{names}\n{module}return format_now()"
     start = datetime(1999, 12, 31, 23, 59, 59, 42, UTC)
     moments = [start + timedelta(days=days) for days in (*range(1500), *range(36500, 36700))]
     pipeline = cluster.redis.pipeline(transaction=False)

@@ -1,46 +1,36 @@
 """Redis finds a mistyped name only when its line runs. luacheck finds those that are not fields."""
 
 import re
-from graphlib import TopologicalSorter
 from pathlib import Path
-
-import pytest
 
 from farhand_protocol import keys, scripts
 
 FOLDER = Path(scripts.__file__).with_name("lua")
-FILES = {
-    str(path.relative_to(FOLDER).with_suffix("")): path.read_text()
-    for path in sorted(FOLDER.rglob("*.lua"))
-}
+FILES = {path.relative_to(FOLDER): path.read_text() for path in sorted(FOLDER.rglob("*.lua"))}
 
 
 def test_every_name_of_a_module_or_a_key_exists():
-    wrong = []
-    for file, text in FILES.items():
-        tables = {"KEY": keys.KEY, "RQ": keys.RQ}
-        own = re.findall(r"^local (\w+) = \{\}\n(?s:.*)^return \1$", text, re.MULTILINE)
-        required = re.findall(r"local (\w+) = require '(.+)'", text)
-        for alias, source in [(a, text) for a in own] + [
-            (a, FILES[f"lib/{m}"]) for a, m in required
-        ]:
-            tables[alias] = re.findall(rf"^(?:function )?{alias}\.(\w+)", source, re.MULTILINE)
-        used = re.findall(r"\b([A-Z]\w*)\.(\w+)", re.sub("--.*", "", text))
-        wrong += [(file, a, name) for a, name in used if a in tables and name not in tables[a]]
-    assert wrong == []
+    text = re.sub("--.*", "", "".join(FILES.values()))
+    defined = set(re.findall(r"^(?:function )?([A-Z]\w*)\.(\w+)(?:\(| = )", text, re.MULTILINE))
+    defined |= {("KEY", name) for name in keys.KEY} | {("RQ", name) for name in keys.RQ}
+    used = set(re.findall(r"\b([A-Z]\w*)\.(\w+)", re.sub("'.*?'", "", text)))
+    assert used - defined == set()
 
 
-def test_no_module_requires_itself_through_others():
-    graph = {
-        file: [f"lib/{name}" for name in re.findall(r"require '(.+)'", text)]
-        for file, text in FILES.items()
-    }
-    assert set(TopologicalSorter(graph).static_order()) == set(FILES)
+def test_every_script_that_python_names_exists():
+    python = "".join(path.read_text() for path in FOLDER.parent.rglob("*.py"))
+    named = set(re.findall(r'\b_?run(?:_for_each)?(?:\(|, )\s*"([a-z_]+)"', python))
+    assert named == {path.stem for path in FILES if path.parts[0] != "lib"}
 
 
-@pytest.mark.parametrize("file", [name for name in FILES if not name.startswith("lib/")])
-def test_redis_is_given_the_files_as_they_are_written(shared, file):
-    source = scripts.script(Path(file).name).source
-    assert source.endswith(FILES[file])
-    assert all(FILES[f"lib/{name}"] in source for name in re.findall(r"require '(.+)'", source))
-    assert shared.redis.script_load(source)
+def test_redis_is_given_the_files_as_they_are_written(shared):
+    shared.fleet.workers()
+    [library] = shared.redis.function_list(scripts.library().function, withcode=True)
+    assert all(text.encode() in library[-1] for text in FILES.values())
+
+
+def test_library_is_loaded_again_when_redis_has_lost_it(cluster):
+    cluster.worker()
+    cluster.fleet.run("true")
+    cluster.redis.function_flush()
+    assert cluster.fleet.run("echo hi").stdout == b"hi\n"

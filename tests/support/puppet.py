@@ -8,6 +8,7 @@ import json
 import threading
 from collections import Counter
 from functools import cache
+from itertools import takewhile
 
 from farhand_protocol import __version__
 from farhand_protocol.connection.address import Address
@@ -114,6 +115,7 @@ class Puppet:
         self._description = Description(**description | (more or {}))
         self._presence = Presence(self.stage.pipeline, self.id, lambda: None)
         self.renew()
+        self._listen()
 
     @property
     def in_use(self):
@@ -139,7 +141,7 @@ class Puppet:
         """Also returns whether it should claim again at once."""
         self._claims += 1
         room = self.slots - len(self.running), format_amounts(self.offers - self.in_use)
-        arguments = self.id, self._claims, *room, self.problem, 0, 0, 0
+        arguments = self.id, self._claims, *room, self.problem
         due_in, *jobs = call(self._redis, "claim", *arguments)
         self._stay_recent()
         for job, attempt, *_, needs in jobs:
@@ -165,10 +167,14 @@ class Puppet:
     def pokes(self):
         """Since the last call."""
         self.stage.schedule()
-        key = f"farhand:inbox:{self.id}"
-        count = self._redis.xlen(key)
-        self._redis.delete(key)
-        return count
+        self._redis.publish(KEY["poke"] + self.id, "last")
+        return sum(1 for _ in takewhile(lambda each: each["data"] != b"last", self._heard()))
+
+    def _listen(self):
+        self._pokes = self._redis.pubsub()
+        self._pokes.subscribe(KEY["poke"] + self.id)
+        self._heard = self._pokes.listen
+        next(self._heard())
 
     def _stay_recent(self):
         if self._redis.exists(KEY["worker"] + self.id):

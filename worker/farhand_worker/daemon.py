@@ -67,12 +67,12 @@ async def _serve(address: Address, settings: Settings) -> None:
     dispatcher = Dispatcher(preparer, pool, files, workspaces, inventory, health, containment)
     active = ActiveJobs(store, dispatcher, settings.slots)
     health.on_change = active.claim_wanted.set
-    renew = partial(renew_lease, store, active, workspaces, sandboxes, settings)
+    renew = partial(renew_lease, store, active, health, workspaces, sandboxes, settings)
     handle_signals(active)
     try:
         duties: list[partial[Coroutine[None, None, None]]] = [
             partial(read_inbox, store, active, containment),
-            partial(claim_jobs, store, active, health, settings),
+            partial(claim_jobs, store, active, health),
             partial(send_heartbeats, active, settings.heartbeat),
             partial(limit_memory, active),
             partial(health.watch_health),

@@ -72,10 +72,6 @@ class Delivery(Struct, frozen=True, tag="request"):
     request: Request
 
 
-class Poke(Struct, frozen=True, tag="poke"):
-    """There may be work in a queue."""
-
-
 class Room(Struct, frozen=True, tag="room"):
     """A reader that held this attempt back has moved on."""
 
@@ -102,7 +98,7 @@ class Vacancy(Struct, frozen=True, tag="vacancy"):
     """There may be no scheduler."""
 
 
-Message = Delivery | Poke | Room | Input | Drain | Chores | Vacancy
+Message = Delivery | Room | Input | Drain | Chores | Vacancy
 
 
 Topic = Literal["prompt", "permission"]  # A password, or leave for an agent's tool.

@@ -10,7 +10,7 @@ import msgspec
 
 from farhand_protocol.connection.pipeline import FOREVER, Pipeline
 from farhand_protocol.connection.transport import Argument
-from farhand_protocol.keys import KEY
+from farhand_protocol.keys import FORMAT_VERSION, KEY
 from farhand_protocol.model.errors import FarhandError, RedisFull
 from farhand_protocol.model.status import JobStatus
 from farhand_protocol.model.units import format_size
@@ -18,7 +18,7 @@ from farhand_protocol.store.eviction import Evictor
 from farhand_protocol.store.records import job_status
 from farhand_protocol.store.replies import HOW_TO_MAKE_ROOM, job_is_gone
 from farhand_protocol.store.salvage import reader
-from farhand_protocol.store.transactions import expect, transact
+from farhand_protocol.store.transactions import Fence, Step, expect, milliseconds, transact
 
 if TYPE_CHECKING:
     from farhand_protocol.archive.chunks import Spool
@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 # Few enough that output on the same connection does not wait long.
 _CHUNKS_AT_ONCE = 8
 _TRIES = 3
+_UPLOAD_EXPIRY = 60_000  # In milliseconds. lua/lib/storage/archives.lua has the same.
 _MOST_DISCARDED = 5000
 
 
@@ -50,7 +51,7 @@ class ArchiveStore:
         self._pipeline = pipeline
         self._retry_for = retry_for
 
-    async def upload(self, spool: "Spool", *fence: Argument) -> None:
+    async def upload(self, spool: "Spool", fence: Fence | None = None) -> None:
         """Send the chunks that Redis lacks. They stay for a minute, or until a job takes them.
 
         With an attempt's `fence`, they stay for as long as that attempt does.
@@ -60,13 +61,10 @@ class ArchiveStore:
                 return
         raise FarhandError("the upload stalled for too long")
 
-    async def _try_upload(self, spool: "Spool", fence: Sequence[Argument]) -> bool:
+    async def _try_upload(self, spool: "Spool", fence: Fence | None) -> bool:
         """False if Redis has dropped or forgotten the archive meanwhile."""
-        upload, run, digests = spool.upload_id, self._pipeline.run, "".join(spool.digests)
-        missing = await run(
-            "open_archive", upload, digests, *fence, retry_for=self._retry_for, adds=True
-        )
-        for page in pages([digest.decode() for digest in dict.fromkeys(missing)]):
+        missing = await self._open(spool, fence)
+        for page in pages(missing):
             verdicts = await self._store(spool, page, +bool(fence), "")
             if b"crowded" in verdicts:
                 live = await Evictor(self._pipeline, self._retry_for).make_room(for_files=True)
@@ -80,6 +78,37 @@ class ArchiveStore:
                         f"{format_size(verdict)} (worker --max-data); {HOW_TO_MAKE_ROOM}"
                     )
         return True
+
+    async def _open(self, spool: "Spool", fence: Fence | None) -> list[str]:
+        """Begin the upload, which uses the archive. Return the digests that Redis lacks."""
+        upload, digests = spool.upload_id, spool.digests
+        archive, distinct = upload.partition(":")[0], list(dict.fromkeys(digests))
+        key, run = (
+            KEY["archive"] + archive,
+            partial(transact, self._pipeline, retry_for=self._retry_for),
+        )
+        time = await self._pipeline.call("TIME", retry_for=self._retry_for)
+        renewal = "ZADD", KEY["uploads"], milliseconds(time) + _UPLOAD_EXPIRY, upload
+        beginning = expect("", "ZSCORE", KEY["uploads"], upload), renewal, ("use", archive)
+        creation: list[Step] = [("HSET", key, "chunks", "".join(digests), "users", 0)]
+        creation += (
+            ("INCRBY", KEY["usage"], 64 * len(digests)),
+            ("SET", KEY["format"], FORMAT_VERSION, "NX"),
+        )
+        creation += (("HINCRBY", KEY["chunks"], each, 1) for each in digests)
+        # Only one of the first two takes effect, and neither after a lost reply.
+        calls = [
+            run(expect(0, "EXISTS", key), *creation, *beginning[1:]),
+            run(expect(1, "EXISTS", key), *beginning),
+        ]
+        if fence:
+            job, owned = KEY["job"] + fence.job, fence.guards
+            is_free = expect(0, "HEXISTS", job, "files"), expect(1, "EXISTS", key)
+            calls.append(run(*owned, *is_free, ("use", archive), ("HSET", job, "files", archive)))
+        stored, *_ = await asyncio.gather(
+            run(*(("EXISTS", KEY["chunk"] + it) for it in distinct)), *calls
+        )
+        return [each for each, is_stored in zip(distinct, stored, strict=True) if not is_stored]
 
     async def _store(self, spool: "Spool", digests: Sequence[str], *terms: Argument) -> list[Any]:
         run = partial(self._pipeline.run, "store_chunk", retry_for=self._retry_for, adds=True)

@@ -1,8 +1,6 @@
 """What a client can do in Redis."""
 
 import asyncio
-import json
-import shlex
 from collections.abc import (
     AsyncGenerator,
     AsyncIterator,
@@ -27,13 +25,11 @@ from farhand_protocol.keys import KEY, RQ
 from farhand_protocol.model.errors import (
     CommandRefused,
     FarhandError,
-    InvalidInput,
-    JobNotFound,
 )
 from farhand_protocol.model.names import new_id
 from farhand_protocol.model.probes import Probe
 from farhand_protocol.model.requests import Request, Secret
-from farhand_protocol.model.spec import from_bytes, to_bytes
+from farhand_protocol.model.spec import from_bytes
 from farhand_protocol.model.states import State
 from farhand_protocol.model.status import (
     JobStatus,
@@ -49,6 +45,7 @@ from farhand_protocol.store.dependencies import Dependencies
 from farhand_protocol.store.discovery import discover
 from farhand_protocol.store.eviction import Evictor
 from farhand_protocol.store.lanes import Lane, read_lanes, read_place
+from farhand_protocol.store.listing import list_ids, resolve
 from farhand_protocol.store.overview import OverviewStore
 from farhand_protocol.store.records import (
     BatchMember,
@@ -68,7 +65,6 @@ from farhand_protocol.store.transactions import milliseconds, transact
 from farhand_protocol.store.workers import drain, list_workers, unregister
 from farhand_protocol.store.workspaces import WorkspaceStore
 
-SHORTEST_PREFIX = 4
 _LONGEST_QUEUEING = 30  # In seconds, for a client that dies meanwhile.
 # Redis serves nobody else while a script runs, so each takes a bounded number of jobs.
 PAGE = 250
@@ -104,28 +100,7 @@ class ClientStore:
         await self._control.close(linger=1)
 
     async def resolve(self, reference: str) -> str:
-        long_enough = len(reference) >= SHORTEST_PREFIX
-        match await self._control.run("resolve", to_bytes(reference), +long_enough):
-            case [bytes() as job_id]:
-                return job_id.decode()
-            case [[bytes() as member]]:
-                tag = (await self.status(member.decode())).tags.get("batch")
-                advice = (
-                    "give a job's id, or tag the jobs and use --tag"
-                    if tag is None
-                    else f"give a job's id, or use --tag {shlex.quote(f'batch={tag}')} with "
-                    "ps, wait, get, retry, kill or rm"
-                )
-                raise InvalidInput(
-                    f"the name {reference!r:.80} is ambiguous: the jobs of one map share it; "
-                    + advice
-                )
-            case []:
-                hint = "" if long_enough else f" (a prefix needs {SHORTEST_PREFIX} characters)"
-                raise JobNotFound(f"no such job: {reference!r:.80}{hint}")
-            case several:
-                examples = b", ".join(several).decode()
-                raise InvalidInput(f"the prefix {reference!r} is ambiguous: it fits {examples}")
+        return await resolve(self._control, reference)
 
     async def statuses(
         self, ids: Sequence[str], retry_for: float = RETRY_FOR
@@ -261,14 +236,12 @@ class ClientStore:
     ) -> AsyncGenerator[list[str]]:
         """In pages, newest first. `gone` adds the tagged jobs of which only the outcome is left."""
         await asyncio.gather(
-            discover(self._control), self._dependencies.review_marked(unless_led=True)
+            self._control.run("status"),  # It reaps an expired lease and obeys timers.
+            discover(self._control),
+            self._dependencies.review_marked(unless_led=True),
         )
-        filters = encode(list(states)), json.dumps([f"{k}={v}" for k, v in tags.items()])
-        below: int | str = "+inf"
-        while below:
-            below, ids = await self._control.run("list", below, PAGE, *filters, +gone)
-            if ids:
-                yield list(map(from_bytes, ids))
+        async for page in list_ids(self._control, states, tags, gone=gone):
+            yield page
 
     async def kill_tagged(self, job_ids: Sequence[str], grace: float | None) -> list[str]:
         """Return those that have yet to end."""

@@ -1,8 +1,8 @@
 """Runs the scheduler on Redis: holds its lease, reads the changes, and commits its decisions."""
 
 import asyncio
-from collections.abc import Iterable, Iterator
-from itertools import chain
+from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
 from farhand_protocol.connection.address import Address
@@ -23,13 +23,13 @@ from farhand_protocol.scheduling.decisions import (
 from farhand_protocol.scheduling.facts import Fact
 from farhand_protocol.scheduling.scheduler import Scheduler
 from farhand_protocol.store.facts import lanes_among, parse_facts, scan
-from farhand_protocol.store.transactions import expect, transact
+from farhand_protocol.store.transactions import Step, expect, transact
 from farhand_protocol.store.workspace_records import placement
 
 # In seconds. A worker learns of a vacancy at its next heartbeat, up to a second later.
 LEASE = 2.5
 _LONGEST_WAIT = 1.0
-_DECISIONS_AT_ONCE, _SUBJECTS_AT_ONCE = 200, 1000
+_OFFERS_AT_ONCE, _SUBJECTS_AT_ONCE = 200, 1000
 # Under a flood of changes it decides after so many pages, though more have come.
 _MOST_PAGES = 16
 
@@ -42,6 +42,7 @@ class Leader:
     def __init__(self, address: Address, worker_id: str, lease: float = LEASE) -> None:
         self._pipeline = Pipeline(address, lease)
         self._worker_id, self._lease = worker_id, int(lease * 1000)
+        self._transact = partial(transact, self._pipeline, retry_for=FOREVER)
         self._token = ""
         self._decisions: list[Decision] = []
         self._contest: str | None = None
@@ -90,20 +91,19 @@ class Leader:
         Returns whether there is more to do at once.
         """
         pipeline, facts = self._pipeline, dict[str, Fact]()
-        fence = expect(self._token, "GET", KEY["scheduler"])
-        places = [placement(each) for each in self._decisions if isinstance(each, Place)]
-        replies = [transact(pipeline, fence, *each, retry_for=FOREVER) for each in places]
-        actions = list(_actions(self._decisions))
-        actions += [("contest", self._contest, "")] if self._contest is not None else []
-        for at in range(0, len(actions), _DECISIONS_AT_ONCE):
-            replies.append(self._call("commit", *chain(*actions[at : at + _DECISIONS_AT_ONCE])))
+        replies, places = self._commit(), [it for it in self._decisions if isinstance(it, Place)]
+        # These are read again whether or not Redis has taken the decision.
+        again = [f"workspace {each.space.name}" for each in places]
         if waits and not places and self.due_in != 0:
             waiting = "BZPOPMIN", KEY["wakeup"], _LONGEST_WAIT
             replies.append(pipeline.call(*waiting, blocks_for=_LONGEST_WAIT, retry_for=FOREVER))
         for _ in range(self._most_pages):
-            reading = self._call("changes", *(f"workspace {name}" for name in self._placed()))
+            reading = pipeline.run(
+                "changes", *self._rotate(), self._lease, *again, retry_for=FOREVER
+            )
             if not (reply := await reading):
                 raise Deposed
+            again = []
             now, due_in, contested, has_more, flat = reply
             facts.update(parse_facts(now, flat))
             if not has_more:
@@ -119,14 +119,27 @@ class Leader:
             self._contest = str(contested) if contested and not has_more else None
         return bool(self._decisions) or self._contest is not None or self.due_in == 0
 
-    def _placed(self) -> list[str]:
-        """They are read again whether or not Redis has taken the decision."""
-        decisions, self._decisions = self._decisions, []
-        return [each.space.name for each in decisions if isinstance(each, Place)]
+    def _commit(self) -> list[asyncio.Future[Any]]:
+        """Each call names the last token. Those that must not come twice also change it, so Redis
+        refuses a replay as it does the call of a scheduler whose lease has passed.
+        """
+        key, replies = KEY["scheduler"], []
+        offers = [_offer(each) for each in self._decisions if isinstance(each, Offer | Seat)]
+        groups = [_steps(each) for each in self._decisions if not isinstance(each, Offer | Seat)]
+        for at in range(0, len(offers), _OFFERS_AT_ONCE):
+            old, new = self._rotate()
+            steps = expect(old, "GET", key), ("SET", key, new, "PX", self._lease)
+            replies.append(self._transact(*steps, *offers[at : at + _OFFERS_AT_ONCE]))
+        if self._contest == "":
+            groups.append([("INCR", KEY["contested"])])
+        elif self._contest:  # It ends only if no more work has come for the scheduler.
+            groups.append(
+                [expect(self._contest, "GET", KEY["contested"]), ("DEL", KEY["contested"])]
+            )
+        return replies + [self._transact(expect(self._token, "GET", key), *it) for it in groups]
 
-    def _call(self, script: str, *arguments: str) -> asyncio.Future[Any]:
-        tokens = self._token, self._next_token(), self._lease
-        return self._pipeline.run(script, *tokens, *arguments, retry_for=FOREVER)
+    def _rotate(self) -> tuple[str, str]:
+        return self._token, self._next_token()
 
     def _next_token(self) -> str:
         self._token = f"{self._worker_id} {new_id()}"
@@ -140,19 +153,38 @@ async def mark_changed(pipeline: Pipeline, subjects: list[str]) -> None:
         await transact(pipeline, adding, ("wake",), retry_for=FOREVER)
 
 
-def _actions(decisions: list[Decision]) -> Iterator[tuple[str, str, str]]:
-    """As lua/scheduler/commit.lua takes them."""
-    for decision in decisions:
-        match decision:
-            case Offer(worker, lane):
-                yield "offer", worker, f"offer {lane}"
-            case Seat(worker, session):
-                yield "offer", worker, f"seat {session}"
-            case Reserve(lane, worker_name):
-                yield "reserve", lane, worker_name
-            case Evict(session, worker):
-                yield "evict", session, worker
-            case Restart(session):
-                yield "restart", session, ""
-            case Hostable(session, answer):
-                yield "hostable", session, "1" if answer else ""
+def _offer(decision: Offer | Seat) -> Step:
+    worker, subject = decision
+    return "offer", worker, f"{'offer' if isinstance(decision, Offer) else 'seat'} {subject}"
+
+
+def _steps(decision: Reserve | Evict | Restart | Hostable | Place) -> list[Step]:
+    """Redis drops a decision that no longer applies."""
+    match decision:
+        case Reserve(lane, name):  # Only `why` reads this.
+            return [("HSET", KEY["room"], lane, name) if name else ("HDEL", KEY["room"], lane)]
+        case Evict(key, worker):
+            session = KEY["session"] + key
+            is_idle = expect("", "HGET", session, "turn"), expect(0, "EXISTS", KEY["line"] + key)
+            is_there = expect(worker, "HGET", session, "worker")
+            is_quiet = expect("", "HGET", session, "background")
+            return [
+                ("changed", "hosting", worker),
+                *is_idle,
+                is_there,
+                is_quiet,
+                ("stop_session", key, "session_evicted"),
+            ]
+        case Restart(key):
+            return [_waits(key), ("stop_session", key, "session_restarted")]
+        case Hostable(key, answer):
+            session = KEY["session"] + key
+            return [
+                _waits(key),
+                ("HSET", session, "hostable", 1) if answer else ("HDEL", session, "hostable"),
+            ]
+    return placement(decision)
+
+
+def _waits(key: str) -> Step:
+    return expect(1, "HEXISTS", KEY["session"] + key, "waits")

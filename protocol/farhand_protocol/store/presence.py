@@ -4,6 +4,7 @@ import asyncio
 import json
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from datetime import UTC, datetime
 from functools import partial
 from typing import Literal, NamedTuple
@@ -12,12 +13,23 @@ import msgspec
 from rq.utils import utcformat
 
 from farhand_protocol.connection.pipeline import Pipeline
+from farhand_protocol.connection.transport import Argument
 from farhand_protocol.keys import FORMAT_VERSION, KEY, QUEUE_PREFIX, RQ
+from farhand_protocol.model.entries import Outcome
+from farhand_protocol.model.errors import CommandRefused
 from farhand_protocol.model.requests import Kill
 from farhand_protocol.model.spec import from_bytes
 from farhand_protocol.scheduling.fit import all_labels
 from farhand_protocol.store.facts import LANE
-from farhand_protocol.store.transactions import WAKE_SCHEDULER, Step, milliseconds, transact, write
+from farhand_protocol.store.transactions import (
+    WAKE_SCHEDULER,
+    Fence,
+    Step,
+    expect,
+    milliseconds,
+    transact,
+    write,
+)
 from farhand_protocol.store.workers import message
 
 # In seconds. This often, an idle worker also looks for whatever a lost message should have told it.
@@ -49,6 +61,20 @@ class Description(msgspec.Struct, frozen=True, omit_defaults=True):
     most: int | None = None
 
 
+class Totals(msgspec.Struct):
+    """What a worker's attempts add up to, for RQ's tools."""
+
+    successes: int = 0
+    failures: int = 0
+    seconds: float = 0
+
+    def add(self, outcome: Outcome, seconds: float) -> None:
+        if outcome.reason != "handed_back":
+            self.successes += outcome.state == "succeeded"
+            self.failures += outcome.state != "succeeded"
+            self.seconds += seconds
+
+
 class AttemptId(NamedTuple):
     job: str
     number: int
@@ -61,8 +87,12 @@ class Presence:
     def __init__(self, pipeline: Pipeline, worker_id: str, on_refresh: Callable[[], None]) -> None:
         self._pipeline, self._id, self._on_refresh = pipeline, worker_id, on_refresh
         self._run = partial(pipeline.run, retry_for=0)
+        self._transact = partial(transact, pipeline, retry_for=0)
         self._registered: Description | None = None
         self._refresh_at = 0.0
+        self._shown_to_rq: dict[str, Argument] = {}
+        self._executions: set[AttemptId] = set()
+        self.totals, self.state = Totals(), "idle"
         self.vacancy = asyncio.Event()  # There is no scheduler.
 
     def refresh_soon(self) -> None:
@@ -92,7 +122,8 @@ class Presence:
             self.vacancy.set()
         *verdicts, owned = await asyncio.gather(*checks) if checks else [[]]
         forsaken = set(map(from_bytes, owned)) - {each.job for each in attempts}
-        await asyncio.gather(*(self._run("forsake", self._id, last_claim, it) for it in forsaken))
+        self._tell_rq(attempts)
+        await asyncio.gather(*(self._give_up(each, last_claim) for each in forsaken))
         if is_refresh or answer == b"unknown":
             self._refresh_at = time.monotonic() + REFRESH_EVERY
             self._on_refresh()
@@ -102,8 +133,40 @@ class Presence:
             for each in page
         ]
 
+    async def _give_up(self, job_id: str, last_claim: int) -> None:
+        """Redis can forget a finish in a failover, and then nobody would ever end that job."""
+        key, claim = KEY["job"] + job_id, None
+        with suppress(CommandRefused):  # Its record has the wrong type.
+            claim = await self._pipeline.call("HGET", key, "claim", retry_for=0)
+        if not (claim and claim.isdigit() and int(claim) > last_claim):
+            cause = "its worker no longer runs it, and Redis has no outcome for it"
+            guards = [expect(claim, "HGET", key, "claim")] if claim else []
+            await self._transact(*guards, ("lose", self._id, job_id, "record_lost", cause))
+
+    def _tell_rq(self, attempts: Sequence[AttemptId]) -> None:
+        """RQ's tools see the worker as of its last heartbeat, so short jobs do not pay for it."""
+        worker, totals = RQ["worker"] + self._id, self.totals
+        shown: dict[str, Argument] = {"state": self.state, "total_working_time": totals.seconds}
+        shown |= {"successful_job_count": totals.successes, "failed_job_count": totals.failures}
+        if shown != self._shown_to_rq:
+            self._shown_to_rq = shown
+            self._transact(expect(1, "EXISTS", worker), write(worker, shown))
+        known, self._executions, now = self._executions, set(attempts), int(time.time())
+        for job, number in self._executions - known:
+            fields: dict[str, Argument] = {"id": number, "job_id": job, "worker_name": self._id}
+            self._transact(
+                *Fence(job, self._id, number).guards,
+                ("HSET", KEY["job"] + job, "execution", 1),
+                write(
+                    f"{RQ['execution']}{job}:{number}",
+                    fields | {"created_at": now, "last_heartbeat": now},
+                ),
+                ("ZADD", RQ["executions"] + job, "+inf", number),
+                ("SADD", f"{worker}:executions", f"{job}:{number}"),
+            )
+
     async def _register(self, own: Description) -> None:
-        key, run = KEY["worker"] + self._id, partial(transact, self._pipeline, retry_for=0)
+        key, run = KEY["worker"] + self._id, self._transact
         clock, old_labels, is_drained, queued, *plain = await run(
             ("TIME",),
             ("HGET", key, "all_labels"),
@@ -127,7 +190,7 @@ class Presence:
             # Jobs that no other worker could take may have to go before the plain ones.
             steps.append(("contest",) if queued > sum(plain) else WAKE_SCHEDULER)
         await run(*steps)
-        self._registered = own
+        self._registered, self._shown_to_rq = own, {}
 
     def _for_rq(self, own: Description, now: int) -> list[Step]:
         """`rq info` unregisters a worker whose hash has expired, so each refresh does all of it."""
@@ -139,7 +202,6 @@ class Presence:
             ("SADD", RQ["queues"], *(RQ["queue"] + each for each in queues)),
             ("SADD", RQ["workers"], key),
             ("HSETNX", key, "birth", date),
-            ("HSETNX", key, "state", "idle"),
-            write(key, {**fields, "pid": own.pid}),
+            write(key, {**fields, "pid": own.pid, "state": self.state}),
             ("PEXPIRE", key, own.lease + int(1000 * REFRESH_EVERY)),
         ]

@@ -14,7 +14,7 @@ from farhand_protocol.model.status import SessionStatus
 from farhand_protocol.store.records import SessionDemand, session_status
 from farhand_protocol.store.salvage import reader
 
-_PAGE = 250
+_PAGE, _FEW_TURNS = 250, 40
 _REMEMBERED_TURNS = 1000  # The script that begins a turn forgets any earlier ones.
 _FIELDS = (
     *("turn", "turns", "dialect", "command", "home", "job"),
@@ -90,8 +90,13 @@ class SessionStore:
 
     async def close(self, key: str) -> list[str] | None:
         """Return the jobs that have yet to end, or None if there is no such session."""
-        while (ids := await self._control.run("close_session", key)) == b"again":
-            pass
+        # Newest first, so that none of them comes to the front of the line and starts.
+        line, run = KEY["line"] + key, self._control.run
+        while await self._control.call("ZCARD", line) > _FEW_TURNS:
+            waiting = await self._control.call("ZREVRANGE", line, 0, _FEW_TURNS - 1)
+            await asyncio.gather(*(run("kill", it, "session_closed", "", "") for it in waiting))
+            await self._control.call("ZREM", line, *waiting or [""])
+        ids = await run("close_session", key)
         return None if ids is None else list(map(from_bytes, ids))
 
     async def answer(self, job_id: str) -> Answer:

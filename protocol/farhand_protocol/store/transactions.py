@@ -3,10 +3,11 @@
 import asyncio
 from collections.abc import Mapping
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 from farhand_protocol.connection.pipeline import RETRY_FOR, Pipeline
 from farhand_protocol.connection.transport import Argument
+from farhand_protocol.keys import KEY
 from farhand_protocol.scripts import Step as Step
 from farhand_protocol.scripts import flatten
 
@@ -25,6 +26,21 @@ def transact(pipeline: Pipeline, *steps: Step, retry_for: float = RETRY_FOR) -> 
 def expect(value: Argument, *command: Argument) -> Step:
     """Put these first. A missing value counts as an empty one."""
     return ("expect", value, *command)
+
+
+class Fence(NamedTuple):
+    """Only an attempt's owner may write to its job. Scripts take these as their first arguments."""
+
+    job: str
+    worker_id: str
+    attempt: int
+
+    @property
+    def guards(self) -> tuple[Step, Step]:
+        key = KEY["job"] + self.job
+        return expect(self.worker_id, "HGET", key, "owner"), expect(
+            self.attempt, "HGET", key, "attempt"
+        )
 
 
 def write(key: str, fields: Mapping[str, Argument]) -> Step:

@@ -4,9 +4,10 @@ import asyncio
 import re
 from contextlib import suppress
 from functools import partial
+from typing import Any
 
 from farhand_protocol.connection.pipeline import FOREVER, Pipeline
-from farhand_protocol.keys import KEY, RQ
+from farhand_protocol.keys import KEY, QUEUE_PREFIX, RQ
 from farhand_protocol.model.errors import CommandRefused
 from farhand_protocol.model.spec import from_bytes
 from farhand_protocol.scheduling.retention import (
@@ -19,7 +20,7 @@ from farhand_protocol.scheduling.retention import (
 from farhand_protocol.scheduling.state import State
 from farhand_protocol.store.dependencies import Dependencies
 from farhand_protocol.store.eviction import Evictor
-from farhand_protocol.store.facts import SILENT_AFTER, lanes_among
+from farhand_protocol.store.facts import LANE, SILENT_AFTER, lanes_among
 from farhand_protocol.store.leader import mark_changed
 from farhand_protocol.store.scopes import kill_scope
 from farhand_protocol.store.transactions import expect, milliseconds, transact, write
@@ -52,6 +53,7 @@ class Upkeep:
             leases,
             (self._lanes_cursor, queues),
             stored,
+            ids,
             *firsts,
             has_work,
         ) = await self._transact(
@@ -59,6 +61,7 @@ class Upkeep:
             ("ZRANGE", KEY["leases"], 0, -1, "WITHSCORES"),
             ("SSCAN", RQ["queues"], self._lanes_cursor or 0, "COUNT", _PAGE),
             ("HGETALL", KEY["upkeep"]),
+            ("ZRANGEBYLEX", KEY["ids"], b"(" + self._swept_to, "+", "LIMIT", 0, _PAGE),
             *(("ZRANGE", KEY[name], *first) for name in ("scopes", "uploads", "sessions")),
             ("EXISTS", *(KEY[name] for name in ("ended", "unfetched", "gone", "awaited"))),
         )
@@ -68,7 +71,7 @@ class Upkeep:
         lanes = served.union(lanes_among(map(from_bytes, queues)))
         limits = await self._settle_limits(state, now, dict(zip(*[iter(stored)] * 2, strict=True)))
         await mark_changed(self._pipeline, _out_of_date(state, now, leases))
-        await self._sweep_jobs(sorted(lanes))
+        await asyncio.gather(self._sweep_jobs(ids), *(self._sweep_lane(it, now) for it in lanes))
         if scope < now:
             await self._expire_scopes()
         if upload < now:
@@ -78,11 +81,42 @@ class Upkeep:
         state.tidy()
         return bool(has_work)
 
-    async def _sweep_jobs(self, lanes: list[str]) -> None:
-        reply = self._pipeline.run("sweep", self._swept_to, *lanes, retry_for=FOREVER)
-        self._swept_to, *blocked = await reply
-        if blocked:
-            await self.dependencies.review_parents_of(list(map(from_bytes, blocked)))
+    async def _sweep_lane(self, lane: str, now: int) -> None:
+        """RQ's tools queue and schedule jobs without a word."""
+        scheduled = RQ["scheduled"] + QUEUE_PREFIX + lane
+        try:
+            size, due, *_ = await self._transact(
+                ("LLEN", LANE + lane),
+                ("ZRANGEBYSCORE", scheduled, "-inf", now / 1000 + 2, "LIMIT", 0, _PAGE),
+                ("unlist_if_unused", lane),
+            )
+        except CommandRefused as error:
+            await self._transact(("contained", "lane", f"{lane!a:.200}: {error}"))
+            return
+        if size:
+            await mark_changed(self._pipeline, [f"lane {lane}"])
+        timers = await self._call("ZMSCORE", KEY["timers"], *due) if due else []
+        # Loading a job gives it a timer.
+        for job_id in await self._load([it for it, at in zip(due, timers, strict=True) if not at]):
+            await self._call("ZREM", scheduled, job_id)
+
+    async def _sweep_jobs(self, ids: list[bytes]) -> None:
+        """Visits every job in turn, for those that RQ has deleted or whose reader has vanished."""
+        self._swept_to = ids[-1] if len(ids) == _PAGE else b""
+        for job_id in await self._load(ids):
+            is_gone = expect(0, "EXISTS", KEY["job"] + from_bytes(job_id))
+            await self._transact(is_gone, *(("ZREM", KEY[it], job_id) for it in ("ids", "timers")))
+        if ids:
+            await self._transact(*(("drop_stale_holds", each) for each in ids))
+
+    async def _load(self, ids: list[bytes]) -> list[bytes]:
+        """Has these jobs catch up with RQ and with their parents. Returns those that are gone."""
+        records: list[Any] = []
+        while rest := ids[len(records) :]:
+            records += await self._pipeline.run("status", *rest, retry_for=FOREVER)
+        found = {it: record[0] for it, record in zip(ids, records, strict=True) if record}
+        await self.dependencies.catch_up((from_bytes(it), found[it]) for it in found)
+        return [it for it in ids if b'"gone":' in found.get(it, b'"gone":')]
 
     async def _settle_limits(self, state: State, now: int, stored: dict[bytes, bytes]) -> Limits:
         if abs(now - self._memory_checked_at) >= _MEMORY_CHECKED_EVERY:

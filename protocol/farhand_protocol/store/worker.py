@@ -38,7 +38,7 @@ from farhand_protocol.store.presence import Presence
 from farhand_protocol.store.records import Contained, contained_faults
 from farhand_protocol.store.retention import RetentionStore
 from farhand_protocol.store.salvage import load_pairs, reader
-from farhand_protocol.store.transactions import expect, transact
+from farhand_protocol.store.transactions import Fence, expect, transact
 from farhand_protocol.store.workers import unregister
 
 if TYPE_CHECKING:
@@ -53,6 +53,7 @@ _BUSY_WAIT, _IDLE_WAIT = 2.0, 30.0
 # A finish with no more output than this goes through even when Redis is full.
 _TINY_BATCH = 4 * KIB
 _INPUT_PAGE = 8
+_WHILE_SUSPENDED = 1000  # A claim then asks for the next after so many milliseconds.
 _LONGEST_BACKOFF = 61  # In seconds.
 
 _decode_message = msgspec.json.Decoder(Message).decode
@@ -60,23 +61,10 @@ _decode_message = msgspec.json.Decoder(Message).decode
 _AGENT_ID = re.compile(r"[^-\x00-\x1f\ufffd\ud800-\udfff][^\x00-\x1f\ufffd\ud800-\udfff]{0,1023}")
 
 
-class Totals(msgspec.Struct):
-    """What a worker's attempts add up to. Each claim passes it on to RQ's tools."""
-
-    successes: int = 0
-    failures: int = 0
-    seconds: float = 0
-
-    def add(self, outcome: Outcome, seconds: float) -> None:
-        if outcome.reason != "handed_back":
-            self.successes += outcome.state == "succeeded"
-            self.failures += outcome.state != "succeeded"
-            self.seconds += seconds
-
-
 class Seat(msgspec.Struct, frozen=True):
     """Comes with the claim of a turn, and of the job that hosts its process."""
 
+    key: str = ""
     host: str = ""
     had_context: bool = False
     agent_id: str | None = None
@@ -95,7 +83,7 @@ class WorkspaceClaim(msgspec.Struct, frozen=True):
 
     name: str = ""
     id: Annotated[str, msgspec.Meta(pattern=r"^[\w][\w.-]*\Z")] | None = None
-    problem: str | None = None  # Why the job cannot run there.
+    failure: str | None = None  # Why its creation failed.
     is_new: bool = False  # No job has run there, so its folder may have yet to be made.
     slotless: bool = False
     has_moved: bool = False
@@ -105,6 +93,13 @@ class WorkspaceClaim(msgspec.Struct, frozen=True):
     env: str = "{}"  # JSON, with names and values in hexadecimal.
     sandbox: str = ""  # JSON.
     secrets: str = ""  # With spaces between them.
+
+    @property
+    def problem(self) -> str | None:
+        """Why the job cannot run there."""
+        if self.failure is not None and not self.slotless:
+            return f"cannot be used: {self.failure}"
+        return None if self.id else "has been removed"
 
     @property
     def asked_sandbox(self) -> SandboxSpec | None:
@@ -146,7 +141,6 @@ class WorkerStore:
         library()  # Now: later it may have no descriptor to spare, or have been upgraded.
         self.address = address
         self.worker_id = worker_id
-        self.totals = Totals()
         timeout = min(REPLY_TIMEOUT, lease / 3)
         self._lease = Pipeline(address, timeout)
         self._inbox = Pipeline(address, timeout)
@@ -160,7 +154,9 @@ class WorkerStore:
         self._answers: deque[tuple[str, str, str]] = deque(maxlen=_KEPT_ANSWERS)
         self._lease.on_reconnect = self._after_reconnect
         self._busy_until = 0.0
+        self.is_suspended = False
         self.presence = Presence(self._lease, worker_id, self._look_for_lost_news)
+        self.totals = self.presence.totals
         self.claim_wanted = asyncio.Event()
         self._chores: list[asyncio.Event] = []
 
@@ -168,6 +164,13 @@ class WorkerStore:
         await self.subscriptions.close()
         for pipeline in (self._inbox, self._input, self._bulk, self._jobs, self._lease):
             await pipeline.close()
+
+    def listen_for_pokes(self) -> None:
+        """Each poke sets `claim_wanted`, and so does subscribing, in case one was missed."""
+        self.subscriptions.add(KEY["poke"] + self.worker_id, self._on_poke)
+
+    def _on_poke(self, channel: str, message: bytes | None) -> None:
+        self.claim_wanted.set()
 
     def chores(self) -> asyncio.Event:
         """A new event, which is set whenever its disk may have something to delete or to save."""
@@ -208,9 +211,9 @@ class WorkerStore:
         -1 slots means draining. With a `problem` the worker is unhealthy, and gets no jobs.
         """
         room = free_slots, format_amounts(free), (problem or "").encode(errors="replace")
-        done = self.totals.successes, self.totals.failures, b"%.3f" % self.totals.seconds
-        reply = self._jobs.run("claim", self.worker_id, number, *room, *done, retry_for=FOREVER)
+        reply = self._jobs.run("claim", self.worker_id, number, *room, retry_for=FOREVER)
         due_in, *jobs = await reply
+        self.is_suspended = due_in == _WHILE_SUSPENDED
         claims = [
             Claim(
                 AttemptId(from_bytes(job), attempt),
@@ -271,7 +274,7 @@ class WorkerStore:
 
     async def upload(self, attempt: AttemptId, spool: "Spool") -> None:
         """The files that an attempt has collected."""
-        await self.archives.upload(spool, *self._fence(attempt))
+        await self.archives.upload(spool, self._fence(attempt))
 
     async def files_of(self, job_id: str) -> tuple[str | None, str | None]:
         """A job's state, and the archive of the files that it has collected."""
@@ -288,12 +291,19 @@ class WorkerStore:
             json.dumps(msgspec.to_builtins(answer)),
             "" if total_cost is None else total_cost,
         )
-        arguments = (*self._fence(attempt), stored, to_bytes(agent_id or ""), cost)
-        self._jobs.run("answer", *arguments, retry_for=FOREVER)
+        arguments = (*self._fence(attempt), "", "", "", to_bytes(agent_id or ""), stored, cost)
+        self._jobs.run("progress", *arguments, retry_for=FOREVER)
 
-    def note_background(self, host: AttemptId, is_busy: bool) -> None:
-        """On the connection for finishes, so that it arrives before the end of the turn."""
-        self._jobs.run("background", *self._fence(host), +is_busy, retry_for=FOREVER)
+    def note_background(self, host: AttemptId, key: str, is_busy: bool) -> None:
+        """While a shell has processes in the background, it is not idle.
+
+        On the connection for finishes, so that it arrives before the end of the turn.
+        """
+        # The job's id, so that the mark never counts for a later process.
+        session = KEY["session"] + key
+        mark = "HSET", session, "background", host.job if is_busy else ""
+        guards = *self._fence(host).guards, expect(host.job, "HGET", session, "job")
+        transact(self._jobs, *guards, mark, ("advance_session", key), retry_for=FOREVER)
 
     def store_progress(
         self,
@@ -326,8 +336,7 @@ class WorkerStore:
         key = KEY["job"] + attempt.job
         transact(
             self._jobs,
-            expect(self.worker_id, "HGET", key, "owner"),
-            expect(attempt.number, "HGET", key, "attempt"),
+            *self._fence(attempt).guards,
             ("HSET", key, "input_taken", f"{attempt.number} {size}"),
             ("PUBLISH", KEY["settled"] + attempt.job, ""),
             retry_for=FOREVER,
@@ -371,8 +380,8 @@ class WorkerStore:
             ids = [entry_id for entry_id, _ in entries]
             deletion = self._inbox.call("XDEL", key, *ids, retry_for=FOREVER) if ids else None
 
-    def _fence(self, attempt: AttemptId) -> tuple[Argument, ...]:
-        return to_bytes(attempt.job), self.worker_id, attempt.number
+    def _fence(self, attempt: AttemptId) -> Fence:
+        return Fence(attempt.job, self.worker_id, attempt.number)
 
 
 def _read_seat(stored: bytes) -> Seat:

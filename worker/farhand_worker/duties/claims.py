@@ -4,30 +4,26 @@ import asyncio
 
 from farhand_protocol.model.errors import FarhandError
 from farhand_protocol.store.worker import WorkerStore
-from farhand_worker.config.settings import Settings
-from farhand_worker.duties.lease import safe_until
 from farhand_worker.job.health import Health
 from farhand_worker.lifecycle.active_jobs import ActiveJobs
 
 
-async def claim_jobs(
-    store: WorkerStore, active: ActiveJobs, health: Health, settings: Settings
-) -> None:
+async def claim_jobs(store: WorkerStore, active: ActiveJobs, health: Health) -> None:
     loop = asyncio.get_running_loop()
     alarm: asyncio.TimerHandle | None = None
+    store.listen_for_pokes()
     while True:
         await active.claim_wanted.wait()
         active.claim_wanted.clear()
         # Claim even with no free slot: a turn needs none, and others must learn that it is full.
         wanted = -1 if active.draining.is_set() else active.free_slots
-        deadline = safe_until(settings)
         if wanted >= 0:  # Even a claim for 0 jobs can bring a session's turn.
             active.claim_answered.clear()
         try:
             free, problem = active.inventory.free, health.problem
             claims, due_in = await store.claim(active.last_claim + 1, wanted, free, problem)
             for claim in claims:
-                active.start(claim, deadline)
+                active.start(claim)
             if alarm:
                 alarm.cancel()
             if due_in == 0:

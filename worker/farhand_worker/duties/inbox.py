@@ -1,6 +1,6 @@
 """Reads the control channel."""
 
-from farhand_protocol.model.requests import Chores, Delivery, Drain, Input, Poke, Room, Vacancy
+from farhand_protocol.model.requests import Chores, Delivery, Drain, Input, Room, Vacancy
 from farhand_protocol.store.worker import AttemptId, Unreadable, WorkerStore
 from farhand_worker.faults.containment import Containment
 from farhand_worker.job.attempt import Attempt
@@ -10,8 +10,6 @@ from farhand_worker.lifecycle.active_jobs import ActiveJobs
 async def read_inbox(store: WorkerStore, active: ActiveJobs, containment: Containment) -> None:
     async for message in store.inbox():
         match message:
-            case Poke():
-                active.claim_wanted.set()
             case Drain():
                 active.drain()
             case Chores():

@@ -20,17 +20,13 @@ from farhand_protocol.store.worker import WorkerStore
 from farhand_worker.config.logs import log
 from farhand_worker.config.secret_files import list_secrets
 from farhand_worker.config.settings import Settings
+from farhand_worker.job.health import Health
 from farhand_worker.lifecycle.active_jobs import ActiveJobs
 from farhand_worker.sandbox.sandboxes import Sandboxes
 from farhand_worker.workspaces.workspaces import Workspaces
 
 # The share of a lease that the worker relies on. The rest allows for killing and for clock drift.
 _TRUSTED = 0.8
-
-
-def safe_until(settings: Settings) -> float:
-    """Until when the lease holds. Call this before sending the request that extends it."""
-    return time.monotonic() + _TRUSTED * settings.lease
 
 
 def renewal_interval(settings: Settings) -> float:
@@ -69,6 +65,7 @@ async def keep_lease(
 async def renew_lease(
     store: WorkerStore,
     active: ActiveJobs,
+    health: Health,
     workspaces: Workspaces,
     sandboxes: Sandboxes,
     settings: Settings,
@@ -76,7 +73,7 @@ async def renew_lease(
     attempts = list(active.attempts.values())
     if attempts:
         store.note_busy()
-    deadline, disk = safe_until(settings), workspaces.disk
+    deadline, disk = time.monotonic() + _TRUSTED * settings.lease, workspaces.disk
     description = Description(
         name=settings.name,
         host=socket.gethostname(),
@@ -102,9 +99,12 @@ async def renew_lease(
         keep=None if "keep" in settings.defaults else int(settings.keep * 1000),
         most=None if "max_data" in settings.defaults else settings.max_data,
     )
+    states = {"draining": active.draining.is_set(), "unhealthy": health.problem}
+    states |= {"suspended": store.is_suspended, "busy": active.has_work}
+    store.presence.state = next((name for name in states if states[name]), "idle")
     running = [each.id for each in attempts]
     verdicts = await store.presence.renew(description, _load(), active.last_claim, running)
-    active.renewed_at = time.monotonic()
+    active.renewed_at, active.safe_until = time.monotonic(), deadline
     for attempt, verdict in zip(attempts, verdicts, strict=True):
         if verdict == "drop":
             attempt.disown()

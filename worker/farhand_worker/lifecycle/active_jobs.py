@@ -27,6 +27,7 @@ class ActiveJobs:
         self.started = 0  # How many attempts in all.
         self.last_claim = 0
         self.renewed_at = 0.0
+        self.safe_until = 0.0  # Until this monotonic time, nobody can have reaped the worker.
         self.draining = asyncio.Event()
         self.aborting = asyncio.Event()
         self.claim_wanted = store.claim_wanted
@@ -44,10 +45,10 @@ class ActiveJobs:
         running = (attempt.execution for attempt in self.attempts.values())
         return [execution for execution in running if execution and execution.keeper.pid]
 
-    def start(self, claim: Claim, safe_until: float) -> None:
+    def start(self, claim: Claim) -> None:
         if claim.attempt in self.attempts:
             return  # Redis forgot the claim, and has handed out the same attempt again.
-        attempt = Attempt(self._store, claim, safe_until, _OUTAGE_BUFFER // self.slots)
+        attempt = Attempt(self._store, claim, self.safe_until, _OUTAGE_BUFFER // self.slots)
         if self.aborting.is_set():
             attempt.stop(outcomes.SHUT_DOWN)
         if booking := self.inventory.book(claim.needs) if claim.needs else NOTHING:

@@ -46,8 +46,8 @@ class Children:
 
     def set_busy(self, is_busy: bool) -> None:
         """Call before a turn is finished, so that Redis never takes a busy shell for idle."""
-        if is_busy != self.keep_it_busy:
-            self._host.store.note_background(self._host.id, is_busy)
+        if is_busy != self.keep_it_busy and (seat := self._host.claim.seat):
+            self._host.store.note_background(self._host.id, seat.key, is_busy)
         if self._watching:
             self._watching.cancel()  # What it is reading may be from before this command.
         self._watching = self._host.owner.start_task(self._watch()) if is_busy else None

@@ -1,7 +1,6 @@
 -- Renews, moves or releases a reader's hold on a job's output.
 -- In:  job id, the hold as JSON, 1 to release it.
 -- Out: nothing.
-
 local job, hold, is_release = Job.read(ARGV[1]), cjson.decode(ARGV[2]), ARGV[3] == '1'
 if not job then return end
 

@@ -3,7 +3,6 @@
 -- Out: nil if it is gone; the state that keeps it; 'reading' if a reader holds its output;
 --      'needed' if a batch that waits for it is still being queued; 'files_needed' if a job that
 --      needs its files has not ended; or {its id, its batch} if their dependants must be told.
-
 -- A reader that is stopped renews nothing, but unlike a dead one it still has its connection.
 local function has_reader(job)
   for _, hold in pairs(Output.stored_holds(job)) do

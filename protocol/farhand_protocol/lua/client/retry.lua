@@ -2,7 +2,6 @@
 -- In:  job id, request id, 1 to force it; and for another tree, that archive and RQ's new `data`.
 -- Out: nil for an unknown job; else 'applied', 'session', 'unfinished', 'set_aside', 'no_tree',
 --      'gone', or 'unconfirmed' if nobody has seen the last attempt's processes end.
-
 Lease.reap()
 local job, request_id = Load.job(ARGV[1]), ARGV[2]
 if not job then return Gone.read(ARGV[1]) and 'gone' end

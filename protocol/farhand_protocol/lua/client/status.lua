@@ -2,7 +2,6 @@
 -- large, and the caller asks again for the rest.
 -- In:  job ids.
 -- Out: for each, nil or {its record as JSON, RQ's `data` if the record lacks the command}.
-
 local MOST_BYTES = 256 * 1024
 
 Lease.reap()

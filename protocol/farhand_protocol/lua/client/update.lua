@@ -2,7 +2,6 @@
 -- In:  its id, a priority or '', 1 to hold it or 0 to release it or '', its batch's limit or ''.
 -- Out: nil for an unknown job; else 'applied', 'ended', 'started' if it is too late to hold it,
 --      'session' for a turn that cannot be held, or 'no_batch'.
-
 local job, priority, hold, limit = Load.job(ARGV[1]), tonumber(ARGV[2]), ARGV[3], tonumber(ARGV[4])
 if not job then return nil end
 if not Job.UNFINISHED[job.state] then return 'ended' end

@@ -7,7 +7,6 @@
 -- Out: nil for an unknown job; else 'applied', 'ended', 'closed', 'full' to try again later, or
 --      'forgotten N SIZE' if Redis has lost this writer's writes after number N. SIZE is the input
 --      that it has had from all writers.
-
 local job, writer, number = Job.read(ARGV[1]), 'writer ' .. ARGV[2], tonumber(ARGV[3])
 local window, is_end, data = tonumber(ARGV[4]), ARGV[5] == '1', ARGV[6]
 if not job then return nil end

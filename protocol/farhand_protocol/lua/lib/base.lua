@@ -5,8 +5,9 @@
 -- `memo` is for what one call should read only once.
 local call, scripts, clock, now, NOW, memo = redis.call, {}, nil, nil, nil, nil
 
-local function read_hash(key)
-  local flat, fields = call('HGETALL', key), {}
+local function read_hash(key, fields)
+  local flat = call('HGETALL', key)
+  fields = fields or {}
   for i = 1, #flat, 2 do fields[flat[i]] = flat[i + 1] end
   return flat[1] and fields
 end

@@ -1,7 +1,6 @@
 -- Deletes an ended job for retention, unless something still uses it.
 -- In:  job id, and the cause: 'evicted' or 'expired'.
 -- Out: nil if the job stays among the ended ones, else the size of Farhand's data.
-
 local id, cause = ARGV[1], ARGV[2]
 
 local function is_in_use(job)

@@ -1,7 +1,6 @@
 -- Kills one of many jobs: those of a tag, or of a scope that is closed or overdue.
 -- In:  job id, the reason, a grace in seconds or '', and its scope or ''.
 -- Out: 1 if it still has processes.
-
 local id, reason, grace, scope = unpack(ARGV)
 local job, members = Load.job(id), KEY.scope .. scope
 local is_unfinished = job and Job.UNFINISHED[job.state]

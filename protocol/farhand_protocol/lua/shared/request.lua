@@ -2,7 +2,6 @@
 -- In:  job id, request id, the request as JSON.
 -- Out: nil for an unknown job; else 'pending', 'applied', 'ended', 'not_started', or the worker's
 --      answer: a probe, or its reason to refuse.
-
 local ENDS_A_QUEUED_JOB = {SIGINT = 1, SIGTERM = 1, SIGHUP = 1, SIGQUIT = 1, SIGKILL = 1}
 
 Lease.reap()

@@ -3,7 +3,6 @@
 --      once the caller has made room, how many bytes running jobs have.
 -- Out: 'stored'; 'expired' if the archive has gone; 'crowded' to be sent again after making room;
 --      or, which ends it, the limit in bytes that Farhand's data has reached.
-
 -- Less than a submit may take, so that files cannot shut other jobs out.
 local SHARE, SHARE_OF_COLLECTED = 1.05, 0.97
 

@@ -3,10 +3,12 @@
 --      of those below. `expect` takes a value and a command, and ends the script if they differ.
 -- Out: each step's reply, or nil if an expectation has failed.
 local steps = {changed = Changes.note, contest = Changes.contest, wake = Changes.wake_scheduler,
-  chores = Inbox.send_chores, contained = Repair.note_contained, reap = Lease.reap,
+  offer = Inbox.offer, chores = Inbox.send_chores, contained = Repair.note_contained,
+  reap = Lease.reap, lose = Lease.lose, remove_worker = Lease.remove_worker,
   use = Archives.use, release = Archives.release, end_upload = Archives.end_upload,
   unfinished = Search.unfinished, unsuccessful = Search.unsuccessful, forget = Gone.forget,
-  remove_worker = Lease.remove_worker, forget_session = Line.forget, advance_session = Line.advance}
+  advance_session = Line.advance, stop_session = Line.stop, forget_session = Line.forget,
+  drop_stale_holds = Output.drop_stale_holds, unlist_if_unused = Rq.remove_lane_if_unused}
 
 local replies = {}
 for name, own in each_call(ARGV) do

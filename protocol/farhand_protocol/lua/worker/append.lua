@@ -3,7 +3,6 @@
 --      Squeezing is for a full Redis: it goes past maxmemory, and keeps only what is still unread.
 -- Out: nil if the attempt is not this worker's; else how many more bytes its readers have room
 --      for, or -1 if nobody holds it.
-
 local job, squeeze = Job.read(ARGV[1]), ARGV[4] == '1'
 if not Job.is_owned(job, ARGV[2], ARGV[3]) then return nil end
 

@@ -1,14 +1,10 @@
 -- Gives a worker what is ready for it, and then plain jobs for the slots that are left.
 -- In:  worker id, the claim's number (one higher for each new claim), free slots or -1 if it
---      is draining, its free resources, and why it cannot start jobs or ''. For RQ's tools, how
---      many of its attempts have succeeded, how many have not, and their seconds in all.
+--      is draining, its free resources, and why it cannot start jobs or ''.
 -- Out: {ms until it should claim again or -1, then for each job what `Claim.hand_over` gives}.
-
-local worker, number, free = Worker.read(ARGV[1]), tonumber(ARGV[2]), tonumber(ARGV[3])
-if not worker or number < tonumber(worker.claim or 0) then return {-1} end
-local key, was_idle = KEY.worker .. worker.id, (worker.free_slots or '0') ~= '0'
+local worker, number = Worker.read(ARGV[1]), tonumber(ARGV[2])
+if not worker or number < tonumber(worker.claim) then return {-1} end
 worker.reply = {-1}
-call('ZADD', KEY.leases, string.format('%d', now + worker.lease), worker.id)
 
 if number == tonumber(worker.claim) then
   for _, id in ipairs(call('HKEYS', KEY.owned .. worker.id)) do
@@ -19,43 +15,41 @@ if number == tonumber(worker.claim) then
   worker.reply[1] = 0  -- The first reply may have asked for that.
   return worker.reply
 end
+-- It could be reaped before its next heartbeat, and would then lose jobs that it has never started.
+if now - worker.renewed_at > worker.lease / 2 then return {100} end
 
-if free < 0 and not worker.draining then
-  worker.draining = '1'
-  call('HSET', key, 'draining', '1')
-end
-local is_busy = free < tonumber(worker.slots)
-local slotless = KEY.slotless .. (worker.disk or worker.id)
+local key, was_idle = KEY.worker .. worker.id, worker.free_slots ~= '0'
+if ARGV[3] == '-1' then worker.draining = call('HSET', key, 'draining', '1') end
 -- Most claims of a batch find none of these.
-local is_special =
-  call('EXISTS', Rq.SUSPENDED_KEY, KEY.contested, KEY.ready .. worker.id, slotless) > 0
-local is_suspended = is_special and call('EXISTS', Rq.SUSPENDED_KEY) == 1
-local state = worker.draining and 'draining' or ARGV[5] ~= '' and 'unhealthy'
-  or is_suspended and 'suspended'
-worker.claim, worker.free, worker.free_slots = ARGV[2], ARGV[4], state and 0 or free
-worker.full_at, worker.is_broken = was_idle and worker.full_at or NOW, ARGV[5] ~= ''
+local slotless, is_suspended = KEY.slotless .. (worker.disk or worker.id), false
+local found = call('EXISTS', RQ.suspended, KEY.contested, KEY.ready .. worker.id, slotless)
+memo.is_contested = false
+if found > 0 then
+  is_suspended, memo.is_contested = unpack(call('MGET', RQ.suspended, KEY.contested))
+  found = found - (is_suspended and 1 or 0) - (memo.is_contested and 1 or 0)
+end
+worker.claim, worker.free, worker.is_broken = ARGV[2], ARGV[4], ARGV[5] ~= ''
+worker.free_slots = (worker.draining or worker.is_broken or is_suspended) and 0 or tonumber(ARGV[3])
+worker.full_at = was_idle and worker.full_at or NOW
 
-if is_special then
-  if is_suspended then worker.reply[1] = 1000 end  -- Nothing announces `rq resume`.
-  if worker.draining or not is_suspended then Claim.take_ready(worker) end
-  Claim.take_slotless(worker, slotless)
-else
-  memo.is_contested = false
+if is_suspended then worker.reply[1] = 1000 end  -- Nothing announces `rq resume`.
+if found > 0 and (worker.draining or not is_suspended) and Claim.take_ready(worker) then
+  found = found - 1
 end
-for _, queue in ipairs(was_idle and worker.queues or {}) do
-  call('ZREM', KEY.idle .. queue, worker.id)
-end
+if found > 0 then Claim.take_slotless(worker, slotless) end
 for _, queue in ipairs(worker.queues) do
-  if Changes.is_contested() or Claim.take_plain(worker, queue, was_idle) then break end
+  if memo.is_contested or Claim.take_plain(worker, queue, was_idle) then break end
 end
 
-free = string.format('%d', worker.free_slots)
-for _, queue in ipairs(free ~= '0' and worker.queues or {}) do
-  call('ZADD', KEY.idle .. queue, free, worker.id)
+local free = string.format('%d', worker.free_slots)
+for _, queue in ipairs(worker.queues) do
+  if free ~= '0' then
+    call('ZADD', KEY.idle .. queue, free, worker.id)
+  elseif was_idle then
+    call('ZREM', KEY.idle .. queue, worker.id)
+  end
 end
-call('HSET', key, 'renewed_at', NOW, 'spared', '0', 'claim', ARGV[2], 'free_slots', free,
-  'free', worker.free, 'problem', ARGV[5], 'full_at', worker.full_at, 'offered_at', '')
+call('HSET', key, 'claim', ARGV[2], 'free_slots', free, 'free', worker.free, 'problem', ARGV[5],
+  'full_at', worker.full_at, 'offered_at', '')
 Changes.note('worker', worker.id)
-state = state or (is_busy or worker.reply[2]) and 'busy' or 'idle'
-Rq.update_worker(worker.id, state, ARGV[6], ARGV[7], ARGV[8])
 return worker.reply

@@ -1,7 +1,6 @@
 -- Drops the input that a job has been given, which makes room for its writers.
 -- In:  job id, worker id, attempt, the position reached, 1 if the job has closed its stdin.
 -- Out: nothing.
-
 local job, position, closed = Job.read(ARGV[1]), tonumber(ARGV[4]), ARGV[5] == '1'
 if not Job.is_owned(job, ARGV[2], ARGV[3]) then return end
 

@@ -1,7 +1,6 @@
 -- Ends an attempt with the outcome that its worker saw.
 -- In:  job id, worker id, attempt, the outcome as JSON, then a last batch (`Output.store_batch`).
 -- Out: nothing. An attempt that is not this worker's, or has ended, is left alone.
-
 local job = Load.job(ARGV[1])
 if not Job.is_owned(job, ARGV[2], ARGV[3]) then return end
 
@@ -22,13 +21,6 @@ local function short_output()
   return #output == size and output or nil
 end
 
--- Nothing is left to hold back, so a reader that has not asked to need not let go.
-local function drop_holds()
-  for id, hold in pairs(Output.stored_holds(job)) do
-    if not hold.until_released then call('HDEL', KEY.holds .. job.id, id) end
-  end
-end
-
 Faults.contain(job.id, function()
   local outcome = cjson.decode(ARGV[4])
   if outcome.reason == 'handed_back' then return Attempt.hand_back(job, outcome) end
@@ -36,6 +28,9 @@ Faults.contain(job.id, function()
   if output ~= '' or #ARGV >= 10 then Output.store_batch(job, ARGV, 5) end
   if not output then Output.trim_to_limit(job) end
 
-  local may_be_held = Attempt.finish(job, outcome, output, true)
-  if may_be_held and output and tonumber(job.attempt) == 1 then drop_holds() end
+  Attempt.finish(job, outcome, output, true)
+  -- Its report has all of the output, so its submitter's hold has nothing left to hold back.
+  if job.brief_hold and output and job.finished_at and job.attempt == '1' then
+    call('HDEL', KEY.holds .. job.id, job.brief_hold)
+  end
 end)

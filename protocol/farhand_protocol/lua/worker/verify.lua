@@ -1,7 +1,6 @@
 -- Says whether some attempts are still a worker's, and stops its sessions that have long been idle.
 -- In:  worker id, then a job id and an attempt for each.
 -- Out: for each, 'keep', 'drop' (no longer its own), or a kill request as JSON.
-
 local id, verdicts = ARGV[1], {}
 for i = 2, #ARGV, 2 do
   local job_id, attempt, verdict = ARGV[i], ARGV[i + 1], 'keep'

@@ -32,7 +32,7 @@ function Attempt.detach(job, has_run)
     Rq.end_execution(job)
     if job.workspace then Workspace.note_use(job, has_run) end
     if job.limits then Limits.give_back(job.id, job.limits) end
-    Job.unset(job, 'owner', 'claim', 'starved', 'lane')
+    Job.unset(job, 'owner', 'claim', 'starved', 'lane', 'execution')
   else
     Queue.withdraw(job)
   end
@@ -109,10 +109,17 @@ local function settle_files(job, outcome)
   end
 end
 
+local function add_last_entry(job, outcome, is_final)
+  Job.add_entry(job, LAST_NUMBER, cjson.encode({type = 'finished', final = is_final,
+    stdout = tonumber(job.stdout or 0), stderr = tonumber(job.stderr or 0), state = outcome.state,
+    reason = outcome.reason, message = outcome.message, exit_code = outcome.exit_code,
+    signal = outcome.signal, leftovers = outcome.leftovers, unconfirmed = outcome.unconfirmed}))
+end
+
 -- `outcome` has a state, and may have a reason, message, exit_code, signal and leftovers.
 -- It is `unconfirmed` if the attempt's processes may still be running.
 -- `output` is all of its stdout and then its stderr, if that is at hand.
--- It `has_run` if its worker reports it. Returns whether it has ended and a reader may hold it.
+-- It `has_run` if its worker reports it.
 function Attempt.finish(job, outcome, output, has_run)
   if job.kill and (outcome.state == 'lost' or outcome.state == 'killed') then
     outcome.state, outcome.reason = 'killed', job.kill
@@ -128,16 +135,10 @@ function Attempt.finish(job, outcome, output, has_run)
   Attempt.detach(job, has_run)
   discard_input(job)
 
-  local entry = {type = 'finished', final = not retry,
-    stdout = tonumber(job.stdout or 0), stderr = tonumber(job.stderr or 0)}
-  for name, value in pairs(outcome) do entry[name] = value end
   local upload = outcome.upload
-  entry.probe, entry.upload, entry.collected, outcome.upload = nil, nil, nil, nil
-  entry.cpu_seconds, entry.max_rss, entry.uncollected = nil, nil, nil
-  entry.kept, entry.kept_on, entry.kept_as = nil, nil, nil
-  Job.add_entry(job, LAST_NUMBER, cjson.encode(entry))
+  outcome.upload = nil
+  add_last_entry(job, outcome, not retry)
 
-  local has_watchers = false
   if rejoins then
     Line.leave(job, outcome.reason)
     Job.unset(job, 'fresh')
@@ -158,8 +159,7 @@ function Attempt.finish(job, outcome, output, has_run)
     call('ZADD', KEY.ended, NOW, job.id)
     Rq.finish(job)
     if job.batch_limit then Admission.leave_batch(job) end
-    has_watchers = call('EXISTS', Rq.dependents_key(job.id), KEY.holds .. job.id) > 0
-    if has_watchers then Admission.review(job.id) end
+    Admission.review(job.id)
     Admission.review(Admission.batch_of(job))
     if job.session or job.hosts then Line.leave(job, outcome.reason) end
   end
@@ -168,7 +168,6 @@ function Attempt.finish(job, outcome, output, has_run)
   local report = not retry and job.command
     and cjson.encode(job) .. (output and '\n' .. output or '')
   Job.announce(job, true, report)
-  return has_watchers
 end
 
 -- Puts a job that a broken worker could not start back in its queue. It uses none of its retries.
@@ -184,9 +183,7 @@ function Attempt.hand_back(job, outcome)
     call('DEL', KEY.events .. job.id)
     Job.unset(job, 'worker', 'host', 'workdir', 'started_at')
   else
-    outcome.type, outcome.final = 'finished', false
-    outcome.stdout, outcome.stderr = tonumber(job.stdout or 0), tonumber(job.stderr or 0)
-    Job.add_entry(job, LAST_NUMBER, cjson.encode(outcome))
+    add_last_entry(job, outcome, false)
     Attempt.begin_next(job, 'queued')
   end
   Queue.add(job, true)

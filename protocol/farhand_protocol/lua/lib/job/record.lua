@@ -6,9 +6,10 @@ Job.UNFINISHED = {waiting = true, queued = true, running = true, paused = true}
 local JOB_OVERHEAD = 4000
 
 function Job.read(id)
-  local job = read_hash(KEY.job .. id)
-  if job then job.id = id end
-  return job
+  -- Naming so many fields gives the table its full size at once, which is faster than growing it.
+  return read_hash(KEY.job .. id, {id = id, state = nil, attempt = nil, sequence = nil, size = nil,
+    queue = nil, command = nil, user = nil, lane = nil, owner = nil, claim = nil, worker = nil,
+    host = nil, workdir = nil, submitted_at = nil, started_at = nil, finished_at = nil})
 end
 
 function Job.save(job, fields)

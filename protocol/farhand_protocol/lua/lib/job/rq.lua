@@ -1,10 +1,8 @@
--- All of RQ's bookkeeping: its hashes, queues and registries. No other file uses the table RQ.
+-- All of RQ's bookkeeping: its hashes, queues and registries.
 -- Entries in its registries are scored +inf, so that RQ's own clean-up leaves them alone.
 
 local LANE_KEY = RQ.queue .. QUEUE_PREFIX
 local RESULT_TYPE = {finished = 1, failed = 2, stopped = 3}
-
-Rq.SUSPENDED_KEY = RQ.suspended
 
 -- The present in the one format that RQ parses. Redis's Lua has no os.date.
 local formatted_second, formatted
@@ -64,11 +62,6 @@ end
 
 function Rq.pop(lane)
   return call('LPOP', LANE_KEY .. lane)
-end
-
-function Rq.scheduled_ids(lane, until_time, most)
-  return call('ZRANGEBYSCORE', RQ.scheduled .. QUEUE_PREFIX .. lane, '-inf', until_time / 1000,
-    'LIMIT', 0, most)
 end
 
 function Rq.unschedule(lane, id)
@@ -198,22 +191,20 @@ function Rq.withdraw(job)
 end
 
 function Rq.start(job)
-  local execution, started, queue = job.id .. ':' .. job.attempt, format_now(), queue_of(job)
+  local started, queue = format_now(), queue_of(job)
   if job.adopted then call('PERSIST', RQ.job .. job.id) end  -- RQ's `ttl` is for queued jobs.
   if job.route then Rq.add_lane(Rq.entry_of(job)) end
   call('HSET', RQ.job .. job.id, 'status', 'started', 'worker_name', job.owner, 'origin', queue,
-    'started_at', started, 'last_heartbeat', started)
-  call('HSET', RQ.execution .. execution, 'id', job.attempt, 'job_id', job.id,
-    'worker_name', job.owner, 'created_at', clock[1], 'last_heartbeat', clock[1])
-  call('ZADD', RQ.started .. queue, '+inf', execution)
-  call('ZADD', RQ.executions .. job.id, '+inf', job.attempt)
-  call('SADD', RQ.worker .. job.owner .. ':executions', execution)
+    'started_at', started)
+  call('ZADD', RQ.started .. queue, '+inf', job.id .. ':' .. job.attempt)
 end
 
+-- An attempt gets an execution only if it lasts until a heartbeat: see store/presence.py.
 function Rq.end_execution(job)
   local execution = job.id .. ':' .. job.attempt
-  call('SREM', RQ.worker .. job.owner .. ':executions', execution)
   call('ZREM', RQ.started .. queue_of(job), execution)
+  if not job.execution then return end
+  call('SREM', RQ.worker .. job.owner .. ':executions', execution)
   call('DEL', RQ.execution .. execution, RQ.executions .. job.id)
 end
 
@@ -256,11 +247,6 @@ function Rq.delete(job)
 end
 
 -- Workers.
-
-function Rq.update_worker(worker_id, state, successes, failures, seconds)
-  call('HSET', RQ.worker .. worker_id, 'state', state, 'successful_job_count', successes,
-    'failed_job_count', failures, 'total_working_time', seconds)
-end
 
 function Rq.unregister_worker(worker_id, queues)
   local key = RQ.worker .. worker_id

@@ -77,7 +77,8 @@ local function open_gate(job)
 end
 
 function Admission.leave_batch(job)
-  if job.batch_limit and call('SREM', KEY.admitted .. job.batch, job.id) == 1 then open_gate(job) end
+  local had_place = job.batch_limit and call('SREM', KEY.admitted .. job.batch, job.id) == 1
+  if had_place then open_gate(job) end
 end
 
 -- A job that is only queued goes back to the gate, and the oldest there pass if there is room.

@@ -21,12 +21,6 @@ function Changes.wake_scheduler()
   memo.wakes = true
 end
 
--- The scheduler's fencing token. Each of its calls names the last token and the next, so a call
--- from a scheduler whose lease has passed is refused, and so is one that comes twice.
-function Changes.pass_fence(token, next_token, lease)
-  return call('GET', KEY.scheduler) == token and call('SET', KEY.scheduler, next_token, 'PX', lease)
-end
-
 -- For the end of a call. Without a contest, the scheduler reads the changes once a second.
 function Changes.publish()
   local subjects = {}

@@ -44,7 +44,7 @@ function readers.workspace(name, more)
     space.worker, space.data = unpack(call('HMGET', KEY.worker .. space.worker_id, 'name', 'data'))
     space.data = space.data or nil
   end
-  space.seen_at = space.disk and not space.holder and call('HGET', KEY.disks_seen, space.disk) or nil
+  space.seen_at = not space.holder and call('HGET', KEY.disks_seen, space.disk or '') or nil
   return cjson.encode(space)
 end
 

@@ -54,13 +54,17 @@ function Line.advance(key, session, turn)
   Inbox.make_ready(session.worker, 'turn ' .. key)
 end
 
+function Line.stop(key, reason)
+  Seats.stop_process(Seats.read_session(key) or {}, reason)
+end
+
 -- For a session that has a process: stops that if it has been idle for too long, or must go.
 function Line.stop_if_done(key, worker_id)
   if not Seats.is_staying(worker_id) then return Line.advance(key) end
   local idle_since = tonumber(call('ZSCORE', KEY.hosted .. worker_id, key)) or -1
   if idle_since >= 0
       and now - idle_since >= (tonumber(call('HGET', KEY.session .. key, 'idle_expiry')) or 0) then
-    Seats.stop_process(Seats.read_session(key) or {}, 'session_idle')
+    Line.stop(key, 'session_idle')
   end
 end
 
@@ -106,7 +110,8 @@ function Line.leave(job, reason)
   local session = Seats.read_session(job.session or job.hosts)
   if not session then return end
   if job.hosts and session.job == job.id then
-    Seats.update_session(session, {job = false, closing = false, ended = reason or 'exit_code'})
+    Seats.update_session(session, {job = false, closing = false, background = false,
+      ended = reason or 'exit_code'})
   elseif session.turn == job.id then
     end_turn(session, job, reason)
   else

@@ -28,15 +28,14 @@ function Setup.set_aside(key, turn)
   Job.save(turn, {tries_setup = 1})
 end
 
-local function has_sandbox(route)
+function Setup.has_sandbox(route)
   return route and (route:find('~sandbox=') or route:find('~images='))
 end
-Setup.has_sandbox = has_sandbox
 
 -- Whether a session has a sandbox, and whether the set-up of a turn that is being submitted has.
 local function sandboxes(record)
-  return has_sandbox(call('HGET', KEY.session .. record.session, 'route')),
-    has_sandbox(record.route)
+  return Setup.has_sandbox(call('HGET', KEY.session .. record.session, 'route')),
+    Setup.has_sandbox(record.route)
     or record.workspace and call('HEXISTS', KEY.workspace .. record.workspace, 'sandbox') == 1
 end
 
@@ -55,7 +54,7 @@ end
 local function may_be_stricter(session)
   local route, workspace, old =
     unpack(call('HMGET', session, 'route', 'workspace', 'old workspace'))
-  return has_sandbox(route) and not (workspace and workspace == old)
+  return Setup.has_sandbox(route) and not (workspace and workspace == old)
 end
 
 -- For the end of a turn that has `tries_setup`.
@@ -66,11 +65,4 @@ function Setup.settle(key, has_worked)
     if not stays then copy(names, session, 'old ', session, '') end
     for _, name in ipairs(names) do call('HDEL', session, 'old ' .. name) end
   end
-end
-
--- The turn's agent has begun a conversation, so its set-up stays however the turn ends.
-function Setup.confirm(turn)
-  if not turn.tries_setup then return end
-  Setup.settle(turn.session, true)
-  Job.unset(turn, 'tries_setup')
 end

@@ -1,7 +1,7 @@
 -- A turn's way into its session: at its submit, and at its claim.
 
--- How many of its latest turns a session can list.
-Turns.REMEMBERED = 1000
+-- How many of its latest turns a session can list. store/sessions.py has the same number.
+local REMEMBERED = 1000
 
 -- Returns nil if the session takes the turn; else why not, and a detail.
 function Turns.refuse(record, given)
@@ -25,7 +25,9 @@ function Turns.refuse(record, given)
   end
   local ahead = setup.if_idle and (session.turn or call('ZRANGE', KEY.line .. key, 0, 0)[1])
   if ahead then return {'busy', ahead} end
-  if data == '' or setup.if_new then record.workspace = record.workspace or session.workspace or nil end
+  if not record.workspace and (data == '' or setup.if_new) then
+    record.workspace = session.workspace or nil
+  end
   given.session = session.dialect and session
 end
 
@@ -45,7 +47,8 @@ function Turns.note_setup(id, record, given)
   else
     local own = {idle_expiry = setup.idle_expiry, queue = record.queue, route = record.route}
     for _, name in ipairs(setup.amends or {}) do changes[name] = own[name] end
-    record.queue, record.route = changes.queue or session.queue, changes.route or session.route or nil
+    record.queue = changes.queue or session.queue
+    record.route = changes.route or session.route or nil
   end
   session.key = record.session
   Seats.update_session(session, changes)
@@ -72,7 +75,8 @@ end
 
 local function can_host(worker, session, turn)
   return not (worker.draining or worker.is_broken) and Worker.serves(worker, turn)
-    and call('ZCARD', KEY.hosted .. worker.id) < tonumber(worker.sessions)
+    and call('ZCARD', KEY.hosted .. worker.id)
+      < tonumber(call('HGET', KEY.worker .. worker.id, 'sessions'))
     and Worker.left_after(worker, Seats.needs(session, turn))
     and Workspace.allows(turn.workspace and Workspace.read(turn.workspace), worker)
 end
@@ -111,9 +115,7 @@ local function take(worker, session, turn, is_offered, start)
   Seats.set_waiting(session, false)
   Seats.update_session(session, {turn = turn.id, job = host and host.id or session.job,
     worker = worker.id, home = worker.name, [string.format('turn %d', number)] = turn.id})
-  if number > Turns.REMEMBERED then
-    call('HDEL', KEY.session .. key, 'turn ' .. number - Turns.REMEMBERED)
-  end
+  if number > REMEMBERED then call('HDEL', KEY.session .. key, 'turn ' .. number - REMEMBERED) end
   call('ZREM', KEY.line .. key, turn.id)
   Rq.undefer(turn)
   if host then
@@ -141,7 +143,7 @@ function Turns.describe_seat(job)
     unpack(call('HMGET', KEY.session .. key, 'job', 'turn', 'had_context', 'agent_id', 'cost',
       'spent', 'max_cost', 'ended', 'folder', 'old setup'))
   if job.id ~= host and job.id ~= turn then return '' end  -- RQ has requeued it.
-  return cjson.encode({ended = job.hosts and ended or nil, host = host or '',
+  return cjson.encode({key = key, ended = job.hosts and ended or nil, host = host or '',
     had_context = had_context or nil,
     agent_id = agent_id or nil, cost = cost or nil, afresh = job.afresh, fresh = job.fresh,
     spent = spent or nil, max_cost = max_cost or nil, folder = folder or nil,

@@ -22,7 +22,7 @@ function Output.written(job)
 end
 
 function Output.set_hold(job, hold)
-  hold.renewed_at = now
+  hold.renewed_at = NOW
   call('HSET', KEY.holds .. job.id, hold.id, cjson.encode(hold))
 end
 
@@ -89,8 +89,7 @@ end
 -- the tail's limit, whether the worker dropped output, then for each entry its number, section,
 -- position in the output, header and data. A replayed batch changes nothing.
 function Output.store_batch(job, args, first)
-  local number = tonumber(args[first])
-  if number <= tonumber(job.number or 0) then return end
+  if tonumber(args[first]) <= tonumber(job.number or 0) then return end
   local added = 0
   local has_short_head = args[first + 1] + args[first + 2] > Output.SMALLEST_WINDOW
     and Output.is_tight()
@@ -114,9 +113,10 @@ function Output.store_batch(job, args, first)
     if section == 'paused' then Job.set_state(job, 'paused', {}) end
     if section == 'resumed' then Job.set_state(job, 'running', {resumed_at = now}) end
   end
-  Job.save(job, {number = number, stdout = args[first + 1], stderr = args[first + 2],
-    tail_limit = args[first + 3], truncated = args[first + 4] == '1' and 1 or nil})
-  Job.add_size(job, added)
+  Job.save(job, {number = args[first], stdout = args[first + 1], stderr = args[first + 2],
+    tail_limit = args[first + 3], truncated = args[first + 4] == '1' and 1 or nil,
+    size = string.format('%d', job.size + added)})
+  Usage.add(added)
 end
 
 local function excess()
@@ -156,5 +156,14 @@ end
 function Output.trim_to_limit(job)
   if job.tail_limit and call('EXISTS', KEY.tail .. job.id) == 1 then
     Output.trim(job, Output.tail_allowance(job), (Output.read_holds(job)))
+  end
+end
+
+-- For an ended job whose reader may have vanished.
+function Output.drop_stale_holds(id)
+  local job = call('EXISTS', KEY.holds .. id) == 1 and Job.read(id)
+  if job and not job.owner and not Job.has_followers(job) then
+    Faults.contain(id, Output.read_holds, job)
+    Faults.contain(id, Output.trim_to_limit, job)
   end
 end

@@ -40,24 +40,23 @@ local function start_if_it_may(worker, job, is_spare_slot)
   worker.free_slots = worker.free_slots - 1
 end
 
--- Starts the lane's first job. Returns whether it had one.
+-- Starts the lane's first job.
 local function take_from(worker, lane, is_spare_slot)
-  local id = Rq.pop(lane)
-  if not id then return false end
+  local id = worker.free_slots > 0 and Rq.pop(lane)
   Changes.note('lane', lane)
   memo.data_of = id
-  local job = Load.job(id)
+  local job = id and Load.job(id)
   if job and job.state == 'queued' then
     Faults.contain(id, start_if_it_may, worker, job, is_spare_slot)
   end
-  return true
 end
 
 local function has_rivals(worker)
   for _, queue in ipairs(worker.queues) do
     if Rq.count_queued(queue) > 0 then return true end
   end
-  return Changes.is_contested()
+  worker.has_no_plain_jobs = true
+  return memo.is_contested
 end
 
 -- Jobs in its workspaces start at once if there are slots for all, and nothing else wants those.
@@ -78,20 +77,21 @@ local function pop_page(worker, list)
 end
 
 -- The scheduler's entries are `offer LANE` and `seat KEY`. The others are `direct LANE` for a job
--- in one of its workspaces, and `turn KEY` for a session that it hosts.
+-- in one of its workspaces, and `turn KEY` for a session that it hosts. Returns if it had any.
 function Claim.take_ready(worker)
-  local direct = {}
-  for _, entry in ipairs(pop_page(worker, KEY.ready .. worker.id)) do
+  local direct, entries = {}, pop_page(worker, KEY.ready .. worker.id)
+  for _, entry in ipairs(entries) do
     local kind, subject = entry:match('^(%a*) ?(.*)$')
     if kind == 'direct' then
       direct[#direct + 1] = subject
-    elseif kind ~= 'offer' then
+    elseif kind == 'offer' then
+      take_from(worker, subject)
+    else
       Turns.take(worker, subject, kind == 'seat', start)
-    elseif worker.free_slots == 0 or not take_from(worker, subject) then
-      Changes.note('lane', subject)
     end
   end
   if direct[1] then take_direct(worker, direct) end
+  return entries[1]
 end
 
 local function start_slotless(worker, job)
@@ -109,9 +109,12 @@ end
 -- Takes its part of the queue's plain lane, and leaves the rest to the other idle workers.
 -- Returns true if jobs are left there, which must go before those of its later queues.
 function Claim.take_plain(worker, queue, was_idle)
-  local count = (was_idle or worker.free_slots > 0) and Rq.count_queued(queue) or 0
+  local wants = (was_idle or worker.free_slots > 0) and not worker.has_no_plain_jobs
+  local count = wants and Rq.count_queued(queue) or 0
   if count == 0 then return end
-  local idle = call('ZCARD', KEY.idle .. queue)
+  local is_shared = count > math.min(worker.free_slots, 1)
+  if is_shared and was_idle then call('ZREM', KEY.idle .. queue, worker.id) end
+  local idle = is_shared and call('ZCARD', KEY.idle .. queue) or 0
   local part = math.min(math.ceil(count / (1 + idle)), worker.free_slots, PAGE)
   for _ = 1, part do take_from(worker, queue) end
   if part == count then return end

@@ -4,14 +4,22 @@ function Inbox.send(worker_id, message)
   call('XADD', KEY.inbox .. worker_id, '*', 'message', message)
 end
 
--- Asks the worker to claim.
+-- Asks the worker to claim. It also claims whenever it subscribes, so no poke is lost.
 function Inbox.poke(worker_id)
-  if worker_id then Inbox.send(worker_id, '{"type":"poke"}') end
+  if worker_id then call('PUBLISH', KEY.poke .. worker_id, '') end
 end
 
--- Adds to the list that its next claim goes through. claim.lua names the kinds of entry.
+-- Adds to the list that its next claim goes through. workers/claim.lua names the kinds of entry.
 function Inbox.make_ready(worker_id, entry)
   if call('RPUSH', KEY.ready .. worker_id, entry) == 1 then Inbox.poke(worker_id) end
+end
+
+-- For the scheduler. The time of a worker's oldest offer shows when it has stopped claiming.
+function Inbox.offer(worker_id, entry)
+  local name, offered_at = unpack(call('HMGET', KEY.worker .. worker_id, 'name', 'offered_at'))
+  if not name then return Changes.note('worker', worker_id) end
+  if (offered_at or '') == '' then call('HSET', KEY.worker .. worker_id, 'offered_at', NOW) end
+  Inbox.make_ready(worker_id, entry)
 end
 
 -- Tells the worker that has this disk that there is something to delete or to save there.

@@ -3,15 +3,13 @@
 local MOST_LOST, SILENCE = 40, 3000
 
 -- Ends a job that Redis has as this worker's, and whose outcome will never come.
-function Lease.lose(worker_id, job_id, outcome)
+function Lease.lose(worker_id, job_id, reason, message)
   local job = Load.job(job_id)
   if job and job.owner == worker_id then
     -- Only the keeper of a job with retries left has killed it by now.
-    Faults.contain(job_id, function()
-      outcome.unconfirmed = outcome.reason == 'worker_lost' and Job.retries_left(job) <= 0 and 1
-        or nil
-      Attempt.finish(job, outcome)
-    end)
+    local unconfirmed = reason == 'worker_lost' and (job.retries or '0') == (job.retried or '0')
+    Faults.contain(job_id, Attempt.finish, job,
+      {state = 'lost', reason = reason, message = message, unconfirmed = unconfirmed and 1 or nil})
   elseif not (job and job.owner) then
     Limits.give_back(job_id)
   end
@@ -22,7 +20,7 @@ end
 -- Returns true if it has more jobs than one call may end.
 function Lease.remove_worker(id, message)
   for _, job_id in ipairs(call('HRANDFIELD', KEY.owned .. id, MOST_LOST)) do
-    Lease.lose(id, job_id, {state = 'lost', reason = 'worker_lost', message = message})
+    Lease.lose(id, job_id, 'worker_lost', message)
   end
   if call('EXISTS', KEY.owned .. id) == 1 then return true end
   local worker = Worker.read(id) or {queues = {}}

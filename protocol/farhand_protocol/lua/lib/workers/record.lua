@@ -6,11 +6,11 @@ local SILENT_AFTER = 3000
 -- Only the fields that scripts use.
 function Worker.read(id)
   local stored = call('HMGET', KEY.worker .. id, 'name', 'host', 'workdir', 'queues', 'all_labels',
-    'disk', 'slots', 'sessions', 'lease', 'claim', 'draining', 'free_slots', 'full_at')
+    'disk', 'lease', 'renewed_at', 'claim', 'draining', 'free_slots', 'full_at')
   return stored[1] and {id = id, name = stored[1], host = stored[2], workdir = stored[3],
-    queues = cjson.decode(stored[4]), all_labels = stored[5], disk = stored[6], slots = stored[7],
-    sessions = stored[8], lease = stored[9], claim = stored[10], draining = stored[11],
-    free_slots = stored[12], full_at = stored[13]}
+    queues = cjson.decode(stored[4]), all_labels = stored[5], disk = stored[6], lease = stored[7],
+    renewed_at = stored[8], claim = stored[9] or '0', draining = stored[10],
+    free_slots = stored[11] or '0', full_at = stored[12]}
 end
 
 function Worker.is_silent(worker_id)

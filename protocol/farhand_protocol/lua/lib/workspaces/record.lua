@@ -89,17 +89,13 @@ end
 
 -- For the worker that has claimed this job, as JSON.
 function Workspace.describe(job, space)
-  local problem = not space and 'has been removed'
-    or space.state == 'failed' and not job.slotless and 'cannot be used: ' .. (space.message or '')
-  if problem then
-    return cjson.encode({name = job.workspace, problem = problem, slotless = job.slotless ~= nil})
-  end
+  space = space or {name = job.workspace}
   if space.drained then call('HDEL', KEY.workspace .. space.name, 'drained') end
   return cjson.encode({name = space.name, id = space.id, env = space.env, is_new = not space.made,
-    slotless = job.slotless ~= nil, idle_expiry = tonumber(space.idle_expiry),
-    sandbox = space.sandbox, secrets = space.secrets,
+    failure = space.state == 'failed' and (space.message or '') or nil, slotless = job.slotless,
+    idle_expiry = space.idle_expiry, sandbox = space.sandbox, secrets = space.secrets,
     has_moved = space.generation ~= nil, checkpoint = space.restoring,
-    restored_from = tonumber(space.restored_from)})
+    restored_from = space.restored_from})
 end
 
 -- One of its jobs has ended in whatever way, and may have changed its files. If that `has_run`

@@ -2,10 +2,10 @@
 -- In:  the scheduler's token, its next token, its lease in ms, and more subjects to read.
 -- Out: nil if it is not the scheduler; else {the time, ms until it should call again or -1,
 --      the count of `contested` or 0, 1 if more has changed, the facts}.
-
 local PAGE = 128
 
-if not Changes.pass_fence(ARGV[1], ARGV[2], ARGV[3]) then return nil end
+if call('GET', KEY.scheduler) ~= ARGV[1] then return nil end
+call('SET', KEY.scheduler, ARGV[2], 'PX', ARGV[3])
 local due_in = Lease.reap() and 0 or Load.due_jobs() or -1
 memo.is_contested, memo.wakes = false, false  -- It need not wake itself.
 Changes.publish()
