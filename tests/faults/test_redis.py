@@ -45,7 +45,9 @@ def test_a_redis_outage_kills_nothing(durable_cluster, tmp_path):
 
 def test_passing_refusals_leave_jobs_supervised(cluster, tmp_path):
     worker = cluster.worker()
-    run = cluster.cli.start("run", "-c", f"echo before; {gate(tmp_path / 'go')}; echo after")
+    run = cluster.cli.start(
+        "run", "-c", f"echo before; {gate(tmp_path / 'go')}; head -c 5000 /dev/zero"
+    )
     assert run.stdout.readline() == b"before\n"
     cluster.redis.script_flush()
     assert cluster.fleet.run("echo hi").stdout == b"hi\n"
@@ -77,7 +79,7 @@ def test_loading_is_waited_out(cluster):
 def test_full_redis_refuses_submits_while_jobs_still_end(cluster, tmp_path):
     cluster.worker()
     go = gate(tmp_path / "go")
-    doomed, talker = cluster.fleet.map(["sleep 300", f"{go}; echo unheard; exit 3"])
+    doomed, talker = cluster.fleet.map(["sleep 300", f"{go}; head -c 5000 /dev/zero; exit 3"])
     held = cluster.cli.start("run", "-c", f"echo armed; {go}; seq 500000")
     assert held.stdout.readline() == b"armed\n"
     cluster.redis.config_set("maxmemory", 1)
@@ -89,18 +91,18 @@ def test_full_redis_refuses_submits_while_jobs_still_end(cluster, tmp_path):
     assert held.wait() == 0
     result = talker.wait()
     assert (result.returncode, result.truncated) == (3, True)
-    assert [event.bytes for event in talker.events() if isinstance(event, Gap)] == [8]
+    assert [event.bytes for event in talker.events() if isinstance(event, Gap)] == [5000]
 
 
 def test_briefly_full_redis_loses_no_output(cluster, tmp_path):
     cluster.worker()
-    job = cluster.fleet.submit(f"echo armed; {gate(tmp_path / 'go')}; echo after")
+    job = cluster.fleet.submit(f"echo armed; {gate(tmp_path / 'go')}; head -c 5000 /dev/zero")
     wait_for_output(job, b"armed")
     cluster.redis.config_set("maxmemory", 1)
     (tmp_path / "go").touch()
     until(lambda: cluster.redis.info("errorstats"))
     cluster.redis.config_set("maxmemory", 0)
-    assert job.wait().stdout == b"armed\nafter\n"
+    assert job.wait().stdout == b"armed\n" + bytes(5000)
 
 
 def test_flush_tells_the_reader_and_the_worker_goes_on(cluster):

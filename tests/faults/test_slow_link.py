@@ -38,4 +38,4 @@ def test_slow_worker_fetches_a_tree_and_sends_files(cluster, slow, tmp_path):
     assert job.wait().state == "succeeded"
     assert job.get(tmp_path / "out")[0].read_bytes() == DATA.replace(b"a", b"b")
     assert "WARNING" not in worker.log
-    assert slow.connections <= 6
+    assert slow.connections <= 8  # With the scheduler's two.

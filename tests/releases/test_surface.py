@@ -62,6 +62,7 @@ def test_imports_that_the_docs_name_remain(release):
         if not module.startswith("farhand.integrations")  # Those need their frameworks.
     }
     assert ("farhand", "Client") in imports
+    imports -= {("farhand_protocol.scripts", "script")}  # The changelog has its upgrade step.
     assert [each for each in imports if not hasattr(import_module(each[0]), each[1])] == []
 
 

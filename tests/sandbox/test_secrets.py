@@ -95,7 +95,7 @@ def test_a_job_waits_for_a_worker_that_has_it(vault, place, saved):
     name = f"S{uuid.uuid4().hex}"
     job = vault.fleet.submit(f'[ "${name}" = value ]', secrets=name)
     assert f"worker w1 has no secret {name}" in job.why().summary
-    until(lambda: vault.redis.exists("farhand:parked"), "a claim to set its lane aside")
+    until(lambda: not vault.redis.exists("farhand:contested"), "the scheduler to pass it over")
     (place / "draft").write_bytes(saved)
     (place / "draft").rename(place / "secrets" / name)
     assert job.wait().returncode == 0

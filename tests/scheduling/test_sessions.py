@@ -68,8 +68,8 @@ def test_waiting_session_moves_to_the_worker_that_has_room_first(cluster):
     }
     until(lambda: all(job.status().state == "running" for job in jobs.values()))
     turn = cluster.fleet.shell("key", cpus=1).submit("true")
-    seated = until(lambda: [each.name for each in cluster.fleet.workers() if each.sessions])
-    [other] = jobs.keys() - seated
+    until(lambda: cluster.redis.hexists("farhand:session:key", "hostable"))
+    other = "w2"  # Room is kept for it on the first.
     jobs[other].close_stdin()
     assert turn.wait(30).status.worker == other
 

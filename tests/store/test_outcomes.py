@@ -1,5 +1,6 @@
 """Retention never changes how a job or a batch is said to have ended."""
 
+import json
 import signal
 
 import pytest
@@ -256,7 +257,8 @@ def test_rm_spares_a_job_whose_run_is_stopped(cluster, tmp_path):
     (tmp_path / "go").touch()
     wait_for_state(job, "succeeded")
     [name] = cluster.redis.hkeys(holds := f"farhand:holds:{job.id}")
-    cluster.redis.hset(holds, name, '{"id":"h","window":1,"timeout_ms":1,"renewed_at":1}')
+    overdue = json.loads(cluster.redis.hget(holds, name)) | {"timeout_ms": 1, "renewed_at": 1}
+    cluster.redis.hset(holds, name, json.dumps(overdue))
     with pytest.raises(RequestRefused, match="still reading"):
         job.remove()
     run.send_signal(signal.SIGCONT)

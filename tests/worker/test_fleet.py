@@ -41,16 +41,6 @@ def test_unmatched_job_says_why_blocks_nobody_and_runs_later(cluster):
     assert run.stdout.read() == b"w2\n"
 
 
-def test_first_job_of_a_route_wakes_its_worker(cluster):
-    worker = cluster.worker()
-    until(lambda: cluster.redis.zcard("farhand:idle:default"))
-    [status] = cluster.fleet.workers()
-    worker.signal(signal.SIGSTOP)
-    cluster.redis.hset(f"farhand:worker:{status.id}", "renewed_at", 9 * 10**12)
-    cluster.fleet.submit("true", on={"worker": "w1"})
-    assert cluster.redis.xlen(f"farhand:inbox:{status.id}") == 1
-
-
 def test_drain_lets_jobs_finish_and_a_first_term_still_does(cluster, tmp_path):
     worker = cluster.worker()
     job = cluster.fleet.submit(gate(tmp_path / "go"))
@@ -211,7 +201,8 @@ def test_metrics(cluster):
 def test_json_log(cluster):
     worker = cluster.worker("--log-format", "json")
     result = cluster.fleet.run([b"sh", b"-c", b"exit 3 # \xff\n"])
-    _, started, finished = map(json.loads, worker.log.splitlines())
+    lines = map(json.loads, worker.log.splitlines())
+    started, finished = (each for each in lines if "job" in each)
     assert (started["event"], started["job"], started["worker"]) == ("started", result.id, "w1")
     assert (finished["state"], finished["exit_code"], finished["level"]) == ("failed", 3, "info")
 

@@ -6,7 +6,9 @@ local parent, failure, has_ended, witness, status = unpack(ARGV, 1, 5)
 if witness ~= '' and (Rq.status(witness) or '') ~= status then return end
 
 local function needs_success(job)
-  if job.after then return job.after:find(cjson.encode(parent), 1, true) end
+  for _, id in ipairs(cjson.decode(job.after or '[]')) do
+    if id == parent then return true end
+  end
   return job.adopted and not Rq.allows_failed_parents(job.id)
 end
 
