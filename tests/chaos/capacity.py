@@ -101,12 +101,12 @@ def find_excuses(runs, histories, forgotten):
 
 
 def check_leaks(keys, limits, workers):
-    """For a fleet whose jobs have all ended. `limits` is the reply of that script."""
+    """For a fleet whose jobs have all ended."""
     for key in scheduler_keys(keys):
         yield "a scheduler key is left", key
-    for name, _, running in limits:
-        if running:
-            yield "a unit of a limit is leaked", f"{running} of {name}"
+    for limit in limits:
+        if limit.running:
+            yield "a unit of a limit is leaked", f"{limit.running} of {limit.name}"
     for worker in workers:
         if any(worker.in_use.values()):
             yield "a worker's resources are leaked", f"{worker.name}: {worker.in_use}"

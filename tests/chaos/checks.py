@@ -216,17 +216,17 @@ def check_presence(name, status, forgotten):
 
 def check_malformed(job_id, flaw, reply, status):
     """`reply` is that of `submit`, if it was called. `status` is None if there is no such job."""
-    if flaw.way == "submitted":
-        is_right = reply[0] == "invalid" and bool(reply[1]) and status is None
-    elif status is None or not status.message:
+    if flaw.way == "submitted" and reply[0] == "error":
+        is_right = status is None
+    elif status is None:
         is_right = False
-    elif flaw.way == "data":  # A worker has to take it to find that out, and may be a victim.
-        is_right = (status.state, status.reason) in [
-            ("failed", "bad_spec"),
-            ("lost", "worker_lost"),
-        ]
+    elif status.state == "succeeded":
+        is_right = flaw.may_run
     else:
-        is_right = (status.state, status.reason) == ("failed", "bad_record")
+        ends = [("failed", "bad_spec" if flaw.way == "data" else "bad_record")]
+        # The worker that takes it may be a victim.
+        ends += [("lost", "worker_lost")] * (flaw.way == "data" or flaw.may_run)
+        is_right = (status.state, status.reason) in ends and bool(status.message)
     if not is_right:
         found = status and (status.state, status.reason, status.message)
         detail = f"{job_id}: {flaw.way} {flaw.field}={flaw.value!r:.60}; reply {reply}; is {found}"
@@ -262,6 +262,13 @@ def check_bite(plan, hits, dropped, histories):
     for what in ("end", "input"):
         if not any(what in history.forgotten for history in histories):
             yield "vacuous run", f"no failover forgot a job's {what}"
+
+
+def check_late_commits(verdicts):
+    if verdicts["accepted"]:
+        yield "Redis took a commit from a scheduler that had been replaced", str(dict(verdicts))
+    if not verdicts.total():
+        yield "vacuous run", "no scheduler returned with a commit in flight"
 
 
 def check_kinds(histories):

@@ -77,6 +77,7 @@ class Failovers:
         self._rig, self._users, self._pair = rig, users, pair
         self.faults = Counter()
         self.hits = Counter()
+        self.late_commits = Counter()
         self.violations = []
 
     def inflict(self, fault):

@@ -2,18 +2,21 @@
 
 Each is aimed with two baits, which run until they are killed or let go: one with retries, whose
 worker becomes the victim, and one without, sent to that worker. So no fault depends on luck to hit.
+A fault that is meant for the scheduler has that worker as its victim.
 """
 
 import signal
 import time
 from collections import Counter
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 
 from tests.chaos.plan import Task
+from tests.support.election import is_refusal
 from tests.support.waiting import until
 
-# Seven elements, which only the reply of a claim that got a job has.
+# Eight elements, which only the reply of a claim that got a job has.
 _A_CLAIMED_JOB = b"*8\r\n"
 
 
@@ -22,6 +25,7 @@ class Saboteur:
         self._rig, self._users = rig, users
         self.faults = Counter()
         self.hits = Counter()  # Attempts that had a live process when the fault struck.
+        self.late_commits = Counter()  # Of schedulers that another had replaced.
         self.violations = []
 
     def inflict(self, fault):
@@ -29,6 +33,8 @@ class Saboteur:
         bait = partial(Task, lines=4, stray="polite", gated=True, sandbox=fault.sandbox)
         retried, single = bait(f"{fault.name}-retried", retries=3), bait(f"{fault.name}-single")
         victim = self._lay(retried)
+        if fault.is_for_scheduler:
+            victim = rig.scheduler()
         self._lay(single, on={"worker": victim.name})
         with self._users.at_work(fault, victim):
             for number, flaw in enumerate(fault.flaws):
@@ -44,6 +50,8 @@ class Saboteur:
         match fault.kind:
             case "worker_kill":
                 self._kill_worker(victim)
+            case _ if fault.is_for_scheduler:
+                self._depose(fault, victim, retried, single)
             case "redis_kill":
                 self._kill_redis(fault.seconds)
                 rig.traces.open_gate(single.name)
@@ -75,8 +83,8 @@ class Saboteur:
         self.faults[kind] += 1
         self.hits[kind] += len(attempts)
 
-    def _kill_worker(self, victim):
-        self._count("worker_kill", self._running_on(victim))
+    def _kill_worker(self, victim, kind="worker_kill"):
+        self._count(kind, self._running_on(victim))
         self._rig.killed.add(victim.name)
         victim.worker.kill()
         # A worker that finds no Redis at its start exits, so the next fault must wait for this.
@@ -89,6 +97,8 @@ class Saboteur:
     def _drop_replies(self, fault, victim):
         for script in fault.scripts:
             proxy = self._rig.client_proxy if script == "submit" else victim.proxy
+            if script in ("commit", "changes"):
+                proxy = self._rig.scheduler().proxy
             running = self._running_on(victim)
             proxy.drop_reply_to(script, _A_CLAIMED_JOB if script == "claim" else b"")
             # This job makes the traffic, should the others have run out.
@@ -96,6 +106,39 @@ class Saboteur:
             self._rig.submit(probe, queue="bait", on={"worker": victim.name})
             if proxy.dropped.wait(5):
                 self._count("dropped_reply", running)
+
+    def _depose(self, fault, victim, retried, single):
+        rig = self._rig
+        # Under load the lease can pass to another worker by itself, after the baits were laid.
+        if (scheduler := rig.scheduler()) != victim:
+            rig.traces.open_gate(single.name)
+            victim, single = scheduler, replace(single, name=f"{single.name}-again")
+            self._lay(single, on={"worker": victim.name})
+            return self._depose(fault, victim, retried, single)
+        if fault.kind == "scheduler_kill":
+            self._kill_worker(victim, fault.kind)
+            return self._await_heir(fault, victim)
+        has_rival = fault.kind.startswith("two_schedulers")
+        if has_rival:
+            self._hold_back_a_commit(fault, victim)
+        self._outlast_lease(fault, victim, retried, single)
+        if has_rival:
+            replies = until(lambda: victim.proxy.late_replies, "a reply to the late commit")
+            self.late_commits["refused" if all(map(is_refusal, replies)) else "accepted"] += 1
+        return None
+
+    def _hold_back_a_commit(self, fault, victim):
+        victim.proxy.lag_at("commit")
+        # Only an offer starts a job with a priority, so the scheduler has something to commit.
+        self._rig.submit(Task(f"{fault.name}-offered", priority=1), queue="bait")
+        until(lambda: victim.proxy.held, f"{victim.name} to send a commit")
+
+    def _await_heir(self, fault, victim):
+        """Another worker takes over, and starts a job that only a scheduler can start."""
+        self._rig.scheduler(other_than=victim)
+        probe = Task(f"{fault.name}-heir", priority=1)
+        job = self._rig.submit(probe, queue="bait")
+        until(lambda: job.status().state != "queued", "the new scheduler to start a job")
 
     def _outlast_lease(self, fault, victim, retried, single):
         rig, ends_at = self._rig, time.monotonic() + fault.seconds
@@ -113,6 +156,8 @@ class Saboteur:
             until(lambda: not rig.has_lease(victim), f"{victim.name} to be reaped")
             # This is when an attempt that was not fenced would overlap with the next.
             until(has_moved, f"{retried.name} to start on another worker")
+            if fault.is_for_scheduler:
+                self._await_heir(fault, victim)
             time.sleep(max(ends_at - time.monotonic(), 0))
             survived = any(each.job_id == single_job.id for each in self._running_on(victim))
             if was_running and not survived:
@@ -123,7 +168,7 @@ class Saboteur:
     @contextmanager
     def _silenced(self, kind, victim):
         running = self._running_on(victim)
-        match kind.removeprefix("brief_"):
+        match kind.rpartition("_")[2]:
             case "freeze":
                 victim.worker.signal(signal.SIGSTOP)
             case "stall":

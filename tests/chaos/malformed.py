@@ -4,7 +4,7 @@ import json
 import zlib
 from typing import NamedTuple
 
-from farhand_protocol.scripts import script
+from farhand_protocol.scripts import flatten, library
 
 _BAD_DATA = (
     b"",
@@ -32,6 +32,11 @@ class Flaw(NamedTuple):
     field: str
     value: str | bytes
 
+    @property
+    def may_run(self):
+        """No script has to read these fields to start a plain job, so it may never be found out."""
+        return self.field in ("queue_timeout", "after")
+
 
 FLAWS = {
     "data": [Flaw("data", "data", data) for data in _BAD_DATA],
@@ -54,10 +59,11 @@ def store(redis, job_id, flaw):
         if flaw.way == "submitted":
             record[flaw.field] = flaw.value
         data = json.dumps(["farhand.run", None, [], {"argv": ["true"]}])
-        steps.eval(script("submit").source, 0, job_id, data, "true", json.dumps(record), 0, "")
+        submit = "submit", job_id, data, "true", json.dumps(record), 0, "", 0
+        steps.fcall(library().function, 0, *flatten([submit]))
         if flaw.way == "stored":
             steps.hset(f"farhand:job:{job_id}", flaw.field, flaw.value)
-        reply = steps.execute(raise_on_error=False)[0]
+        [reply] = steps.execute()[0]
         return (
             ["error", str(reply)] if isinstance(reply, Exception) else [*map(bytes.decode, reply)]
         )

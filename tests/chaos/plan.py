@@ -15,11 +15,14 @@ FOREVER = 900  # Seconds. No run waits for so long.
 FAILURE_CODE = 3
 
 # Even the shortest run has each of these.
-ESSENTIAL = ("worker_kill", "freeze", "redis_kill", "stall", "dropped_reply")
+ESSENTIAL = (
+    *("worker_kill", "freeze", "redis_kill", "stall", "dropped_reply"),
+    *("scheduler_kill", "scheduler_freeze", "scheduler_cut", "two_schedulers_lag"),
+)
 # A brief fault ends at about the time of the fence and the reaping, where the races are.
-_FURTHER = ("lag", "cut", "brief_freeze", "brief_lag")
-_SCRIPTS = ("submit", "claim", "append", "renew", "finish")
-_JOBS_PER_FAULT = 180
+_FURTHER = ("lag", "cut", "brief_freeze", "brief_lag", "two_schedulers_freeze")
+_SCRIPTS = ("submit", "claim", "append", "heartbeat", "finish", "commit", "changes")
+_JOBS_PER_FAULT, _JOBS_PER_FAILOVER = 130, 180
 # The other jobs run under failovers, on a fleet of their own.
 _SHARE_UNDER_FAULTS = 0.8
 _FAILOVERS = ("planned_failover", "lossy_failover")
@@ -119,6 +122,10 @@ class Fault:
     flaws: tuple[Flaw, ...]  # Of the malformed jobs that are stored just before it strikes.
     sandbox: bool  # Whether its baits and the users' jobs have one.
 
+    @property
+    def is_for_scheduler(self):
+        return "scheduler" in self.kind
+
 
 def input_piece(number):
     """Numbered lines. Some pieces are larger than a pipe."""
@@ -133,8 +140,8 @@ def make_plan(jobs, seed):
     tasks = [_place(_task(f"job{n}", chance), places) for n in range(jobs)]
     flaws = [itertools.cycle(each) for each in FLAWS.values()]
 
-    def spread(prefix, tasks, essential, further=()):
-        count, every_kind = max(len(essential), len(tasks) // _JOBS_PER_FAULT), essential + further
+    def spread(prefix, tasks, jobs_each, essential, further=()):
+        count, every_kind = max(len(essential), len(tasks) // jobs_each), essential + further
         kinds = [every_kind[n % len(every_kind)] for n in range(count)]
         chance.shuffle(kinds)
         for n, kind in enumerate(kinds):
@@ -145,8 +152,8 @@ def make_plan(jobs, seed):
             yield _fault(f"{prefix}{n}", kind, tasks[n::count], aimed, chosen, n % 2 == 1, chance)
 
     split = round(jobs * _SHARE_UNDER_FAULTS)
-    faults = list(spread("fault", tasks[:split], ESSENTIAL, _FURTHER))
-    return faults, list(spread("failover", tasks[split:], _FAILOVERS))
+    faults = list(spread("fault", tasks[:split], _JOBS_PER_FAULT, ESSENTIAL, _FURTHER))
+    return faults, list(spread("failover", tasks[split:], _JOBS_PER_FAILOVER, _FAILOVERS))
 
 
 def _task(name, chance):
@@ -186,6 +193,7 @@ def _place(task, chance):
 def _fault(name, kind, tasks, aimed, flaws, sandbox, chance):
     leases = {
         "worker_kill": (0, 0),
+        "scheduler_kill": (0, 0),
         "dropped_reply": (0, 0),
         "redis_kill": (0, 1.5),
         "brief_freeze": (0.5, 1.1),

@@ -16,6 +16,7 @@ class Report:
     histories: list[History] = field(default_factory=list)
     faults: Counter = field(default_factory=Counter)
     hits: Counter = field(default_factory=Counter)
+    late_commits: Counter = field(default_factory=Counter)
     dropped: Counter = field(default_factory=Counter)
     malformed: Counter = field(default_factory=Counter)
     forgotten: Counter = field(default_factory=Counter)
@@ -40,6 +41,7 @@ class Report:
             f"jobs that restored their workspace: {sum(job.status.restored for job in jobs)}",
             f"faults: {self.faults.total()} ({_listed(self.faults)})",
             f"running attempts hit: {_listed(self.hits)}",
+            f"commits of a scheduler that had been replaced: {_listed(self.late_commits)}",
             f"users: {_listed(count_uses(jobs))}; replies dropped: {_listed(self.dropped)}",
             f"malformed jobs: {self.malformed.total()} ({_listed(self.malformed)})",
             f"jobs of which a failover forgot something: {_listed(self.forgotten)}",

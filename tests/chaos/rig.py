@@ -17,6 +17,7 @@ from farhand import Client, RedisUnavailable
 from tests.chaos import malformed
 from tests.chaos.plan import GPU_IDS, OFFERS, PROGRAM_FOLDERS, WORKSPACES
 from tests.chaos.traces import Traces
+from tests.support.election import wait_for_scheduler
 from tests.support.proxy import Proxy
 from tests.support.servers import Worker
 from tests.support.waiting import until
@@ -134,6 +135,15 @@ class Rig:
 
     def has_lease(self, machine):
         return any(each.name == machine.name for each in self.fleet.workers())
+
+    def scheduler(self, other_than=None):
+        """The live machine that holds the scheduler's lease, once there is one."""
+
+        def elected():
+            name = wait_for_scheduler(self.cluster.redis, other_than and other_than.name)
+            return name not in self.killed and self.machines[name]
+
+        return until(elected, "a live worker to become the scheduler")
 
     def crash_redis(self, seconds):
         self.cluster.server.kill()

@@ -11,6 +11,7 @@ from tests.chaos.checks import (
     check_bite,
     check_job,
     check_kinds,
+    check_late_commits,
     check_log,
     check_malformed,
     check_presence,
@@ -22,7 +23,6 @@ from tests.chaos.report import Report
 from tests.chaos.rig import Rig
 from tests.chaos.users import Users
 from tests.support.cluster import DURABLE, Cluster
-from tests.support.scripts import call
 from tests.support.waiting import TIMEOUT, until
 
 # Each submit waits for the disk, so one at a time would leave the workers idle.
@@ -37,6 +37,7 @@ def run_chaos(folder, jobs, seed):
     report.violations += check_bite(
         faults + failovers, report.hits, report.dropped, report.histories
     )
+    report.violations += check_late_commits(report.late_commits)
     report.violations += check_kinds(report.histories)
     report.violations += capacity.check_contention(report.starts)
     report.seconds = time.monotonic() - began
@@ -104,6 +105,7 @@ def _run(rig, users, saboteur, plan, report, primary, may_be_lost):
     found += saboteur.violations
     report.faults += saboteur.faults
     report.hits += saboteur.hits
+    report.late_commits += saboteur.late_commits
     report.dropped += users.dropped
 
 
@@ -175,7 +177,7 @@ def _find_leaks(rig, primary):
     def leaks():
         redis = primary().redis
         keys = [key.decode() for key in redis.scan_iter(count=10_000)]
-        return list(capacity.check_leaks(keys, call(redis, "limits"), rig.fleet.workers()))
+        return list(capacity.check_leaks(keys, rig.fleet.limits(), rig.fleet.workers()))
 
     yield from _remaining(leaks)
 

@@ -13,6 +13,7 @@ from tests.chaos.checks import (
     Writing,
     check_bite,
     check_job,
+    check_late_commits,
     check_log,
     check_malformed,
     check_presence,
@@ -179,15 +180,15 @@ def test_a_failover_excuses_only_what_the_replica_lacks(known, kept, forgotten):
 
 
 BAD_RECORD, BAD_SPEC = (status("failed", 1, each, "why") for each in ("bad_record", "bad_spec"))
-REFUSED, ACCEPTED = ["invalid", "why"], ["accepted", "id"]
+REFUSED, ACCEPTED = ["error", "why"], ["accepted", "id"]
 
 
 @pytest.mark.parametrize(
     ("way", "true", "doctored"),
     [
         ("submitted", (REFUSED, None), (ACCEPTED, status("succeeded"))),
-        ("submitted", (REFUSED, None), (["error", "a script failed"], None)),
-        ("submitted", (REFUSED, None), (["invalid", ""], None)),
+        ("submitted", (ACCEPTED, BAD_RECORD), (ACCEPTED, None)),
+        ("stored", (ACCEPTED, BAD_RECORD), (ACCEPTED, status("succeeded"))),
         ("submitted", (REFUSED, None), (REFUSED, status("queued"))),
         ("stored", (ACCEPTED, BAD_RECORD), (ACCEPTED, None)),
         ("stored", (ACCEPTED, BAD_RECORD), (ACCEPTED, status("queued", message="why"))),
@@ -208,6 +209,12 @@ def test_only_a_malformed_job_may_make_a_worker_log_an_error(line):
     log = "INFO started\nERROR contained: job malformed0: why\n"
     assert not list(check_log("w1", log, ["malformed0"]))
     assert "a worker logged an error" in dict(check_log("w1", log + line, ["malformed0"]))
+
+
+def test_a_late_commit_must_occur_and_be_refused():
+    assert not list(check_late_commits(Counter(refused=1)))
+    assert list(check_late_commits(Counter(refused=1, accepted=1)))
+    assert list(check_late_commits(Counter()))
 
 
 def test_run_in_which_nothing_took_effect_is_vacuous():
@@ -295,12 +302,12 @@ def test_only_a_lost_or_forgotten_attempt_may_pass_a_limit(ledger, of_a, forgott
 
 
 def test_whatever_is_left_at_the_end_is_a_leak():
-    def leaks(key="farhand:shares", running=0, cpus=0):
+    def leaks(key="farhand:limits", running=0, cpus=0):
         worker = SimpleNamespace(name="w1", in_use={"cpus": cpus})
-        return set(dict(capacity.check_leaks([key], [["api", 3, running]], [worker])))
+        return set(dict(capacity.check_leaks([key], [SimpleNamespace(name="api", running=running)], [worker])))
 
     assert leaks() == set()
-    assert leaks(key="farhand:order:default") == {"a scheduler key is left"}
+    assert leaks(key="farhand:ready:w1") == {"a scheduler key is left"}
     assert leaks(running=1) == {"a unit of a limit is leaked"}
     assert leaks(cpus=0.5) == {"a worker's resources are leaked"}
 

@@ -19,6 +19,9 @@ class Proxy:
         self._trap = None
         self.round_trips = []  # What each asked.
         self.dropped = threading.Event()
+        self._lags_at = None
+        self.held = b""  # The request at which `lag_at` began to lag.
+        self.late_replies = []  # To that request, and to each replay of it.
         threading.Thread(target=self._accept, daemon=True).start()
 
     def cut(self):
@@ -38,7 +41,13 @@ class Proxy:
         self._requests_flow.clear() if requests else self._requests_flow.set()
         self._replies_flow.clear() if replies else self._replies_flow.set()
 
+    def lag_at(self, name):
+        """Begin to lag with the next call of this script, so that it is in flight until `heal`."""
+        self.held, self.late_replies = b"", []
+        self._lags_at = f"\r\n{name}\r\n".encode()
+
     def heal(self):
+        self._lags_at = None
         self._refusing = self._stalling = False
         self.lag(requests=False, replies=False)
 
@@ -74,6 +83,9 @@ class Proxy:
         source, target = (pair.client, pair.server) if outbound else (pair.server, pair.client)
         with suppress(OSError):
             while data := source.recv(1 << 18):
+                if outbound and (marker := self._lags_at) and marker in data:
+                    self.lag()
+                    self.held, self._lags_at = data, None
                 (self._requests_flow if outbound else self._replies_flow).wait()
                 if pair.stalled:
                     continue
@@ -83,6 +95,8 @@ class Proxy:
                     break
                 elif not pair.is_answered:
                     self.round_trips.append(pair.request)
+                    if self.held and pair.request.startswith(self.held):
+                        self.late_replies.append(data)
                 pair.is_answered = not outbound
                 target.sendall(data)
         pair.close()
