@@ -34,8 +34,8 @@ class Flaw(NamedTuple):
 
     @property
     def may_run(self):
-        """No script has to read these fields to start a plain job, so it may never be found out."""
-        return self.field in ("queue_timeout", "after")
+        """No script has to read these fields to run a plain job, so it may never be found out."""
+        return self.field in ("queue_timeout", "after", "tags")
 
 
 FLAWS = {
