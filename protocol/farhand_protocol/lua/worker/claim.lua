@@ -38,7 +38,8 @@ if found > 0 and (worker.draining or not is_suspended) and Claim.take_ready(work
 end
 if found > 0 then Claim.take_slotless(worker, slotless) end
 for _, queue in ipairs(worker.queues) do
-  if memo.is_contested or Claim.take_plain(worker, queue, was_idle) then break end
+  if memo.is_contested then break end
+  if select(2, Faults.try(Claim.take_plain, worker, queue, was_idle)) then break end
 end
 
 local free = string.format('%d', worker.free_slots)

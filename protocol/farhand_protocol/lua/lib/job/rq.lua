@@ -61,7 +61,7 @@ function Rq.queued_at(lane, index)
 end
 
 function Rq.pop(lane)
-  return call('LPOP', LANE_KEY .. lane)
+  return select(2, Faults.try(call, 'LPOP', LANE_KEY .. lane))
 end
 
 function Rq.unschedule(lane, id)

@@ -129,7 +129,7 @@ end
 function Turns.take(worker, key, is_offered, start)
   local id = call('ZRANGE', KEY.line .. key, '0', '0')[1]
   memo.data_of = id
-  local turn, session = id and Load.job(id), Seats.read_session(key)
+  local turn, session = id and Load.job(id), Faults.insist(id or '', Seats.read_session, key)
   if is_offered then Changes.note('session', key) end
   if not session or session.turn or session.closing then return end
   if not (turn and turn.state == 'waiting') then return Line.advance(key) end
