@@ -23,7 +23,7 @@ function Lease.remove_worker(id, message)
     Lease.lose(id, job_id, 'worker_lost', message)
   end
   if call('EXISTS', KEY.owned .. id) == 1 then return true end
-  local worker = Worker.read(id) or {queues = {}}
+  local worker = select(2, Faults.try(Worker.read, id)) or {queues = {}}
   for _, queue in ipairs(worker.queues) do call('ZREM', KEY.idle .. queue, id) end
   if worker.disk and call('HGET', KEY.disks, worker.disk) == id then
     call('HDEL', KEY.disks, worker.disk)
@@ -48,8 +48,8 @@ local function spare_leases(silence)
   local latest = silence > SILENCE and '+inf' or now + 3 * silence
   for _, id in ipairs(call('ZRANGEBYSCORE', KEY.leases, '-inf', latest)) do
     local lease, spared = unpack(call('HMGET', KEY.worker .. id, 'lease', 'spared'))
-    if spared == '0' and silence > math.min(SILENCE, lease / 3) then
-      call('ZADD', KEY.leases, now + lease, id)
+    if spared == '0' and silence > math.min(SILENCE, (tonumber(lease) or math.huge) / 3) then
+      call('ZADD', KEY.leases, now + (tonumber(lease) or 0), id)
       call('HSET', KEY.worker .. id, 'spared', '1')
     end
   end

@@ -14,7 +14,7 @@ function Worker.read(id)
 end
 
 function Worker.is_silent(worker_id)
-  return now - (call('HGET', KEY.worker .. worker_id, 'renewed_at') or 0) > SILENT_AFTER
+  return now - (tonumber(redis.pcall('HGET', KEY.worker .. worker_id, 'renewed_at')) or 0) > SILENT_AFTER
 end
 
 -- Whether it serves the job's queue, and has its labels.
