@@ -19,6 +19,9 @@ local function set_aside(id, problem)
   local types = {[KEY.job .. id] = 'hash', [KEY.holds .. id] = 'hash', [KEY.turn .. id] = 'hash',
     [KEY.requests .. id] = 'hash', [KEY.tail .. id] = 'list', [KEY.beats .. id] = 'list',
     [KEY.events .. id] = 'stream', [KEY.input .. id] = 'stream'}
+  local names = redis.pcall('HMGET', KEY.job .. id, 'workspace', 'session', 'hosts')
+  types[KEY.workspace .. (names[1] or '')] = 'hash'
+  types[KEY.session .. (names[2] or names[3] or '')] = 'hash'
   for key, wanted in pairs(Rq.add_key_types(types, id)) do
     if call('TYPE', key).ok ~= wanted then call('DEL', key) end
   end

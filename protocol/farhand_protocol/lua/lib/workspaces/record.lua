@@ -104,7 +104,7 @@ function Workspace.note_use(job, has_run)
   local key = KEY.workspace .. job.workspace
   local id, disk, uses, state = unpack(call('HMGET', key, 'id', 'disk', 'uses', 'state'))
   if not disk then return end
-  local fields = {uses = string.format('%d', (uses or 0) + 1)}
+  local fields = {uses = string.format('%d', (tonumber(uses) or 0) + 1)}
   -- The job's workspace may have been removed meanwhile, and another made under its name.
   if has_run and id == job.workspace_id then fields.made, fields.used_at = '1', NOW end
   write_hash(key, fields)
