@@ -30,7 +30,7 @@ function readers.lane(lane, more)
 end
 
 function readers.limit(name)
-  local most = call('HGET', KEY.limits, name)
+  local most = tonumber(call('HGET', KEY.limits, name))
   return most and {most, call('SCARD', KEY.holders .. name)}
 end
 
