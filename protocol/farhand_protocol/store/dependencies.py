@@ -60,8 +60,7 @@ class Dependencies:
 
     async def review_parents_of(self, job_ids: Sequence[str]) -> None:
         """For these jobs alone. It also finds a parent that RQ's tools have canceled or deleted."""
-        keys = (f"{RQ['job']}:{each}:dependencies" for each in job_ids)
-        unmet = await asyncio.gather(*(self._call("SRANDMEMBER", it, _FEW_PARENTS) for it in keys))
+        unmet = await asyncio.gather(*map(self._some_unmet_parents, job_ids))
         waiting: dict[str, list[str]] = {}
         for job_id, parents in zip(job_ids, unmet, strict=True):
             for parent in parents:
@@ -74,6 +73,16 @@ class Dependencies:
                     await self._tell(parent, verdict, witness, waiting[parent])
 
         await asyncio.gather(*map(consult, waiting))
+
+    async def _some_unmet_parents(self, job_id: str) -> list[bytes]:
+        try:
+            key = f"{RQ['job']}:{job_id}:dependencies"
+            return list(await self._call("SRANDMEMBER", key, _FEW_PARENTS))
+        except (
+            CommandRefused
+        ):  # It has the wrong type. The script fails too, and sets the job aside.
+            await self._tell("", Verdict(False), ("", ""), [job_id])
+            return []
 
     async def _review_mark(self, parent: str, mark: bytes, now: int) -> None:
         with suppress(CommandRefused):  # One of its keys has the wrong type.

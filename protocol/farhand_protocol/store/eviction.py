@@ -134,7 +134,10 @@ class Evictor:
 
     async def _outcome(self, job_id: bytes) -> Outcome:
         record = await self._remembered(job_id)
-        has_failed, last = record.get("state") != "succeeded", record.get("last", 0)
+        for name in ("last", "sequence"):
+            if not (record.get(name, "").isascii() and record.get(name, "").isdigit()):
+                record[name] = "0"
+        has_failed, last = record.get("state") != "succeeded", record["last"]
 
         async def count(tag: str) -> TagCounts:
             telling = KEY["gone_failed" if has_failed else "gone_with"] + tag
@@ -147,7 +150,7 @@ class Evictor:
             )
             return TagCounts(counts[0], counts[1], counts[2], is_told)
 
-        skipped = "ZCOUNT", KEY["state"] + "skipped", f"({record.get('sequence', 0)}", last
+        skipped = "ZCOUNT", KEY["state"] + "skipped", f"({record['sequence']}", last
         return Outcome(
             has_failed,
             "collected" in record or "kept" in record,

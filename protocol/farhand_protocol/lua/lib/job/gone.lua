@@ -14,17 +14,17 @@ function Gone.read(id)
 end
 
 function Gone.forget(id)
-  local record, json = Gone.read(id)
+  local json = call('HGET', KEY.gone, id)
   call('ZREM', KEY.gone_order, id)
-  if not record then return end
+  if call('HDEL', KEY.gone, id) == 0 then return end
+  call('HINCRBY', KEY.upkeep, 'gone_bytes', -OVERHEAD - #json)
+  local record = cjson.decode(json)  -- Only now, so that a spoilt one goes too.
   for _, tag in ipairs(Job.tags(record)) do
     call('ZREM', KEY.gone_with .. tag, id)
     call('ZREM', KEY.gone_failed .. tag, id)
   end
   Job.free_names(record)
   Archives.discard_kept(record)
-  call('HDEL', KEY.gone, id)
-  call('HINCRBY', KEY.upkeep, 'gone_bytes', -OVERHEAD - #json)
 end
 
 function Gone.remember(job, cause)
