@@ -1,11 +1,12 @@
 """Reads what the scheduler decides by, as lua/lib/queues/facts.lua returns it."""
 
 import asyncio
-import json
 import re
 from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
+
+import msgspec
 
 from farhand_protocol.connection.pipeline import RETRY_FOR, Pipeline
 from farhand_protocol.keys import QUEUE_PREFIX, RQ
@@ -122,7 +123,9 @@ def _number(stored: bytes | None) -> int:
 @lru_cache(maxsize=16384)
 def _profile(*stored: bytes | None) -> Profile:
     name, queues, labels, offers, disk, data, slots, sessions = map(_text, stored)
-    served = tuple(map(str, json.loads(queues)))
+    served = tuple(msgspec.json.decode(queues, type=list[str]))
+    if labels[:1] + labels[-1:] != "++":  # A claim would not find them.
+        raise ValueError("its labels are spoilt")
     return Profile(
         name, served, labels_in(labels), read_amounts(offers), int(slots), int(sessions), disk, data
     )
@@ -145,7 +148,7 @@ def _worker(worker_id: str, stored: list[Any], now: int) -> Fact:
         [name for kind, _, name in entries if kind == "offer"],
         [name for kind, _, name in entries if kind == "seat"],
         _number(offered_at),
-        _number(lease),
+        int(lease),
         _number(keep),
         _number(most),
     )

@@ -1,9 +1,11 @@
 """Runs the scheduler on Redis: holds its lease, reads the changes, and commits its decisions."""
 
 import asyncio
+import json
+from collections import Counter
 from collections.abc import Iterable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from farhand_protocol.connection.address import Address
 from farhand_protocol.connection.pipeline import FOREVER, Pipeline
@@ -22,7 +24,8 @@ from farhand_protocol.scheduling.decisions import (
 )
 from farhand_protocol.scheduling.facts import Fact
 from farhand_protocol.scheduling.scheduler import Scheduler
-from farhand_protocol.store.facts import lanes_among, parse_facts, scan
+from farhand_protocol.store.facts import LANE, lanes_among, parse_facts, scan
+from farhand_protocol.store.mending import Mender
 from farhand_protocol.store.transactions import Step, expect, transact
 from farhand_protocol.store.workspace_records import placement
 
@@ -32,10 +35,22 @@ _LONGEST_WAIT = 1.0
 _OFFERS_AT_ONCE, _SUBJECTS_AT_ONCE = 200, 1000
 # Under a flood of changes it decides after so many pages, though more have come.
 _MOST_PAGES = 16
+# A job that claims refuse so many times in a row is failed. Chance refusals are few, or further
+# apart than this many milliseconds.
+_MOST_REFUSALS, _IN_A_ROW = 50, 2000
 
 
 class Deposed(Exception):
     """Its lease has passed, or a reply was lost. Either way it must start again from Redis."""
+
+
+class _Repeats(NamedTuple):
+    """How often the first job of a lane, or the first turn of a session, has been offered."""
+
+    sequence: int
+    offered_at: int = 0
+    times: int = 0
+    job_id: bytes | None = None
 
 
 class Leader:
@@ -47,6 +62,8 @@ class Leader:
         self._decisions: list[Decision] = []
         self._contest: str | None = None
         self._most_pages = _MOST_PAGES
+        self._places: list[list[Step]] = []
+        self._repeats: dict[tuple[str, str], _Repeats] = {}
         self.scheduler = Scheduler()
         self.due_in: float | None = None  # Seconds until the next timer.
         self.subjects: Iterable[str] = ()  # Those that the last round has read.
@@ -65,24 +82,13 @@ class Leader:
             expect(held, "GET", key),
             ("SET", key, self._next_token(), "PX", self._lease),
             ("DEL", KEY["room"]),
-            ("ZRANGE", KEY["leases"], 0, -1),
-            ("HKEYS", KEY["limits"]),
             retry_for=FOREVER,
         )
         if not replies:
             return False
         self.scheduler, self._decisions, self._contest = Scheduler(), [], None
-        workers, limits = (list(map(from_bytes, each)) for each in replies[2:])
-        names = {
-            "worker": workers,
-            "hosting": workers,
-            "limit": limits,
-            "lane": lanes_among(await scan(pipeline, RQ["queues"], FOREVER)),
-            "session": await scan(pipeline, KEY["waiting_sessions"], FOREVER),
-        }
-        subjects = [f"{kind} {name}" for kind, each in names.items() for name in each]
-        await mark_changed(pipeline, subjects)
-        self._most_pages = _MOST_PAGES + len(subjects)
+        await Mender(pipeline).mend()
+        self._most_pages = _MOST_PAGES + await mark_all_changed(pipeline)
         return True
 
     async def take_round(self, *, waits: bool) -> bool:
@@ -91,10 +97,14 @@ class Leader:
         Returns whether there is more to do at once.
         """
         pipeline, facts = self._pipeline, dict[str, Fact]()
+        in_doubt = await self._watch_for_refusals(expect(self._token, "GET", KEY["scheduler"]))
         replies, places = self._commit(), [it for it in self._decisions if isinstance(it, Place)]
         # These are read again whether or not Redis has taken the decision.
-        again = [f"workspace {each.space.name}" for each in places]
-        if waits and not places and self.due_in != 0:
+        again = [f"workspace {each.space.name}" for each in places] + sorted(in_doubt)
+        # Redis refuses to place a workspace with a spoilt record, however soon it is asked again.
+        steps = list(map(placement, places))
+        has_new_places, self._places = steps and steps != self._places, steps
+        if waits and not has_new_places and self.due_in != 0:
             waiting = "BZPOPMIN", KEY["wakeup"], _LONGEST_WAIT
             replies.append(pipeline.call(*waiting, blocks_for=_LONGEST_WAIT, retry_for=FOREVER))
         for _ in range(self._most_pages):
@@ -118,6 +128,59 @@ class Leader:
         else:
             self._contest = str(contested) if contested and not has_more else None
         return bool(self._decisions) or self._contest is not None or self.due_in == 0
+
+    async def _watch_for_refusals(self, fence: Step) -> set[str]:
+        """Keeps a job that is offered and refused in turn from busying the fleet for ever.
+
+        The scheduler may have missed a change, so this returns subjects to read again. If that does
+        not help, a spoilt record means one thing to it and another to a claim, and the job fails.
+        """
+        state, in_doubt = self.scheduler.state, set[str]()
+        offers = Counter(("lane", it.lane) for it in self._decisions if isinstance(it, Offer))
+        offers.update(("seat", it.session) for it in self._decisions if isinstance(it, Seat))
+        repeats = self._repeats = {
+            key: each
+            for key, each in self._repeats.items()
+            if state.now - each.offered_at < _IN_A_ROW
+        }
+        for key, count in offers.items():
+            kind, name = key
+            if state.offered[key] > count:  # An earlier offer, not yet claimed, is for the first.
+                continue
+            if kind == "lane":
+                facts = state.lanes[name].facts
+                demand, sequence = facts.demand, facts.sequences[0]
+            else:
+                demand, sequence = state.sessions[name].demand, state.sessions[name].sequence
+            last = repeats.get(key)
+            if not (last and last.sequence == sequence):
+                last = _Repeats(sequence)
+            repeats[key] = last._replace(offered_at=state.now, times=last.times + 1)
+            if last.times:
+                in_doubt.update(f"limit {each}" for each in demand.limits)
+                in_doubt.update([f"workspace {demand.workspace}"] * bool(demand.workspace))
+            if last.times >= _MOST_REFUSALS:
+                await self._set_aside_first(fence, kind, name)
+        return in_doubt
+
+    async def _set_aside_first(self, fence: Step, kind: str, name: str) -> None:
+        """It takes two calls that find the same job first. The next claim then fails that job."""
+        first = ("LRANGE", LANE + name) if kind == "lane" else ("ZRANGE", KEY["line"] + name)
+        ids = await self._pipeline.call(*first, 0, 0, retry_for=FOREVER)
+        last = self._repeats.pop((kind, name))
+        if ids != [last.job_id]:
+            self._repeats[kind, name] = last._replace(job_id=ids[0] if ids else None)
+            return
+        key, cause = KEY["job"] + from_bytes(ids[0]), "each worker that was offered it refused it"
+        await transact(
+            self._pipeline,
+            fence,
+            expect(1, "EXISTS", key),
+            expect(0, "HEXISTS", key, "owner"),
+            ("HSETNX", key, "set_aside", cause),
+            ("contained", "record", f"job {json.dumps(from_bytes(ids[0]))[:40]}: {cause}"),
+            retry_for=FOREVER,
+        )
 
     def _commit(self) -> list[asyncio.Future[Any]]:
         """Each call names the last token. Those that must not come twice also change it, so Redis
@@ -151,6 +214,23 @@ async def mark_changed(pipeline: Pipeline, subjects: list[str]) -> None:
     for at in range(0, len(subjects), _SUBJECTS_AT_ONCE):
         adding = "SADD", KEY["changed"], *subjects[at : at + _SUBJECTS_AT_ONCE]
         await transact(pipeline, adding, ("wake",), retry_for=FOREVER)
+
+
+async def mark_all_changed(pipeline: Pipeline) -> int:
+    """Has the scheduler read all that it decides by. Returns how many subjects that is."""
+    indexes = ("ZRANGE", KEY["leases"], 0, -1), ("HKEYS", KEY["limits"])
+    replies = await transact(pipeline, *indexes, retry_for=FOREVER)
+    workers, limits = (list(map(from_bytes, each)) for each in replies)
+    names = {
+        "worker": workers,
+        "hosting": workers,
+        "limit": limits,
+        "lane": lanes_among(await scan(pipeline, RQ["queues"], FOREVER)),
+        "session": await scan(pipeline, KEY["waiting_sessions"], FOREVER),
+    }
+    subjects = [f"{kind} {name}" for kind, each in names.items() for name in each]
+    await mark_changed(pipeline, subjects)
+    return len(subjects)
 
 
 def _offer(decision: Offer | Seat) -> Step:

@@ -21,7 +21,8 @@ from farhand_protocol.scheduling.state import State
 from farhand_protocol.store.dependencies import Dependencies
 from farhand_protocol.store.eviction import Evictor
 from farhand_protocol.store.facts import LANE, SILENT_AFTER, lanes_among
-from farhand_protocol.store.leader import mark_changed
+from farhand_protocol.store.leader import mark_all_changed, mark_changed
+from farhand_protocol.store.mending import Mender
 from farhand_protocol.store.scopes import kill_scope
 from farhand_protocol.store.transactions import expect, milliseconds, transact, write
 
@@ -29,6 +30,7 @@ _PAGE = 100
 # The time that a scope's owner gets to renew after nobody could reach Redis.
 _AFTER_AN_OUTAGE = 5000
 _MEMORY_CHECKED_EVERY = 5000
+_SWEEPS_BETWEEN_MENDS = 10
 
 
 class Upkeep:
@@ -44,9 +46,12 @@ class Upkeep:
         self.limits: Limits | None = None
         self._lanes_cursor = self._swept_to = b""
         self._memory, self._memory_checked_at = (0, 0), 0
+        self._contained: list[bytes] = []
+        self._sweeps = 0
 
     async def sweep(self, state: State) -> bool:
         """For each second. Returns whether retention or dependencies may have something to do."""
+        await self._mend_if_due()
         first = (0, 0, "WITHSCORES")
         (
             time,
@@ -80,6 +85,18 @@ class Upkeep:
             await self._expire("sessions", "forget_session", now - limits.keep)
         state.tidy()
         return bool(has_work)
+
+    async def _mend_if_due(self) -> None:
+        """At once after a fault was contained, and now and then for keys that cause none."""
+        before, has_fault = self._contained, True
+        with suppress(CommandRefused):
+            signs = ("HVALS", KEY["contained"]), ("GET", KEY["contested"])
+            self._contained, count = await self._transact(*signs)
+            has_fault = self._contained != before or not (count is None or count.isdigit())
+        self._sweeps += 1
+        is_due = has_fault or self._sweeps % _SWEEPS_BETWEEN_MENDS == 0
+        if is_due and await Mender(self._pipeline).mend():
+            await mark_all_changed(self._pipeline)
 
     async def _sweep_lane(self, lane: str, now: int) -> None:
         """RQ's tools queue and schedule jobs without a word."""
@@ -131,7 +148,9 @@ class Upkeep:
         for name, default in (("keep", DEFAULT_KEEP), ("most", DEFAULT_MOST)):
             given = list(filter(None, (getattr(each, name) for each in workers)))
             last = stored.get(f"given_{name}".encode(), b"")
-            fields[name] = fleet_setting(given, int(last) if last.isdigit() else 0, default)
+            fields[name] = fleet_setting(
+                given, int(last) if last.isdigit() and len(last) < 20 else 0, default
+            )
             fields |= {f"given_{name}": fields[name]} if given else {}
         fields["budget"] = budget_for(fields["most"], *self._memory)
         if any(stored.get(name.encode()) != b"%d" % value for name, value in fields.items()):
