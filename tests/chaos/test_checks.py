@@ -304,7 +304,13 @@ def test_only_a_lost_or_forgotten_attempt_may_pass_a_limit(ledger, of_a, forgott
 def test_whatever_is_left_at_the_end_is_a_leak():
     def leaks(key="farhand:limits", running=0, cpus=0):
         worker = SimpleNamespace(name="w1", in_use={"cpus": cpus})
-        return set(dict(capacity.check_leaks([key], [SimpleNamespace(name="api", running=running)], [worker])))
+        return set(
+            dict(
+                capacity.check_leaks(
+                    [key], [SimpleNamespace(name="api", running=running)], [worker]
+                )
+            )
+        )
 
     assert leaks() == set()
     assert leaks(key="farhand:ready:w1") == {"a scheduler key is left"}

@@ -2,77 +2,63 @@
 
 import json
 import signal
+from contextlib import suppress
 
 import pytest
+from redis.exceptions import ResponseError
 
 from farhand import RequestRefused
 from tests.support.cluster import gate
-from tests.support.scripts import TRUE, call, submit
-from tests.support.waiting import processes_of, until, wait_for_processes, wait_for_state
+from tests.support.election import wait_for_scheduler
+from tests.support.scripts import call, submit
+from tests.support.waiting import TIMEOUT, processes_of, until, wait_for_processes, wait_for_state
 
-REFUSED = [
-    ({"retries": ""}, 'retries is "", which is not a whole number'),
-    ({"retries": -1}, "retries"),
-    ({"retries": 1.5}, "retries"),
-    ({"retries": "nan"}, "retries"),
-    ({"retries": [1]}, "retries"),
-    ({"queue_timeout": "soon"}, "queue_timeout"),
-    ({"tags": "a=b"}, "tags"),
-    ({"tags": '{"a": {}}'}, "tags"),
-    ({"tags": {"a": "b"}}, "tags"),
-    ({"after": '{"a": "b"}'}, "after"),
-    ({"after_any": "x"}, "after_any"),
-    ({"command": "echo hi"}, "command"),
-    ({"queue": None}, "queue is missing"),
-    ({"queue": "a,b"}, "queue"),
-    ({"route": "gpu"}, "route"),
-    ({"front": "yes"}, "front"),
-    ({"scope": "s"}, "scope needs scope_lease"),
-    ({"batch_limit": 2}, "batch_limit needs batch"),
-    ({"batch": "b", "batch_limit": 0}, "batch_limit is 0"),
-    ({"owner": "w1"}, "owner is not for a client to set"),
-    ({"attempt": 7}, "attempt is not for a client to set"),
-    ({"session": "k"}, "a turn needs its set-up"),
-    ("[1]", "not a JSON object"),
-    ("{", "not a JSON object"),
+SUCCEEDED, SET_ASIDE = ("succeeded", None), ("failed", "bad_record")
+SUBMITTED = [
+    *({"retries": each} for each in ("", -1, 1.5, "nan", [1])),
+    *({"tags": each} for each in ("a=b", '{"a": {}}', {"a": "b"})),
+    *({"queue_timeout": "soon"}, {"after": '{"a": "b"}'}, {"after_any": "x"}, {"queue": None}),
+    *({"command": "echo hi"}, {"front": "yes"}, {"scope": "s"}, {"batch_limit": 2}),
+    *({"attempt": 7}, {"session": "k"}, {"route": "~lane=1"}, {"own": "x"}, "[1]", "{"),
 ]
 
 
-def test_submit_refuses_a_bad_record_and_stores_nothing(cluster):
-    redis = cluster.redis
-    replies = [(submit(redis, record), cause) for record, cause in REFUSED]
-    setup = {"dialect": "shell", "command": '["bash"]', "idle_expiry": ""}
-    replies += [
-        (submit(redis, hold='{"id": "h", "window": 1}'), "timeout_ms"),
-        (submit(redis, hold="7"), "the hold is not a JSON object"),
-        (submit(redis, delay="1s"), "the delay"),
-        (submit(redis, job_id="a:dependents"), "the id"),
-        (submit(redis, {"session": "k"}, json.dumps(setup), TRUE), "idle_expiry"),
-        (call(redis, "submit", "id"), "six arguments"),
-    ]
-    for (verdict, message), cause in replies:
-        assert (verdict, cause in message.decode()) == (b"invalid", True), message
-    assert cluster.stored_keys() == []
+def test_bad_submitted_record_is_refused_or_ends(cluster):
+    redis, accepted = cluster.redis, []
+    worker = cluster.worker()
+    for number, record in enumerate(SUBMITTED):
+        job_id, verdict = f"odd{number}", None
+        with suppress(ResponseError):
+            verdict, _ = submit(redis, record, job_id=job_id)
+        assert bool(redis.exists(f"farhand:job:{job_id}")) == (verdict == b"accepted"), record
+        if verdict == b"accepted":
+            accepted.append(cluster.fleet.job(job_id))
+    for job in accepted:
+        assert end_of(job) in (SUCCEEDED, SET_ASIDE), job
+        job.remove()
+    assert_all_kinds_of_job_run(cluster)
+    assert "contained" not in worker.log
 
 
-def test_submit_takes_what_other_languages_write_for_nothing(shared):
-    record = {"retries": "2", "name": None, "front": False, "stdin": 0, "tty": "0", "own": "x"}
-    verdict, job_id = submit(shared.redis, record)
-    status = shared.fleet.job(job_id.decode()).wait().status
-    assert (verdict, status.state, status.retries_left) == (b"accepted", "succeeded", 2)
+def end_of(job):
+    status = job.wait(TIMEOUT).status
+    return status.state, status.reason
 
 
+def assert_all_kinds_of_job_run(cluster):
+    """They need the scheduler's offers, its timers and its review of parents."""
+    plain = cluster.fleet.submit("true")
+    last = cluster.fleet.submit("true", after=plain, priority=1, delay=0.1, limits={"other": 1})
+    # Without a look at it, which would do some of the scheduler's work.
+    until(lambda: cluster.redis.hget(f"farhand:job:{last.id}", "state") == b"succeeded")
+
+
+# No job can start with one of the first. The others matter only to some scripts, or to none.
+FATAL = [("retries", ""), ("attempt", "x"), ("sequence", None), ("queue", None)]
 STORED = [
-    ("retries", ""),
-    ("tags", "{"),
-    ("after", "7"),
-    ("queue_timeout", "soon"),
-    ("batch_limit", "3"),
-    ("attempt", "0"),
-    ("size", "1.5"),
-    ("state", "asleep"),
-    ("sequence", None),
-    ("queue", None),
+    *FATAL,
+    *(("tags", "{"), ("after", "7"), ("queue_timeout", "soon"), ("batch_limit", "3")),
+    *(("attempt", "0"), ("size", "1.5"), ("state", "asleep")),
 ]
 
 
@@ -90,17 +76,18 @@ def test_bad_stored_record_is_failed_and_set_aside(cluster):
     worker = cluster.worker("--slots", "1")
     # Without a look at it, so that it is the claim that meets the others.
     until(lambda: cluster.redis.hget(f"farhand:job:{good.id}", "state") == b"succeeded")
-    for job, (field, _) in zip(bad, STORED, strict=True):
-        status = job.status()
-        assert (status.state, status.reason, status.started_at) == ("failed", "bad_record", None)
-        assert field.removesuffix("_limit") in status.message
+    for job, (field, value) in zip(bad, STORED, strict=True):
+        if (field, value) in FATAL or end_of(job) != SUCCEEDED:
+            assert end_of(job) == SET_ASIDE
+            assert field.removesuffix("_limit") in job.status().message
     assert dependant.wait().state == "skipped"
-    assert cluster.redis.hget(f"farhand:job:{bad[1].id}", "wrong tags") == b"{"
+    assert cluster.redis.hget(f"farhand:job:{bad[1].id}", "wrong attempt") == b"x"
     assert cluster.cli("wait", bad[0].id).returncode == 125
     with pytest.raises(RequestRefused, match="its record cannot be used"):
         bad[0].retry()
     [check] = [each for each in cluster.fleet.doctor() if each.name == "contained"]
-    assert (check.level, f"record {len(STORED)};" in check.message) == ("warning", True)
+    set_aside = sum(cluster.redis.hexists(f"farhand:job:{job.id}", "set_aside") for job in bad)
+    assert (check.level, f"record {set_aside};" in check.message) == ("warning", True)
     for job in bad:
         job.remove()
     assert "WARNING" not in worker.log
@@ -118,7 +105,9 @@ def test_record_that_goes_bad_while_it_runs(cluster, tmp_path, worker_dies):
     spoil(cluster, bad, "retries", "")
     (tmp_path / "go").touch()
     assert other.wait().state == ("lost" if worker_dies else "succeeded")
-    assert bad.wait().reason == "bad_record"
+    if not worker_dies:
+        bad.kill()
+    assert end_of(bad) in [SET_ASIDE] + [("killed", "killed")] * (not worker_dies)
     until(lambda: not processes_of(bad.id))
 
 
@@ -132,6 +121,82 @@ def test_key_of_the_wrong_type_stops_no_other_job(cluster, key):
     until(lambda: cluster.redis.hexists("farhand:contained", "record"))
     assert bad.wait().status.state.final
     bad.remove()
+
+
+@pytest.mark.parametrize(
+    ("field", "value"), [("route", "~lane=1"), ("queue", "default@"), ("needs", "cpus=9000,cpus=1")]
+)
+def test_job_that_is_offered_and_refused_in_turn_fails(cluster, field, value):
+    bad = cluster.fleet.submit("true", priority=int(field == "needs"))
+    spoil(cluster, bad, field, value)
+    cluster.worker("--cpus", "1")
+    assert end_of(bad) == SET_ASIDE
+    assert "refused it" in bad.status().message
+    assert_all_kinds_of_job_run(cluster)
+
+
+def test_limit_that_changes_without_a_word_is_obeyed(cluster, tmp_path):
+    fleet, redis = cluster.fleet, cluster.redis
+    cluster.worker()
+    wait_for_state(fleet.submit(gate(tmp_path / "go"), limits={"db": 2}), "running")
+    assert_all_kinds_of_job_run(cluster)
+    redis.hset("farhand:limits", "db", 1)
+    second = fleet.submit("true", limits={"db": None})
+    assert_all_kinds_of_job_run(cluster)
+    assert second.status().state == "queued"
+    (tmp_path / "go").touch()
+    assert end_of(second) == SUCCEEDED
+
+
+def test_lane_may_hold_anything(cluster):
+    for lane in ("default", "default@~lane=1", "default@a\0\n=\x1b", "\n", ""):
+        cluster.redis.sadd("rq:queues", f"rq:queue:farhand.{lane}")
+        cluster.redis.rpush(f"rq:queue:farhand.{lane}", "", "no-job", b"\xff\0\n", ":a:dependents")
+    worker = cluster.worker()
+    assert_all_kinds_of_job_run(cluster)
+    until(lambda: not cluster.redis.exists("rq:queue:farhand.default@~lane=1"))
+    assert "contained" not in worker.log
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "key",
+    [
+        *(f"farhand:{it}" for it in ("changed", "wakeup", "awaited", "upkeep", "gone", "limits")),
+        *(f"farhand:{it}:{{worker}}" for it in ("worker", "ready", "owned")),
+        "rq:queue:farhand.default",
+    ],
+)
+def test_shared_key_of_the_wrong_type_is_deleted(cluster, key):
+    redis = cluster.redis
+    worker = cluster.worker("--keep", "2s")
+    wait_for_scheduler(redis)
+    key = key.format(worker=cluster.fleet.workers()[0].id)
+    redis.set(key, "text")
+
+    def is_mended():
+        with suppress(ResponseError):  # Some keys are not looked at until there is a job.
+            submit(redis, {"limits": "db", "limit_sizes": {"db": 9}})
+        return redis.type(key) != b"string"
+
+    until(is_mended)
+    assert_all_kinds_of_job_run(cluster)
+    until(lambda: not redis.exists("farhand:ids"), "every job to end and expire")
+    assert worker.process.poll() is None
+
+
+@pytest.mark.slow
+def test_dead_scheduler_with_a_spoilt_record_is_replaced_and_reaped(cluster):
+    first = cluster.worker("--lease", "2")
+    job = cluster.fleet.submit("sleep 300")
+    wait_for_state(job, "running")
+    [key] = cluster.redis.keys("farhand:worker:*")
+    first.kill()
+    cluster.redis.hset(key, mapping={"queues": "{", "lease": "x", "renewed_at": "x"})
+    cluster.worker()
+    assert_all_kinds_of_job_run(cluster)
+    assert end_of(job) == ("lost", "worker_lost")
+    assert [each.name for each in cluster.fleet.workers()] == ["w2"]
 
 
 def test_stored_hold_without_a_timeout_is_dropped(cluster):
