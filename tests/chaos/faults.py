@@ -97,7 +97,7 @@ class Saboteur:
     def _drop_replies(self, fault, victim):
         for script in fault.scripts:
             proxy = self._rig.client_proxy if script == "submit" else victim.proxy
-            if script in ("commit", "changes"):
+            if script in ("offer", "changes"):
                 proxy = self._rig.scheduler().proxy
             running = self._running_on(victim)
             proxy.drop_reply_to(script, _A_CLAIMED_JOB if script == "claim" else b"")
@@ -128,7 +128,7 @@ class Saboteur:
         return None
 
     def _hold_back_a_commit(self, fault, victim):
-        victim.proxy.lag_at("commit")
+        victim.proxy.lag_at("offer")
         # Only an offer starts a job with a priority, so the scheduler has something to commit.
         self._rig.submit(Task(f"{fault.name}-offered", priority=1), queue="bait")
         until(lambda: victim.proxy.held, f"{victim.name} to send a commit")

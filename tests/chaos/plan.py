@@ -21,7 +21,7 @@ ESSENTIAL = (
 )
 # A brief fault ends at about the time of the fence and the reaping, where the races are.
 _FURTHER = ("lag", "cut", "brief_freeze", "brief_lag", "two_schedulers_freeze")
-_SCRIPTS = ("submit", "claim", "append", "heartbeat", "finish", "commit", "changes")
+_SCRIPTS = ("submit", "claim", "append", "heartbeat", "finish", "offer", "changes")
 _JOBS_PER_FAULT, _JOBS_PER_FAILOVER = 130, 180
 # The other jobs run under failovers, on a fleet of their own.
 _SHARE_UNDER_FAULTS = 0.8

@@ -10,7 +10,6 @@ from farhand_protocol.store.leader import Deposed, Leader
 from tests.support.cluster import gate
 from tests.support.election import is_refusal, scheduler_name, wait_for_scheduler
 from tests.support.puppet import Puppet, finish
-from tests.support.scripts import call
 from tests.support.waiting import TIMEOUT, until, wait_for_state
 
 
@@ -141,7 +140,7 @@ def test_commit_that_arrives_after_a_takeover_is_refused(cluster):
     fleet, redis, proxy = cluster.fleet, cluster.redis, cluster.proxy()
     first = start_scheduler(cluster, url=proxy.url)
     cluster.worker()
-    proxy.lag_at("commit")
+    proxy.lag_at("offer")
     job = fleet.submit("true", priority=1)
     until(lambda: proxy.held, "a commit to be in flight")
     first.signal(signal.SIGSTOP)
@@ -170,14 +169,21 @@ def test_decisions_are_dropped_once_the_lease_has_passed(cluster, successor):
 
 
 def test_replayed_commit_is_refused(cluster):
-    redis, worker = cluster.redis, Puppet(cluster.redis)
-    redis.set(KEY["scheduler"], "s first")
-    commit = "commit", "s first", "s second", 600_000, "offer", worker.id, "offer default"
-    assert [call(redis, *commit), call(redis, *commit)] == [1, None]
-    assert redis.lrange(KEY["ready"] + worker.id, 0, -1) == [b"offer default"]
+    proxy, worker = cluster.proxy(), Puppet(cluster.redis)
+    leader = Leader(Address(proxy.url), "only", lease=600)
+    worker.claim_once()
+    cluster.fleet.submit("true", priority=1)
+    assert finish(leader.take_lease())
+    assert finish(leader.take_round(waits=False))
+    proxy.drop_reply_to("offer")
+    with pytest.raises(Deposed):
+        finish(leader.take_round(waits=False))
+    assert proxy.dropped.is_set()
+    assert cluster.redis.llen(KEY["ready"] + worker.id) == 1
+    finish(leader.close())
 
 
-@pytest.mark.parametrize("script", ["commit", "changes"])
+@pytest.mark.parametrize("script", ["offer", "changes"])
 def test_scheduler_starts_afresh_after_a_lost_reply(cluster, script):
     proxy = cluster.proxy()
     worker = cluster.worker(url=proxy.url)

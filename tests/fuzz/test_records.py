@@ -210,7 +210,6 @@ class Fleet:
         self.work()
         self.work()
         assert {"plain", "offered"} <= set(self.started)
-        call(redis, "list", "+inf", 10, '["queued","failed"]', "[]")
         call(redis, "update", 2, "", "", "odd")
         self.stage.resign()
         self.work()
