@@ -6,6 +6,7 @@ from functools import partial
 
 from farhand_protocol.connection.address import Address
 from farhand_protocol.connection.pipeline import Pipeline
+from farhand_protocol.model.errors import CommandRefused
 from farhand_protocol.store.leader import Deposed, Leader
 from farhand_protocol.store.transactions import WAKE_SCHEDULER, transact
 from farhand_protocol.store.upkeep import Upkeep
@@ -28,6 +29,9 @@ async def schedule_when_elected(store: WorkerStore, containment: Containment) ->
             await term.serve()
         except Deposed:
             vacancy.set()  # After a lost reply, the lease may still be this worker's.
+        except CommandRefused:
+            vacancy.set()  # A new term mends spoilt keys, and those may fail its heartbeats too.
+            raise
         finally:
             await term.close()
 
