@@ -85,8 +85,11 @@ class Dependencies:
             return []
 
     async def _review_mark(self, parent: str, mark: bytes, now: int) -> None:
-        with suppress(CommandRefused):  # One of its keys has the wrong type.
+        try:
             await self.review(parent)
+        except CommandRefused:  # One of its keys has the wrong type.
+            if not parent.startswith(BATCH_PREFIX):  # The script fails too, and repairs the job.
+                await self._tell(parent, Verdict(False), ("", ""), [parent])
         unchanged = expect(mark, "ZSCORE", KEY["awaited"], parent)
         unmark: Step = "ZREM", KEY["awaited"], parent
         if not parent.startswith(BATCH_PREFIX):
