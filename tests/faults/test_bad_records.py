@@ -3,6 +3,7 @@
 import json
 import signal
 from contextlib import suppress
+from functools import partial
 
 import pytest
 from redis.exceptions import ResponseError
@@ -207,14 +208,26 @@ def test_stored_hold_without_a_timeout_is_dropped(cluster):
     assert cluster.redis.hget("farhand:contained", "hold") == b"1"
 
 
-def test_bad_request_is_answered(shared):
-    job = shared.fleet.submit("sleep 300")
+def test_bad_request_harms_no_job(cluster):
+    cluster.worker()
+    job = cluster.fleet.submit("sleep 300")
     wait_for_state(job, "running")
-    for request in ["", "[]", '{"type": "kill", "grace": "x"}', '{"type": "kill", "grace": -1}']:
-        assert call(shared.redis, "request", job.id, "a", request) == b"invalid"
-    resize = '{"type": "resize", "rows": "many"}'
-    until(lambda: call(shared.redis, "request", job.id, "b", resize) == b"invalid")
+    with pytest.raises(ResponseError):
+        call(cluster.redis, "request", job.id, "a", "")
+    for request in ["[]", '{"type": "resize", "rows": "many"}']:
+        asking = partial(call, cluster.redis, "request", job.id, request, request)
+        until(lambda asking=asking: asking() == b"invalid", "the worker to refuse it")
     assert job.kill().signal == "SIGTERM"
+
+
+@pytest.mark.parametrize("grace", ['"x"', "-1"])
+def test_kill_with_a_bad_grace_still_ends_its_job(cluster, grace):
+    cluster.worker()
+    job = cluster.fleet.submit("sleep 300")
+    wait_for_state(job, "running")
+    call(cluster.redis, "request", job.id, "a", f'{{"type": "kill", "grace": {grace}}}')
+    assert job.wait(TIMEOUT).state == "killed"
+    assert_all_kinds_of_job_run(cluster)
 
 
 @pytest.mark.slow

@@ -114,6 +114,9 @@ def test_live_sessions_and_workspaces_go_on_while_jobs_wait_for_a_scheduler(clus
     cluster.worker()
     space, shell = fleet.workspace("old"), fleet.shell("live")
     shell.run("word=kept")
+    # For a moment after a worker starts or was full, only the scheduler may fill its slots.
+    [key] = redis.keys(KEY["worker"] + "*")
+    until(lambda: redis.time()[0] * 1000 > int(redis.hget(key, "full_at")) + 250)
     keep_vacant(redis)
     waiting = [fleet.submit("true", priority=1), fleet.submit("true")]
     assert shell.run("echo $word").stdout == b"kept\n"

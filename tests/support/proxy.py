@@ -42,7 +42,7 @@ class Proxy:
         self._replies_flow.clear() if replies else self._replies_flow.set()
 
     def lag_at(self, name):
-        """Begin to lag with the next call of this script or step, which is in flight until `heal`."""
+        """Begin to lag at the next call of this script or step. It is in flight until `heal`."""
         self.held, self.late_replies = b"", []
         self._lags_at = f"\r\n{name}\r\n".encode()
 
