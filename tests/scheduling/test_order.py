@@ -3,6 +3,7 @@
 import pytest
 
 from tests.support.scripts import call
+from tests.support.store_snapshot import scheduler_keys
 
 
 def test_queues_then_priority_then_submission(queue, puppet):
@@ -98,8 +99,7 @@ def test_scheduler_keeps_nothing_of_jobs_that_are_gone(cluster, fleet, queue, pu
     assert len(worker.run_all()) == 16
     fleet.kill(tags={"a": "b"})
     worker.claim()
-    kinds = {key.split(":")[1] for key in cluster.stored_keys() if key.startswith("farhand:")}
-    assert not kinds & {"order", "levels", "fits", "flows", "places", "parked", "shapes", "holders"}
+    assert scheduler_keys(cluster.stored_keys()) == []
     assert cluster.redis.smembers("rq:queues") == {b"rq:queue:farhand.default"}
 
 

@@ -1,12 +1,13 @@
 """Promises 10 and 11, on the scripts. The chaos run checks the first on real processes."""
 
-import json
 import random
 
-from tests.support.scripts import call
+from farhand_protocol.scheduling.slots import SECOND_HOLDER_AFTER
+from farhand_protocol.store.lanes import read_place
+from tests.support.puppet import finish
 
 
-def test_never_oversubscribed(cluster, fleet, queue, puppet):
+def test_never_oversubscribed(fleet, queue, puppet):
     chance = random.Random(1)
     offers = [{"cpus": 4, "gpus": 2}, {"cpus": 2, "licence": 1}, {"cpus": 8}]
     workers = [puppet(f"w{n}", slots=6, **each) for n, each in enumerate(offers)]
@@ -24,10 +25,8 @@ def test_never_oversubscribed(cluster, fleet, queue, puppet):
         if worker.running and chance.random() < 0.7:
             worker.finish(chance.choice(list(worker.running)))
     assert {job.state for job in fleet.jobs()} == {"succeeded"}
-    assert call(cluster.redis, "limits") in (
-        [[b"api", 3, 0], [b"db", 2, 0]],
-        [[b"db", 2, 0], [b"api", 3, 0]],
-    )
+    limits = [(each.name, each.limit, each.running) for each in fleet.limits()]
+    assert limits == [("api", 3, 0), ("db", 2, 0)]
 
 
 def test_nobody_starves(queue, puppet):
@@ -38,7 +37,7 @@ def test_nobody_starves(queue, puppet):
     assert worker.run_all().index(big) <= 4
 
 
-def test_room_is_held_at_once_for_a_higher_priority_and_by_one_worker(cluster, queue, puppet):
+def test_room_is_held_at_once_for_a_higher_priority_and_by_one_worker(queue, puppet):
     queue(100, cpus=1)
     first, second = puppet("a", slots=8, cpus=2), puppet("b", slots=8, cpus=2)
     first.claim(), second.claim()
@@ -46,7 +45,7 @@ def test_room_is_held_at_once_for_a_higher_priority_and_by_one_worker(cluster, q
     for worker in (first, second):
         worker.finish(next(iter(worker.running)))
     assert (len(first.claim()), len(second.claim())) == (0, 1)
-    assert call(cluster.redis, "place", big) == [1, 1, b"a"]
+    assert finish(read_place(first.stage.pipeline, big)) == (1, True, "a")
     needs_no_core = queue()
     assert first.claim() == needs_no_core
     first.finish(next(iter(first.running)))
@@ -76,15 +75,14 @@ def test_unit_of_a_limit_passes_to_the_worker_that_has_waited(queue, puppet):
     assert (busy.claim(), waiting.pokes(), waiting.claim()) == ([], 1, theirs)
 
 
-def test_second_worker_holds_room_when_the_first_is_stuck(cluster, queue, puppet):
+def test_second_worker_holds_room_when_the_first_is_stuck(queue, puppet):
     queue(100, cpus=1)
     stuck, other = puppet("a", slots=8, cpus=2), puppet("b", slots=8, cpus=2)
     stuck.claim(), other.claim()
     [big] = queue(cpus=2, priority=1)
     stuck.finish(next(iter(stuck.running)))
     assert stuck.claim() == []
-    [field] = [each for each in cluster.redis.hkeys("farhand:room") if each.startswith(b"held")]
-    cluster.redis.hset("farhand:room", field, json.dumps([[stuck.id], 0]))  # Long ago.
+    stuck.stage.now += SECOND_HOLDER_AFTER
     assert other.run_all()[0] == big
 
 
