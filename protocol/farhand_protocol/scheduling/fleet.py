@@ -1,8 +1,9 @@
 """The workers as the scheduler sees them, with indexes that spare it from comparing them all."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import count
 
 from farhand_protocol.scheduling.facts import HostingFacts, Owner, WorkerFacts
 from farhand_protocol.scheduling.fit import Demand, Needs, could_run
@@ -17,6 +18,7 @@ class Worker:
     hosting: HostingFacts
     # What it has free once it has claimed its offers.
     slots: int = 0
+    since: int = 0  # Orders the workers by when their `slots` last changed.
     free: dict[str, int] = field(default_factory=dict)
     shares: Counter[Owner] = field(default_factory=Counter)  # Its jobs, with those offered.
     offered: list[tuple[str, str, Demand]] = field(default_factory=list)  # Kind, name, demand.
@@ -48,6 +50,7 @@ class Fleet:
         self._by_disk: defaultdict[str, set[Worker]] = defaultdict(set)
         # Among those with as many free slots, the one that has had them longest comes first.
         self._by_slots: defaultdict[int, dict[Worker, None]] = defaultdict(dict)
+        self._changes = count()
         self._audiences: dict[tuple[object, ...], Audience] = {}
         self._interned: dict[Audience, Audience] = {}
 
@@ -56,7 +59,7 @@ class Fleet:
         for label in worker.facts.profile.labels:
             self._by_label[label].add(worker)
         self._by_disk[worker.facts.profile.disk].add(worker)
-        self._forget_audiences()
+        self.forget_audiences()
 
     def remove(self, worker: Worker) -> None:
         del self.workers[worker.id]
@@ -67,7 +70,7 @@ class Fleet:
                 index[key].remove(worker)
                 if not index[key]:
                     del index[key]
-        self._forget_audiences()
+        self.forget_audiences()
 
     def set_slots(self, worker: Worker, slots: int) -> None:
         if slots == worker.slots:
@@ -78,7 +81,7 @@ class Fleet:
                 del self._by_slots[worker.slots]
         if slots > 0:
             self._by_slots[slots][worker] = None
-        worker.slots = slots
+        worker.slots, worker.since = slots, next(self._changes)
 
     def audience(self, demand: Demand, disk: str = "") -> Audience:
         """With a `disk`, only of the workers that have it."""
@@ -86,7 +89,7 @@ class Fleet:
         if (known := self._audiences.get(key)) is not None:
             return known
         if len(self._audiences) > _MOST_REMEMBERED:
-            self._forget_audiences()
+            self.forget_audiences()
         groups = [self._by_label.get(label, NOBODY) for label in demand.labels]
         groups += [self._by_disk.get(disk, NOBODY)] if disk else []
         found = frozenset(
@@ -97,17 +100,14 @@ class Fleet:
         self._audiences[key] = found = self._interned.setdefault(found, found)
         return found
 
-    def roomiest(self, audience: Audience, suits: Callable[[Worker], bool]) -> Worker | None:
-        """Of those that suit, the one with the most free slots."""
+    def with_slots(self, audience: Audience) -> Iterator[Worker]:
+        """Those that have a free slot, the roomiest first. Stop iterating after an offer."""
         if len(audience) <= _FEW < len(self.workers):
-            able = (each for each in audience if each.slots > 0 and suits(each))
-            return max(able, key=lambda each: (each.slots, each.id), default=None)
-        for slots in sorted(self._by_slots, reverse=True):
-            for worker in self._by_slots[slots]:
-                if worker in audience and suits(worker):
-                    return worker
-        return None
+            able = (each for each in audience if each.slots > 0)
+            return iter(sorted(able, key=lambda each: (-each.slots, each.since)))
+        groups = (self._by_slots[slots] for slots in sorted(self._by_slots, reverse=True))
+        return (worker for group in groups for worker in group if worker in audience)
 
-    def _forget_audiences(self) -> None:
+    def forget_audiences(self) -> None:
         self._audiences.clear()
         self._interned.clear()

@@ -1,19 +1,19 @@
 """The order in which lanes are served: by priority, user, batch, and then by submission.
 
-Lanes that the same workers could run are on one board, so a worker passes none that it could not.
-A board is a tree of sorted lists, and its first leaf is the next lane to be served.
+Lanes that the same workers could run, and that need about as much, are on one board. So a worker
+can pass over all of them at once. A board is a tree of sorted lists: its first leaf is served next.
 """
 
 from bisect import bisect_left, insort
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from itertools import count
+from itertools import count, islice, takewhile
 from operator import attrgetter
 from typing import Any, NamedTuple
 
 from farhand_protocol.scheduling.facts import LaneFacts, Owner
-from farhand_protocol.scheduling.fit import Demand
+from farhand_protocol.scheduling.fit import Demand, Needs
 from farhand_protocol.scheduling.fleet import Audience, Worker
 
 # An idle user's or batch's last start is remembered for so many milliseconds.
@@ -29,11 +29,14 @@ class Share:
     last_start: int  # A count of all starts. Before its first one, its order of submission.
     running: int = 0
     used_at: int = 0
-    branches: set["Branch"] = field(default_factory=set)
+    lanes: int = 0
+    version: int = 0  # A count of all changes to shares, as of its own last change.
 
 
 @dataclass(eq=False, slots=True)
 class Branch:
+    """A board's lanes of one level, of one user within that, or of one batch within that."""
+
     parent: "Branch | None" = None
     key: object = None
     rank: tuple[Any, ...] = ()
@@ -44,85 +47,93 @@ class Branch:
     def take_out(self, child: "Branch | Lane") -> None:
         del self.children[bisect_left(self.children, child.rank, key=_rank)]
 
+    def put_in(self, child: "Branch | Lane", rank: tuple[Any, ...]) -> None:
+        child.rank = rank
+        insort(self.children, child, key=_rank)
+
 
 @dataclass(eq=False, slots=True)
 class Board:
-    queue: str
+    least: Demand  # Its lanes' queue and limits, and their needs rounded down to powers of two.
     audience: Audience
+    lanes: int = 0  # With those whose jobs have all been offered, which are not in the tree.
     root: Branch = field(default_factory=Branch)
-    demands: Counter[Demand] = field(default_factory=Counter)  # Each lane's `condition`.
-
-    def __iter__(self) -> Iterator["Lane"]:
-        for level in self.root.children:
-            for user in level.children:
-                for batch in user.children:
-                    yield from batch.children
+    needs: Counter[Needs] = field(default_factory=Counter)  # Of the lanes in the tree.
+    branches: dict[Share, set[Branch]] = field(default_factory=dict)
+    version: int = 0  # The tree is sorted by the shares as they were at this version.
+    last_start: int = 0
 
 
 @dataclass(eq=False, slots=True)
 class Lane:
     facts: LaneFacts
-    condition: Demand  # The part of its demand that is not settled by its board.
+    user_share: Share
+    batch_share: Share
     board: Board | None = None
-    batch: Branch | None = None
+    branch: Branch | None = None  # None once all of its jobs have been offered.
     rank: tuple[Any, ...] = ()
-    last_start: int = 0
     overtaken: int = 0
     holders: list[Worker] = field(default_factory=list)  # They hold room for its first job.
     held_at: int = 0
 
     @property
-    def standing(self) -> tuple[Any, ...]:
-        """Its level and its owner's ranks, which compare across boards."""
-        assert self.batch
-        assert self.batch.parent
-        return self.facts.level, self.batch.parent.rank[:2], self.batch.rank[:2]
+    def standing(self) -> tuple[int, ...]:
+        """Its level and its owner's use of the fleet, which compare across boards."""
+        user, batch = self.user_share, self.batch_share
+        return self.facts.level, user.running, user.last_start, batch.running, batch.last_start
 
 
 class Order:
     def __init__(self) -> None:
-        self.boards: dict[tuple[str, Audience], Board] = {}
+        self.boards: dict[tuple[Demand, Audience], Board] = {}
         self.boards_of: dict[Worker, list[Board]] = {}
+        self.boards_under: dict[str, list[Board]] = {}  # By limit.
         self.starts = count(1)
         self._shares: dict[object, Share] = {}
+        self._changed: dict[Share, None] = {}  # By version.
+        self._version = 0
 
-    def file(self, lane: Lane, audience: Audience, offered: int) -> None:
-        """Rank it by the first of its jobs that has not been `offered`."""
-        facts, queue = lane.facts, lane.facts.demand.queue
-        if not (board := self.boards.get((queue, audience))):
-            board = self.boards[queue, audience] = Board(queue, audience)
-            for worker in audience:
-                self.boards_of.setdefault(worker, []).append(board)
-        sequence, branch = _sequence_at(facts, offered), board.root
-        for key in (facts.level, facts.owner.user, facts.owner):
-            if not (child := branch.by_key.get(key)):
-                child = branch.by_key[key] = Branch(branch, key, (key,))
-                if branch is not board.root:
-                    share = child.share = self._share(key, sequence)
-                    child.rank = share.running, share.last_start, key
-                    share.branches.add(child)
-                insort(branch.children, child, key=_rank)
-            branch = child
+    def lanes_on(self, board: Board) -> Iterator[Lane]:
+        """Those that have a job to offer, in order."""
+        if board.version != self._version:
+            self._sort(board)
+        for level in board.root.children:
+            for user in level.children:
+                for batch in user.children:
+                    yield from batch.children
+
+    def add(self, facts: LaneFacts) -> Lane:
+        user, batch = (
+            self._share(it, facts.sequences[0]) for it in (facts.owner.user, facts.owner)
+        )
+        user.lanes, batch.lanes = user.lanes + 1, batch.lanes + 1
+        return Lane(facts, user, batch)
+
+    def remove(self, lane: Lane) -> None:
+        self._take_off(lane)
+        lane.user_share.lanes -= 1
+        lane.batch_share.lanes -= 1
+
+    def file(self, lane: Lane, audience: Audience, offered: int) -> bool:
+        """Rank it by the first of its jobs that has not been `offered`.
+
+        Returns whether it has a job to offer now, and had none on this board before.
+        """
+        facts, board = lane.facts, lane.board
+        if not board or board.audience is not audience:
+            self._take_off(lane)
+            board = lane.board = self._board(facts.demand, audience)
+            board.lanes += 1
+        if offered >= facts.size:
+            _take_out_of_tree(lane)
+            return False
+        if was_in := lane.branch:
+            was_in.take_out(lane)
+        lane.branch = was_in or _branch_for(lane, board)
         # Routed jobs go first, since fewer workers can take them.
         is_routed = any(label[0] != "~" for label in facts.demand.labels)
-        lane.board, lane.batch, lane.rank = board, branch, (not is_routed, sequence, facts.name)
-        insort(branch.children, lane, key=_rank)
-        board.demands[lane.condition] += 1
-
-    def unfile(self, lane: Lane) -> None:
-        if not (lane.board and (branch := lane.batch)):
-            return
-        branch.take_out(lane)
-        while branch.parent and not branch.children:
-            if branch.share:
-                branch.share.branches.remove(branch)
-            branch.parent.take_out(branch)
-            del branch.parent.by_key[branch.key]
-            branch = branch.parent
-        lane.board.demands[lane.condition] -= 1
-        if not lane.board.demands[lane.condition]:
-            del lane.board.demands[lane.condition]
-        lane.board = lane.batch = None
+        lane.branch.put_in(lane, (not is_routed, _sequence_at(facts, offered), facts.name))
+        return not was_in
 
     def count_running(self, owner: Owner, change: int, now: int, *, is_start: bool = False) -> None:
         for key in (owner.user, owner):
@@ -130,28 +141,97 @@ class Order:
             share.running, share.used_at = share.running + change, now
             if is_start or share.last_start < 0 < share.running:
                 share.last_start = next(self.starts)
-            for branch in share.branches:
-                assert branch.parent
-                branch.parent.take_out(branch)
-                branch.rank = share.running, share.last_start, key
-                insort(branch.parent.children, branch, key=_rank)
+            share.version = self._version = self._version + 1
+            self._changed.pop(share, None)
+            self._changed[share] = None
 
     def tidy(self, now: int) -> None:
         """Forget empty boards, and the owners that have long been idle."""
-        if empty := [key for key, board in self.boards.items() if not board.demands]:
-            for worker in {worker for key in empty for worker in self.boards.pop(key).audience}:
-                if boards := [each for each in self.boards_of.pop(worker) if each.demands]:
-                    self.boards_of[worker] = boards
-        self._shares = {
-            key: share
-            for key, share in self._shares.items()
-            if share.running or share.branches or now - share.used_at < _REMEMBERED_FOR
-        }
+        empty = [self.boards.pop(key) for key, it in list(self.boards.items()) if not it.lanes]
+        _prune(self.boards_of, {worker for each in empty for worker in each.audience})
+        _prune(self.boards_under, {limit for each in empty for limit in each.least.limits})
+        for key, share in list(self._shares.items()):
+            if not (share.running or share.lanes) and now - share.used_at >= _REMEMBERED_FOR:
+                del self._shares[key]
+                self._changed.pop(share, None)
 
     def _share(self, key: object, sequence: int) -> Share:
         if not (share := self._shares.get(key)):
             share = self._shares[key] = Share(_NEVER_SERVED + sequence)
         return share
+
+    def _board(self, demand: Demand, audience: Audience) -> Board:
+        needs = tuple((name, 1 << amount.bit_length() >> 1) for name, amount in demand.needs)
+        least = Demand(demand.queue, needs=needs, limits=demand.limits)
+        if not (board := self.boards.get((least, audience))):
+            board = self.boards[least, audience] = Board(least, audience)
+            for worker in audience:
+                self.boards_of.setdefault(worker, []).append(board)
+            for limit in demand.limits:
+                self.boards_under.setdefault(limit, []).append(board)
+        board.audience = audience  # It is equal, but `file` compares by identity, which is quicker.
+        return board
+
+    def _take_off(self, lane: Lane) -> None:
+        if lane.board:
+            _take_out_of_tree(lane)
+            lane.board.lanes -= 1
+            lane.board = None
+
+    def _sort(self, board: Board) -> None:
+        """A user may be on a thousand boards, so each catches up only when it is read."""
+        newer = takewhile(lambda it: it.version > board.version, reversed(self._changed))
+        shares = list(islice(newer, len(board.branches)))
+        for share in shares if len(shares) < len(board.branches) else board.branches:
+            for branch in board.branches.get(share, ()):
+                assert branch.parent
+                branch.parent.take_out(branch)
+                branch.parent.put_in(branch, (share.running, share.last_start, branch.key))
+        board.version = self._version
+
+
+def _branch_for(lane: Lane, board: Board) -> Branch:
+    facts, branch = lane.facts, board.root
+    path = (facts.level, None), (facts.owner.user, lane.user_share), (facts.owner, lane.batch_share)
+    for key, share in path:
+        if not (child := branch.by_key.get(key)):
+            child = branch.by_key[key] = Branch(branch, key, share=share)
+            branch.put_in(child, (share.running, share.last_start, key) if share else (key,))
+            if share:
+                board.branches.setdefault(share, set()).add(child)
+        branch = child
+    board.needs[facts.demand.needs] += 1
+    return branch
+
+
+def _take_out_of_tree(lane: Lane) -> None:
+    if not ((board := lane.board) and (branch := lane.branch)):
+        return
+    branch.take_out(lane)
+    while branch.parent and not branch.children:
+        if branch.share:
+            board.branches[branch.share].remove(branch)
+            if not board.branches[branch.share]:
+                del board.branches[branch.share]
+        branch.parent.take_out(branch)
+        del branch.parent.by_key[branch.key]
+        branch = branch.parent
+    add_to_count(board.needs, lane.facts.demand.needs, -1)
+    lane.branch = None
+
+
+def _prune(index: dict[Any, list[Board]], keys: Iterable[object]) -> None:
+    for key in keys:
+        if boards := [each for each in index.pop(key) if each.lanes]:
+            index[key] = boards
+
+
+def add_to_count(counts: Counter[Any], key: object, change: int) -> None:
+    """A count of zero is removed."""
+    if total := counts.get(key, 0) + change:
+        counts[key] = total
+    else:
+        counts.pop(key)
 
 
 def _sequence_at(lane: LaneFacts, index: int) -> int:

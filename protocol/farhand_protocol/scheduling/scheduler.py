@@ -30,10 +30,12 @@ class Scheduler:
         place_workspaces(state)
         self._seats.fill(before_jobs=True)
         self.slots.fill()
-        self._had_reserved = self._seats.give_up_room()
         if self.slots.turns_first:
+            waited = {worker: None for worker, _ in self.slots.turns_first}
+            state.changed_workers |= waited | dict.fromkeys(self._seats.give_up_room())
             self._seats.fill(before_jobs=False)
-            self._seats.give_up_room()
+            self.slots.fill()
+        self._had_reserved = self._seats.give_up_room()
         decisions, state.decisions = state.decisions, []
         return decisions
 

@@ -1,6 +1,7 @@
 """Chooses a worker for each session that needs a process, and lets turns past their limits."""
 
 from collections import Counter
+from collections.abc import Mapping
 
 from farhand_protocol.scheduling.decisions import Evict, Hostable, Restart
 from farhand_protocol.scheduling.facts import SessionFacts
@@ -30,21 +31,23 @@ class Seats:
         state, self.has_hope = self._state, False
         self._promised.clear()
         self._slots.turns_first.clear()
+        self._went_to_a_turn = set(filter(self._is_wanted_by_jobs, self._went_to_a_turn))
         stuck: dict[object, bool] = {}  # Sessions that are alike, and whether they are hostable.
         for session in sorted(state.sessions.values(), key=lambda it: (it.level, it.sequence)):
-            kind = session.demand, session.home, session.worker
+            kind = session.demand, session.home, session.worker, session.restarts
             if state.offered["seat", session.key]:
                 self.has_hope = True
                 continue
-            if kind not in stuck:
-                hosts = self._hosts(session)
-                self.has_hope |= bool(hosts)
-                if hosts and self._serve(session, hosts, before_jobs):
-                    continue
-                stuck[kind] = bool(hosts)
-            if session.is_hostable != stuck[kind]:
-                state.sessions[session.key] = session._replace(is_hostable=stuck[kind])
-                state.decisions.append(Hostable(session.key, stuck[kind]))
+            if (is_hostable := stuck.get(kind)) is None:
+                is_hostable = bool(hosts := self._hosts(session))
+                self.has_hope |= is_hostable
+                if not (hosts and self._serve(session, hosts, before_jobs)):
+                    stuck[kind] = is_hostable
+            still_waits = session.key in state.sessions and not state.offered["seat", session.key]
+            if still_waits and session.is_hostable != is_hostable:
+                state.sessions[session.key] = session._replace(is_hostable=is_hostable)
+                state.decisions.append(Hostable(session.key, is_hostable))
+        self._went_to_a_turn -= {limit for _, limit in self._slots.turns_first}
 
     def _hosts(self, session: SessionFacts) -> list[Worker]:
         """Only the worker that it is bound to, if that one is there."""
@@ -62,29 +65,37 @@ class Seats:
             state.decisions.append(Restart(session.key))
             del state.sessions[session.key]
             return True
-        if not self._slots.has_units(demand):
+        if not self._slots.has_units(demand, session.level):
             return False
         hosts = [each for each in hosts if not each.is_late]
         if not session.worker:
             if not (with_seat := [each for each in hosts if self._free_seats(each) > 0]):
                 return self._free_a_seat(hosts)
-            hosts = [each for each in with_seat if fits(demand.needs, self._slots.spare(each))]
+            hosts = [each for each in with_seat if fits(demand.needs, self._room(each, session))]
             if not hosts:
                 return self._reserve(min(with_seat, key=lambda each: each.id), session)
         if not hosts:
             return False
         worker = max(hosts, key=lambda each: (self._free_seats(each), each.slots, each.id))
         # After a turn, the jobs of other workers get their chance at the limit's next unit.
-        if before_jobs and any(state.lanes_under.get(it) for it in self._contested(session)):
+        if before_jobs and any(
+            map(self._is_wanted_by_jobs, self._went_to_a_turn.intersection(demand.limits))
+        ):
             self._slots.turns_first.update((worker, limit) for limit in demand.limits)
-            self._went_to_a_turn.difference_update(demand.limits)
             return False
         self._went_to_a_turn.update(demand.limits)
         state.seat(worker, session)
         return True
 
-    def _contested(self, session: SessionFacts) -> set[str]:
-        return self._went_to_a_turn.intersection(session.demand.limits)
+    def _is_wanted_by_jobs(self, limit: str) -> bool:
+        return any(board.needs for board in self._state.order.boards_under.get(limit, ()))
+
+    def _room(self, worker: Worker, session: SessionFacts) -> Mapping[str, int]:
+        """A session that may reserve room also takes held room, or each would block the other."""
+        held = self._state.held.get(worker)
+        return (
+            self._slots.spare(worker) if held and held.facts.level < session.level else worker.free
+        )
 
     def _free_seats(self, worker: Worker) -> int:
         sessions = self._state.sessions
@@ -107,8 +118,8 @@ class Seats:
 
     def _reserve(self, worker: Worker, session: SessionFacts) -> bool:
         """Keep the room from smaller jobs, unless one of a higher priority waits."""
-        boards = self._state.order.boards_of.get(worker, ())
-        firsts = (next(iter(each)) for each in boards if each.demands)
+        order = self._state.order
+        firsts = (next(order.lanes_on(it)) for it in order.boards_of.get(worker, ()) if it.needs)
         if all(session.level <= each.facts.level for each in firsts):
             worker.book(session.demand.needs)
             self._reserved.append((worker, session.demand.needs))

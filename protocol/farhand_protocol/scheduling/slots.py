@@ -4,8 +4,9 @@ Smaller jobs fill the room that a big one cannot use yet. Held room stands idle,
 some for the big job only when that has been overtaken a few times, or outranks the smaller one.
 """
 
-from collections.abc import Callable, Mapping
-from functools import partial
+from collections.abc import Iterable, Mapping
+from heapq import heapify, heappop, heappush
+from itertools import chain
 from typing import Any
 
 from farhand_protocol.scheduling.fit import Demand, fits
@@ -16,7 +17,7 @@ from farhand_protocol.scheduling.state import State
 MOST_OVERTAKEN = 4
 # A holder may be stuck behind one long job. After this another joins it, and so on ever later.
 SECOND_HOLDER_AFTER = 5000
-# After so many refusals on a board, it is quicker to ask whether any of its demands would do.
+# After so many refusals on a board, it is quicker to ask whether any of its needs would fit.
 _FEW_REFUSALS = 8
 
 
@@ -24,29 +25,30 @@ class Slots:
     def __init__(self, state: State) -> None:
         self._state = state
         self.turns_first: set[tuple[Worker, str]] = set()  # A turn there waits for that limit.
+        # These two obstacles can go without any change to the lane or to the worker.
+        self._short: set[str] = set()  # The limits that have kept a job from starting.
+        self._passed_over: dict[Worker, None] = {}  # They have left a retry to other workers.
 
     def fill(self) -> None:
-        state = self._state
-        while state.changed_lanes or state.changed_workers:
-            # Lanes first, so that new jobs spread over the fleet, and a limit's unit is contested.
-            lanes, state.changed_lanes = state.changed_lanes, set()
-            for lane in sorted(filter(self._may_start_somewhere, lanes), key=_turn_at_a_limit):
-                self._spread(lane)
+        state, decided = self._state, -1
+        while decided < len(state.decisions):
+            decided = len(state.decisions)
+            self._review_obstacles()
+            # Boards first, so that new jobs spread over the fleet, and a limit's unit is contested.
+            if state.changed_boards:
+                self._spread()
             workers, state.changed_workers = list(state.changed_workers), {}
             while workers:
                 workers = [each for each in workers if each.slots > 0 and self._fill_one(each)]
-        # A worker that has tried a job may take it now that the others have filled up.
-        for lane in sorted(state.retries, key=_turn_at_a_limit):
-            self._spread(lane)
-        if state.changed_lanes or state.changed_workers:
-            self.fill()
 
-    def has_units(self, demand: Demand, held_for: Lane | None = None) -> bool:
-        """Each lane that has room held for it keeps a unit of its limits from the others."""
-        state = self._state
+    def has_units(self, demand: Demand, level: int, lane: Lane | None = None) -> bool:
+        """A lane that has room held for it keeps a unit of its limits, unless it is outranked."""
         for limit in demand.limits:
-            keepers = {each for each in state.held.values() if limit in each.condition.limits}
-            if state.free_units(limit) <= (0 if held_for in keepers else len(keepers)):
+            held = self._state.held.values()
+            keepers = {it for it in held if limit in it.facts.demand.limits}
+            kept = 0 if lane in keepers else sum(it.facts.level <= level for it in keepers)
+            if self._state.free_units(limit) <= kept:
+                self._short.add(limit)
                 return False
         return True
 
@@ -55,117 +57,149 @@ class Slots:
         if not (held := self._state.held.get(worker)):
             return worker.free
         return worker.free | {
-            name: worker.free.get(name, 0) - amount for name, amount in held.condition.needs
+            name: worker.free.get(name, 0) - amount for name, amount in held.facts.demand.needs
         }
 
-    def may_start(self, worker: Worker, lane: Lane) -> bool:
-        room = worker.free if worker in lane.holders else self.spare(worker)
-        return fits(lane.condition.needs, room) and self._allows(worker, lane.condition, lane)
+    def _room_for(self, worker: Worker, lane: Lane) -> Mapping[str, int]:
+        held = self._state.held.get(worker)
+        may_use_all = not held or held is lane or _class(worker, lane) < _class(worker, held)
+        return worker.free if may_use_all else self.spare(worker)
 
-    def _may_start_somewhere(self, lane: Lane) -> bool:
-        has_audience = bool(lane.board and lane.board.audience)
-        return (
-            has_audience and self._state.waiting(lane) > 0 and self.has_units(lane.condition, lane)
-        )
+    def _review_obstacles(self) -> None:
+        state = self._state
+        for worker, lane in list(state.held.items()):
+            if not self._allows(worker, lane):
+                state.release(worker)
+        for limit in sorted(each for each in self._short if state.free_units(each) > 0):
+            self._short.remove(limit)
+            state.changed_boards |= dict.fromkeys(state.order.boards_under.get(limit, ()))
+        passed_over, self._passed_over = self._passed_over, {}
+        state.changed_workers |= passed_over
 
-    def _spread(self, lane: Lane) -> None:
-        suits = partial(self.may_start, lane=lane)
-        while lane.board and self._may_start_somewhere(lane):
-            worker = self._state.fleet.roomiest(lane.board.audience, suits)
-            if not (worker and self._fill_one(worker)):
-                return
+    def _spread(self) -> None:
+        """Offers the changed boards' jobs one at a time, each to the roomiest worker."""
+        state, unable = self._state, set[Worker]()
+        boards, state.changed_boards = list(state.changed_boards), {}
+        line = [(turn, n) for n, board in enumerate(boards) if (turn := self._turn_of(board))]
+        heapify(line)
+        while line:
+            board = boards[number := heappop(line)[1]]
+            for worker in state.fleet.with_slots(board.audience) if self._turn_of(board) else ():
+                if worker in unable or not fits(board.least.needs, worker.free):
+                    continue
+                if self._fill_one(worker):
+                    heappush(line, (self._turn_of(board), number))
+                    break
+                unable.add(worker)
 
-    def _allows(self, worker: Worker, demand: Demand, lane: Lane | None = None) -> bool:
-        """Whether the worker may take such a job now, if it has the room."""
-        if demand.limits and not (
-            self.has_units(demand, lane)
-            and self.turns_first.isdisjoint((worker, limit) for limit in demand.limits)
-        ):
+    def _turn_of(self, board: Board) -> tuple[Any, ...]:
+        """Among equals the boards take turns, or one busy worker could keep all of a limit's units.
+
+        It is empty if the board has nothing that may start.
+        """
+        first = next(iter(self._candidates(board)), None)
+        return (first.standing, board.last_start, first.rank) if first else ()
+
+    def _candidates(self, board: Board) -> Iterable[Lane]:
+        """Its lanes in order, as far as its limits have a unit for them."""
+        lanes = self._state.order.lanes_on(board)
+        if not board.least.limits:
+            return lanes
+        if (first := next(lanes, None)) and self.has_units(board.least, first.facts.level):
+            return chain([first], lanes)
+        held = {each for each in self._state.held.values() if each.board is board}
+        keepers = (it for it in held if self.has_units(board.least, it.facts.level, it))
+        return sorted(keepers, key=lambda it: (it.standing, it.rank))
+
+    def _allows(self, worker: Worker, lane: Lane) -> bool:
+        """Whether the worker may take the lane's job now, if it has the room."""
+        demand = lane.facts.demand
+        if demand.limits and not self.has_units(demand, lane.facts.level, lane):
             return False
-        return worker.id not in demand.tried or not self._is_left_to_another(demand)
+        if worker.id in demand.tried and self._is_left_to_another(demand):
+            self._passed_over[worker] = None
+            return False
+        return True
 
     def _is_left_to_another(self, retry: Demand) -> bool:
-        return any(
-            each.id not in retry.tried
-            and each.is_available
-            and (retry.lacked_something or (each.slots > 0 and fits(retry.needs, self.spare(each))))
-            for each in self._state.audience(retry)
-        )
+        audience = self._state.audience(retry)
+        if retry.lacked_something:
+            return any(each.is_available and each.id not in retry.tried for each in audience)
+        others = (it for it in self._state.fleet.with_slots(audience) if it.id not in retry.tried)
+        return any(fits(retry.needs, self.spare(each)) for each in others)
 
     def _fill_one(self, worker: Worker) -> bool:
         """Returns whether the worker was offered a job, or has begun to hold room."""
-        state, spare = self._state, self.spare(worker)
-        allows = partial(self._allows, worker)
-
-        def is_its_concern(lane: Lane) -> bool:
-            return fits(lane.condition.needs, spare) or self._wants_holder(lane, worker)
-
-        first = self._first(worker, allows, is_its_concern)
-        if held := state.held.get(worker):
-            is_outranked = first is not None and _class(worker, first) < _class(worker, held)
-            is_demanding = first and (first.condition.needs or first.condition.limits)
-            if (is_outranked and is_demanding) or not allows(held.condition, held):
-                state.release(worker)
-                return self._fill_one(worker)
-            if not is_outranked and state.waiting(held) > 0 and self.may_start(worker, held):
-                state.offer(worker, held)
-                return True
-        if not (chosen := first):
+        state, held = self._state, self._state.held.get(worker)
+        boards = [each for each in state.order.boards_of.get(worker, ()) if each.needs]
+        if self.turns_first:
+            waits = {limit for host, limit in self.turns_first if host is worker}
+            boards = [each for each in boards if waits.isdisjoint(each.least.limits)]
+        chosen = _first_of(worker, [self._first_that_fits(worker, each) for each in boards])
+        if (
+            held
+            and held.board in boards
+            and not (chosen and _class(worker, chosen) < _class(worker, held))
+            and fits(held.facts.demand.needs, worker.free)
+            and self._allows(worker, held)
+        ):
+            chosen = held
+        if not chosen:
             return False
-        if not fits(first.condition.needs, spare):
-            chosen = self._first(worker, lambda each: fits(each.needs, spare) and allows(each))
-            if chosen and not held and _is_due_room(worker, first, chosen):
-                state.hold(worker, first)
+        big = self._overtaken_by(worker, chosen, boards)
+        if big and (not held or _class(worker, big) < _class(worker, held)):
+            big.overtaken += 1
+            if big.overtaken > MOST_OVERTAKEN or _class(worker, big) < _class(worker, chosen):
+                state.release(worker)
+                state.hold(worker, big)
                 return True
-        if chosen:
-            state.offer(worker, chosen)
-        return chosen is not None
+        state.offer(worker, chosen)
+        return True
 
-    def _wants_holder(self, lane: Lane, worker: Worker) -> bool:
-        if not lane.holders or worker in lane.holders:
-            return True
-        waited: int = self._state.now - lane.held_at
-        return waited >= SECOND_HOLDER_AFTER << 2 * (len(lane.holders) - 1)
+    def _first_that_fits(self, worker: Worker, board: Board) -> Lane | None:
+        for refusals, lane in enumerate(self._candidates(board)):
+            room = self._room_for(worker, lane)
+            if fits(lane.facts.demand.needs, room) and self._allows(worker, lane):
+                return lane
+            if not fits(board.least.needs, room) or (
+                refusals == _FEW_REFUSALS and not any(fits(each, room) for each in board.needs)
+            ):
+                break
+        return None
 
-    def _first(
-        self,
-        worker: Worker,
-        accepts: Callable[[Demand], bool],
-        concerns: Callable[[Lane], bool] | None = None,
-    ) -> Lane | None:
-        def first_on(board: Board) -> Lane | None:
-            refusals = 0
-            for lane in board:
-                if self._state.waiting(lane) <= 0:
-                    continue
-                if accepts(lane.condition) and (not concerns or concerns(lane)):
-                    return lane
-                refusals += 1
-                if refusals == _FEW_REFUSALS and not any(map(accepts, board.demands)):
-                    break
+    def _overtaken_by(self, worker: Worker, small: Lane, boards: list[Board]) -> Lane | None:
+        """The first lane ahead of `small` that needs what it would take, and wants a holder."""
+        taken = small.facts.demand
+        if not (taken.needs or taken.limits):
             return None
+        lines = (self._candidates(each) for each in boards if _compete(each.least, taken))
+        found = [
+            next((it for it in line if it is small or self._wants_holder(worker, it)), None)
+            for line in lines
+        ]
+        first = _first_of(worker, [small, *found])
+        return None if first is small else first
 
-        boards = [each for each in self._state.order.boards_of.get(worker, ()) if each.demands]
-        if len(boards) == 1:
-            return first_on(boards[0])
-        found = filter(None, map(first_on, boards))
-        return min(found, key=lambda it: (_class(worker, it), it.standing, it.rank), default=None)
+    def _wants_holder(self, worker: Worker, lane: Lane) -> bool:
+        if lane.holders and (
+            worker in lane.holders
+            or self._state.now - lane.held_at < SECOND_HOLDER_AFTER << 2 * (len(lane.holders) - 1)
+        ):
+            return False
+        return self._allows(worker, lane)
 
 
 def _class(worker: Worker, lane: Lane) -> tuple[int, int]:
     """A lane of a lower class goes first, whoever owns it."""
-    return worker.facts.profile.queues.index(lane.condition.queue), lane.facts.level
+    return worker.facts.profile.queues.index(lane.facts.demand.queue), lane.facts.level
 
 
-def _turn_at_a_limit(lane: Lane) -> tuple[Any, ...]:
-    """Among equals the lanes take turns, or one busy worker could keep all of a limit's units."""
-    return lane.standing, lane.last_start, lane.rank
+def _first_of(worker: Worker, lanes: list[Lane | None]) -> Lane | None:
+    if len(lanes) == 1:
+        return lanes[0]
+    found = filter(None, lanes)
+    return min(found, key=lambda it: (_class(worker, it), it.standing, it.rank), default=None)
 
 
-def _is_due_room(worker: Worker, big: Lane, small: Lane) -> bool:
-    """Call when `small` is about to overtake `big`."""
-    wanted, taken = big.condition, small.condition
-    if not (dict(wanted.needs).keys() & dict(taken.needs) or {*wanted.limits} & {*taken.limits}):
-        return False
-    big.overtaken += 1
-    return big.overtaken > MOST_OVERTAKEN or _class(worker, big) < _class(worker, small)
+def _compete(one: Demand, other: Demand) -> bool:
+    return bool(dict(one.needs).keys() & dict(other.needs) or {*one.limits} & {*other.limits})

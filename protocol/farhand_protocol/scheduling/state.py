@@ -20,7 +20,7 @@ from farhand_protocol.scheduling.facts import (
 )
 from farhand_protocol.scheduling.fit import Demand
 from farhand_protocol.scheduling.fleet import NOBODY, Audience, Fleet, Worker
-from farhand_protocol.scheduling.order import Board, Lane, Order
+from farhand_protocol.scheduling.order import Board, Lane, Order, add_to_count
 
 # After so many milliseconds, the jobs that a worker has not claimed are offered to others.
 PATIENCE = 1000
@@ -36,23 +36,19 @@ class State:
         self.workspaces: dict[str, WorkspaceFacts] = {}
         self.homeless: set[str] = set()  # The workspaces whose disk no worker has.
         self.lanes_in: defaultdict[str, set[Lane]] = defaultdict(set)  # By workspace.
-        self.lanes_under: defaultdict[str, set[Lane]] = defaultdict(set)  # By limit.
-        self.retries: set[Lane] = set()
         self.special: Counter[Board] = Counter()  # How many lanes only an offer can start.
         self.offered: Counter[tuple[str, str]] = Counter()  # By kind and name.
         self.held: dict[Worker, Lane] = {}
-        self.changed_lanes: set[Lane] = set()
+        self.changed_boards: dict[Board, None] = {}
         self.changed_workers: dict[Worker, None] = {}
         self.decisions: list[Decision] = []
         self._limits: dict[str, int] = {}
         self._offered_units: Counter[str] = Counter()
         self._with_offers: set[Worker] = set()
+        self._early: dict[str, HostingFacts] = {}  # Read before their workers' own facts.
 
     def free_units(self, limit: str) -> int:
         return self._limits.get(limit, _UNLIMITED) - self._offered_units[limit]
-
-    def waiting(self, lane: Lane) -> int:
-        return lane.facts.size - self.offered["lane", lane.facts.name]
 
     def audience(self, demand: Demand) -> Audience:
         """Any worker may take a job whose workspace is gone or has failed: that only fails it."""
@@ -83,15 +79,16 @@ class State:
                 case Gone("workspace", name):
                     self._set_workspace(name, None)
                 case LimitFacts():
-                    self._set_limit(fact.name, fact.free)
+                    self._limits[fact.name] = fact.free
                 case Gone("limit", name):
-                    self._set_limit(name, _UNLIMITED)
+                    self._limits.pop(name, None)
                 case SessionFacts():
                     self.sessions[fact.key] = fact
                 case Gone("session", key):
                     self.sessions.pop(key, None)
                 case Gone("worker", worker_id):
                     has_new_fleet |= self._drop_worker(worker_id)
+                    self._early.pop(worker_id, None)
         for lane in self.lanes.values() if has_new_fleet else ():
             self._file(lane)
         # Owners that have never been served are ranked in the order in which they are filed.
@@ -100,6 +97,10 @@ class State:
         for seats in hosting:
             if worker := self.fleet.workers.get(seats.id):
                 worker.hosting = seats
+            elif seats.seats or seats.workspaces:
+                self._early[seats.id] = seats
+            else:
+                self._early.pop(seats.id, None)
         for latest in workers:
             if worker := self.fleet.workers.get(latest.id):
                 self._set_worker(worker, latest)
@@ -112,7 +113,8 @@ class State:
         if old and old.facts.profile == facts.profile:
             return False
         self._drop_worker(facts.id)
-        self.fleet.add(Worker(facts, old.hosting if old else HostingFacts(facts.id)))
+        hosting = old.hosting if old else self._early.pop(facts.id, HostingFacts(facts.id))
+        self.fleet.add(Worker(facts, hosting))
         return True
 
     def _drop_worker(self, worker_id: str) -> bool:
@@ -138,9 +140,10 @@ class State:
                 if lane := self.lanes.get(name):
                     shares[lane.facts.owner] += 1
                     self._book(worker, "lane", name, lane.facts.demand)
-            for key in facts.offered_seats:
-                if session := self.sessions.get(key):
-                    self._book(worker, "seat", key, _asked_by(session))
+        # Even a broken worker takes the turns of the sessions that it hosts.
+        for key in () if worker.is_late or facts.is_silent else facts.offered_seats:
+            if session := self.sessions.get(key):
+                self._book(worker, "seat", key, _asked_by(session))
         for kind, name, demand in earlier:
             self._count_offer(kind, name, demand, -1)
         for owner in sorted(shares.keys() | worker.shares.keys()):
@@ -151,48 +154,39 @@ class State:
         self.changed_workers[worker] = None
 
     def _set_lane(self, facts: LaneFacts) -> None:
-        lane, demand = self.lanes.get(facts.name), facts.demand
-        if lane and (lane.facts.demand, lane.facts.level) != (demand, facts.level):
+        lane = self.lanes.get(facts.name)
+        if lane and _kind_of(lane.facts) != _kind_of(facts):
             self._drop_lane(facts.name)
         if not (lane := self.lanes.get(facts.name)):
-            condition = demand._replace(labels=frozenset(), workspace="")
-            lane = self.lanes[facts.name] = Lane(facts, demand if demand.tried else condition)
-            for group in self._groups_of(lane):
-                group.add(lane)
+            lane = self.lanes[facts.name] = self.order.add(facts)
+            if facts.demand.workspace:
+                self.lanes_in[facts.demand.workspace].add(lane)
         lane.facts = facts
         self._file(lane)
 
     def _drop_lane(self, name: str) -> None:
         if not (lane := self.lanes.pop(name, None)):
             return
-        self._unfile(lane)
+        self._count_special(lane, lane.board, -1)
+        self.order.remove(lane)
         for worker in lane.holders[:]:
             self.release(worker)
-        for group in (*self._groups_of(lane), self.changed_lanes):
-            group.discard(lane)
-
-    def _groups_of(self, lane: Lane) -> list[set[Lane]]:
-        demand = lane.facts.demand
-        groups = [self.lanes_under[limit] for limit in demand.limits]
-        groups += [self.lanes_in[demand.workspace]] if demand.workspace else []
-        return groups + [self.retries] * bool(demand.tried)
+        self.lanes_in.get(lane.facts.demand.workspace, set()).discard(lane)
 
     def _file(self, lane: Lane) -> None:
-        self._unfile(lane)
-        facts, audience = lane.facts, self.audience(lane.facts.demand)
-        self.order.file(lane, audience, self.offered["lane", facts.name])
-        if lane.board and facts.name != facts.demand.queue:
-            self.special[lane.board] += 1
-        for worker in [each for each in lane.holders if each not in audience]:
-            self.release(worker)
-        self.changed_lanes.add(lane)
+        audience, old = self.audience(lane.facts.demand), lane.board
+        if self.order.file(lane, audience, self.offered["lane", lane.facts.name]) and lane.board:
+            self.changed_boards[lane.board] = None
+        if lane.board is not old:
+            self._count_special(lane, lane.board, 1)
+            self._count_special(lane, old, -1)
+        for worker in lane.holders[:]:
+            if not lane.branch or worker not in audience:
+                self.release(worker)
 
-    def _unfile(self, lane: Lane) -> None:
-        if lane.board and lane.facts.name != lane.board.queue:
-            self.special[lane.board] -= 1
-            if not self.special[lane.board]:
-                del self.special[lane.board]
-        self.order.unfile(lane)
+    def _count_special(self, lane: Lane, board: Board | None, change: int) -> None:
+        if board and lane.facts.name != lane.facts.demand.queue:
+            add_to_count(self.special, board, change)
 
     def _set_workspace(self, name: str, space: WorkspaceFacts | None) -> None:
         old = self.workspaces.pop(name, None)
@@ -205,18 +199,13 @@ class State:
             for lane in self.lanes_in.get(name, ()):
                 self._file(lane)
 
-    def _set_limit(self, name: str, free: int) -> None:
-        if free > self._limits.pop(name, _UNLIMITED):
-            self.changed_lanes.update(self.lanes_under.get(name, ()))
-        if free != _UNLIMITED:
-            self._limits[name] = free
-
     def tidy(self) -> None:
         """Forget what no waiting job needs."""
         self.order.tidy(self.now)
-        for index in (self.lanes_in, self.lanes_under):
-            for name in [name for name, lanes in index.items() if not lanes]:
-                del index[name]
+        if not (self.lanes or self.sessions):
+            self.fleet.forget_audiences()
+        for name in [name for name, lanes in self.lanes_in.items() if not lanes]:
+            del self.lanes_in[name]
         wanted = self.lanes_in.keys() | {each.demand.workspace for each in self.sessions.values()}
         for name in self.workspaces.keys() - wanted:
             self._set_workspace(name, None)
@@ -228,7 +217,8 @@ class State:
         self.decisions.append(Offer(worker.id, facts.name))
         for holder in lane.holders[:]:
             self.release(holder)
-        lane.overtaken, lane.last_start = 0, next(self.order.starts)
+        assert lane.board
+        lane.overtaken, lane.board.last_start = 0, next(self.order.starts)
         worker.shares[facts.owner] += 1
         self.order.count_running(facts.owner, 1, self.now, is_start=True)
         self.fleet.set_slots(worker, worker.slots - 1)
@@ -251,8 +241,6 @@ class State:
         name = lane.holders[0].facts.profile.name if lane.holders else ""
         self.decisions.append(Reserve(lane.facts.name, name))
         self.changed_workers[worker] = None
-        for limit in lane.facts.demand.limits:
-            self.changed_lanes.update(self.lanes_under[limit])
 
     def _book(
         self, worker: Worker, kind: Literal["lane", "seat"], name: str, asked: Demand
@@ -264,15 +252,16 @@ class State:
         self._count_offer(kind, name, asked, 1)
 
     def _count_offer(self, kind: str, name: str, demand: Demand, change: int) -> None:
-        self.offered[kind, name] += change
-        if not self.offered[kind, name]:
-            del self.offered[kind, name]
+        add_to_count(self.offered, (kind, name), change)
         for limit in demand.limits:
-            self._offered_units[limit] += change
-            if change < 0 < self.free_units(limit):
-                self.changed_lanes.update(self.lanes_under.get(limit, ()))
+            add_to_count(self._offered_units, limit, change)
         if kind == "lane" and (lane := self.lanes.get(name)):
             self._file(lane)
+
+
+def _kind_of(lane: LaneFacts) -> object:
+    """An entry lane's name is used again for other jobs."""
+    return lane.demand, lane.level, lane.owner
 
 
 def _asked_by(session: SessionFacts) -> Demand:
