@@ -56,7 +56,8 @@ class CheckedScheduler(Scheduler):
         told = self._told
         for fact in facts:
             if isinstance(fact, Gone):
-                told.get(fact.kind, {}).pop(fact.name, None)
+                for kind in (fact.kind, *["hosting"] * (fact.kind == "worker")):
+                    told.get(kind, {}).pop(fact.name, None)
             else:
                 name = fact.name if isinstance(fact, WorkspaceFacts) else fact[0]
                 told[_KINDS[type(fact)]][name] = fact
@@ -145,7 +146,7 @@ class CheckedScheduler(Scheduler):
     def _check_seat(self, worker, session):
         assert ("seat", session.key) not in [offer[:2] for offer in self._all_offers()]
         assert self._has_units(session.demand, session.level)
-        assert not (worker.facts.is_silent or worker.is_late)
+        assert (worker.facts.is_silent, worker.is_late) == (False, False)
         if session.worker:
             assert (worker.id, session.restarts) == (session.worker, False)
         else:
@@ -254,7 +255,8 @@ class CheckedScheduler(Scheduler):
         for session in state.sessions.values():
             if state.offered["seat", session.key]:
                 continue
-            assert session.is_hostable == bool(hosts := self._hosts(session))
+            hosts = self._hosts(session)
+            assert session.is_hostable == bool(hosts)
             for worker in hosts if self._has_units(session.demand, session.level) else ():
                 has_room = fits(session.demand.needs, self._room(worker))
                 has_seat = self._free_seats(worker) > 0 and worker not in self._had_reserved

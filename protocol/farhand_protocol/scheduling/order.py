@@ -26,11 +26,16 @@ _rank = attrgetter("rank")
 class Share:
     """A user's or a batch's use of the fleet."""
 
+    key: object
     last_start: int  # A count of all starts. Before its first one, its order of submission.
     running: int = 0
     used_at: int = 0
     lanes: int = 0
     version: int = 0  # A count of all changes to shares, as of its own last change.
+
+    @property
+    def rank(self) -> tuple[Any, ...]:
+        return self.running, self.last_start, self.key
 
 
 @dataclass(eq=False, slots=True)
@@ -40,9 +45,9 @@ class Branch:
     parent: "Branch | None" = None
     key: object = None
     rank: tuple[Any, ...] = ()
-    share: Share | None = None
     children: list[Any] = field(default_factory=list)  # Branches, or lanes at the lowest depth.
     by_key: dict[object, "Branch"] = field(default_factory=dict)
+    version: int = 0  # Its children are sorted by their shares as they were at this version.
 
     def take_out(self, child: "Branch | Lane") -> None:
         del self.children[bisect_left(self.children, child.rank, key=_rank)]
@@ -59,8 +64,6 @@ class Board:
     lanes: int = 0  # With those whose jobs have all been offered, which are not in the tree.
     root: Branch = field(default_factory=Branch)
     needs: Counter[Needs] = field(default_factory=Counter)  # Of the lanes in the tree.
-    branches: dict[Share, set[Branch]] = field(default_factory=dict)
-    version: int = 0  # The tree is sorted by the shares as they were at this version.
     last_start: int = 0
 
 
@@ -95,11 +98,9 @@ class Order:
 
     def lanes_on(self, board: Board) -> Iterator[Lane]:
         """Those that have a job to offer, in order."""
-        if board.version != self._version:
-            self._sort(board)
         for level in board.root.children:
-            for user in level.children:
-                for batch in user.children:
+            for user in self._sorted(level):
+                for batch in self._sorted(user):
                     yield from batch.children
 
     def add(self, facts: LaneFacts) -> Lane:
@@ -157,7 +158,7 @@ class Order:
 
     def _share(self, key: object, sequence: int) -> Share:
         if not (share := self._shares.get(key)):
-            share = self._shares[key] = Share(_NEVER_SERVED + sequence)
+            share = self._shares[key] = Share(key, _NEVER_SERVED + sequence)
         return share
 
     def _board(self, demand: Demand, audience: Audience) -> Board:
@@ -178,16 +179,17 @@ class Order:
             lane.board.lanes -= 1
             lane.board = None
 
-    def _sort(self, board: Board) -> None:
-        """A user may be on a thousand boards, so each catches up only when it is read."""
-        newer = takewhile(lambda it: it.version > board.version, reversed(self._changed))
-        shares = list(islice(newer, len(board.branches)))
-        for share in shares if len(shares) < len(board.branches) else board.branches:
-            for branch in board.branches.get(share, ()):
-                assert branch.parent
-                branch.parent.take_out(branch)
-                branch.parent.put_in(branch, (share.running, share.last_start, branch.key))
-        board.version = self._version
+    def _sorted(self, branch: Branch) -> list[Branch]:
+        """A user may be in a thousand branches, so each catches up only when it is read."""
+        if branch.version != self._version and (size := len(branch.children)) > 1:
+            newer = takewhile(lambda it: it.version > branch.version, reversed(self._changed))
+            keys = [share.key for share in islice(newer, size)]
+            for key in keys if len(keys) < size else branch.by_key:
+                if child := branch.by_key.get(key):
+                    branch.take_out(child)
+                    branch.put_in(child, self._shares[key].rank)
+            branch.version = self._version
+        return branch.children
 
 
 def _branch_for(lane: Lane, board: Board) -> Branch:
@@ -195,10 +197,8 @@ def _branch_for(lane: Lane, board: Board) -> Branch:
     path = (facts.level, None), (facts.owner.user, lane.user_share), (facts.owner, lane.batch_share)
     for key, share in path:
         if not (child := branch.by_key.get(key)):
-            child = branch.by_key[key] = Branch(branch, key, share=share)
-            branch.put_in(child, (share.running, share.last_start, key) if share else (key,))
-            if share:
-                board.branches.setdefault(share, set()).add(child)
+            child = branch.by_key[key] = Branch(branch, key)
+            branch.put_in(child, share.rank if share else (key,))
         branch = child
     board.needs[facts.demand.needs] += 1
     return branch
@@ -209,10 +209,6 @@ def _take_out_of_tree(lane: Lane) -> None:
         return
     branch.take_out(lane)
     while branch.parent and not branch.children:
-        if branch.share:
-            board.branches[branch.share].remove(branch)
-            if not board.branches[branch.share]:
-                del board.branches[branch.share]
         branch.parent.take_out(branch)
         del branch.parent.by_key[branch.key]
         branch = branch.parent

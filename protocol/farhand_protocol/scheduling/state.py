@@ -97,7 +97,7 @@ class State:
         for seats in hosting:
             if worker := self.fleet.workers.get(seats.id):
                 worker.hosting = seats
-            elif seats.seats or seats.workspaces:
+            elif seats.seats:
                 self._early[seats.id] = seats
             else:
                 self._early.pop(seats.id, None)
