@@ -31,8 +31,14 @@ def members(collections):
     return {name: sorted(each) for name, each in collections.items()}
 
 
-def rq_queue(job):
+def rq_entry(job):
     return QUEUE_PREFIX + job["queue"] + (f"@{job['route']}" if "route" in job else "")
+
+
+def rq_queue(store, job_id):
+    """Only a queued job is in a sub-lane, which RQ's own record names."""
+    job = store.jobs[job_id]
+    return store[RQ["job"] + job_id]["origin"] if job["state"] == "queued" else rq_entry(job)
 
 
 def rq_status(job):
@@ -53,7 +59,11 @@ def rq_status(job):
 
 
 def in_rq(store, *statuses):
-    return members(grouped(store, lambda job: [rq_status(job) in statuses and rq_queue(job)]))
+    queues = defaultdict(list)
+    for job_id, job in store.jobs.items():
+        if rq_status(job) in statuses:
+            queues[rq_queue(store, job_id)].append(job_id)
+    return members(queues)
 
 
 @invariant
@@ -87,10 +97,7 @@ def timers_are_those_of_the_records(store):
         assert ("expires_at" in job) == (job["state"] == "queued" and "queue_timeout" in job)
         if at := job.get("due_at") or job.get("expires_at"):
             expected[job_id] = int(at)
-    # A parent's end wakes a dependant by a timer whose score is a sequence number, not a time.
-    last_sequence = int(store.get(KEY["sequence"], 0))
-    timers = store.get(KEY["timers"], {})
-    assert {job_id: at for job_id, at in timers.items() if at > last_sequence} == expected
+    assert store.get(KEY["timers"], {}) == expected
 
 
 @invariant
@@ -132,9 +139,10 @@ def batches_keep_their_limit_and_use_it(store):
 @invariant
 def a_job_that_waits_for_parents_will_be_woken(store):
     for job_id, job in store.jobs.items():
-        if job.get("blocked") == "parents" and job_id not in store.get(KEY["timers"], ()):
+        if job.get("blocked") == "parents":
             for parent in store[f"{RQ['job']}:{job_id}:dependencies"]:
-                assert store.jobs[parent]["state"] in UNFINISHED
+                is_marked = parent in store.get(KEY["awaited"], ())
+                assert is_marked or store.jobs[parent]["state"] in UNFINISHED
                 assert job_id in store[f"{RQ['job']}{parent}:dependents"]
 
 
@@ -142,7 +150,7 @@ def a_job_that_waits_for_parents_will_be_woken(store):
 def rq_has_each_job_with_its_status(store):
     hashes = {name: job for name, job in store.under(RQ["job"]).items() if ":" not in name}
     assert {i: (job["status"], job["origin"]) for i, job in hashes.items()} == {
-        i: (rq_status(job), rq_queue(job)) for i, job in store.jobs.items()
+        i: (rq_status(job), rq_queue(store, i)) for i, job in store.jobs.items()
     }
 
 
@@ -158,9 +166,8 @@ def rq_has_each_job_in_one_queue_or_registry(store):
     }
     assert members(store.under(RQ["started"])) == members(executions)
     assert set(store.under(RQ["execution"])) == set().union(*executions.values())
-    assert {RQ["queue"] + rq_queue(job) for job in store.jobs.values()} <= store.get(
-        RQ["queues"], set()
-    )
+    queues = {RQ["queue"] + rq_queue(store, job_id) for job_id in store.jobs}
+    assert queues <= store.get(RQ["queues"], set())
 
 
 @invariant

@@ -1,4 +1,4 @@
-"""Random transitions and replays against a real Redis.
+"""Random transitions and replays against a real Redis, with the real scheduler.
 
 invariants.py and scheduler_invariants.py say what must then hold.
 """
@@ -7,7 +7,6 @@ import itertools
 import json
 from collections import Counter
 from dataclasses import dataclass
-from functools import cache
 
 import pytest
 from hypothesis import Phase, settings
@@ -23,10 +22,19 @@ from hypothesis.stateful import (
 
 from farhand_protocol.keys import KEY
 from farhand_protocol.model.resources import format_amounts
-from farhand_protocol.scripts import BUNDLES, bundle, script
+from farhand_protocol.scheduling.facts import Gone, LimitFacts
+from farhand_protocol.scheduling.retention import Limits
+from farhand_protocol.scripts import flatten, library
+from farhand_protocol.store.facts import LANE, read_facts
+from farhand_protocol.store.presence import AttemptId, Description, Presence
+from farhand_protocol.store.scopes import kill_scope
+from farhand_protocol.store.upkeep import Upkeep
+from farhand_protocol.store.workers import unregister
+from tests.scheduling.checked_policy import CheckedScheduler
 from tests.store.invariants import INVARIANTS, UNFINISHED
-from tests.store.scheduler_invariants import amounts, check_starts, check_work_is_conserved
-from tests.support.scripts import TRUE
+from tests.store.scheduler_invariants import amounts, check_starts
+from tests.support.puppet import finish, stage
+from tests.support.scripts import TRUE, call, call_bundled, stored
 from tests.support.store_snapshot import Snapshot
 
 LEASE = 600_000
@@ -37,7 +45,7 @@ WORKERS = {
         "queues": ["default", "other"],
         "offers": "cpus=3000,gpus=2,licence=1,memory=100",
     },
-    # It joins late, so what only it can run is parked until then.
+    # It joins late, so what only it can run waits until then.
     "big": {"labels": {"gpu": "b"}, "queues": ["other", "default"], "offers": "cpus=8000"},
 }
 OPTIONS = [
@@ -93,11 +101,27 @@ has_jobs = precondition(lambda self: self.store.jobs)
 has_attempts = precondition(lambda self: self.attempts)
 
 
-@cache
-def with_test_clock(redis, source):
-    """The script, reading a clock that the test sets, so that a seed always gives the same run."""
-    before, after = source.split("call('TIME')")
-    return redis.register_script(f"{before}call('HMGET', 'clock', 's', 'us'){after}")
+_CALL_WITH_TEST_CLOCK = """function(name, ...)
+  if name == 'TIME' then return redis.call('HMGET', 'clock', 's', 'us') end
+  return redis.call(name, ...)
+end,"""
+
+
+class SteadyScheduler(CheckedScheduler):
+    """Redis gives the changes in any order, but a seed must always give the same run."""
+
+    def handle(self, now, facts):
+        return super().handle(now, sorted(facts, key=lambda it: (type(it).__name__, it[0])))
+
+
+@pytest.fixture
+def redis(cluster, monkeypatch):
+    """Its scripts read a clock that the test sets, and leave nothing to chance."""
+    monkeypatch.setattr("farhand_protocol.store.leader.Scheduler", SteadyScheduler)
+    before, after = library().source.split("redis.call,")
+    source = before + _CALL_WITH_TEST_CLOCK + after.replace("math.random()", "0.5")
+    cluster.redis.function_load(source, replace=True)
+    return cluster.redis
 
 
 @dataclass
@@ -128,19 +152,23 @@ class Scripts(RuleBasedStateMachine):
         self.redis, self.now = redis, 1_800_000_000_000
         self.numbers = itertools.count(1)
         self.attempts, self.last_claims = [], {}
+        self.stage = stage(redis)
+        self.stage.upkeep = Upkeep(self.stage.pipeline)
         self.advance(0)
         self.store = Snapshot(redis)
 
     def advance(self, milliseconds):
-        self.now += milliseconds
+        self.stage.now = self.now = self.now + milliseconds
         self.redis.hset("clock", mapping={"s": self.now // 1000, "us": self.now % 1000 * 1000})
 
     def call(self, name, *arguments, replay=False):
-        run = with_test_clock(self.redis, script(name).source)
-        reply = run(args=arguments)
+        return self.repeat(lambda: call(self.redis, name, *arguments), name, replay)
+
+    def repeat(self, run, name, replay):
+        reply = run()
         if replay:
             before = self.lasting_state()
-            run(args=arguments)
+            run()
             assert self.lasting_state() == before, f"a replay of {name} changed something"
         return reply
 
@@ -153,13 +181,14 @@ class Scripts(RuleBasedStateMachine):
             for key, dump in before.items():
                 restoring.restore(key, 0, dump)
             restoring.execute()
-        flat = [part for name, *rest in calls for part in (name, len(rest), *rest)]
-        assert with_test_clock(self.redis, bundle(BUNDLES[flat[0]]).source)(args=flat) == replies
+        assert call_bundled(self.redis, *calls) == replies
         assert self.comparable_state() == expected
         return replies
 
     def comparable_state(self):
         store = Snapshot(self.redis)
+        store[KEY["contested"]] = KEY["contested"] in store  # A bundle counts only once.
+        store.pop(KEY["wakeup"], None)  # Its changes wake the scheduler if any of it is contested.
         for key in store:
             if key.startswith(KEY["inbox"]):  # Its ids come from the real clock.
                 store[key] = [message for _, message in store[key]]
@@ -167,6 +196,8 @@ class Scripts(RuleBasedStateMachine):
 
     def lasting_state(self):
         store = Snapshot(self.redis)
+        for name in ("changed", "wakeup"):  # The scheduler may read anything twice.
+            store.pop(KEY[name], None)
         for worker in store.under(KEY["worker"]).values():
             del worker["spared"]  # Any sign of life clears it, also a replayed one.
         return store
@@ -193,7 +224,7 @@ class Scripts(RuleBasedStateMachine):
             self.renew(worker, replay=False)
         for each in backlog:
             self.submit(each, parents={}, count=3, replay=False)
-        self.claim("gpu", free=2, replay=False)
+        self.claim_with_offers("gpu", free=2)
 
     @rule(
         options=options,
@@ -210,7 +241,7 @@ class Scripts(RuleBasedStateMachine):
             record |= {kind: json.dumps([self.job(pick)]) for kind, pick in parents.items()}
         delay = record.pop("delay", 0)
         for _ in range(count):
-            arguments = f"j{next(self.numbers)}", TRUE, "true", json.dumps(record), delay, ""
+            arguments = f"j{next(self.numbers)}", TRUE, "true", stored(record), delay, "", 0
             verdict, _ = self.call("submit", *arguments, replay=replay)
             assert verdict == (b"no_limit" if lacks_limit else b"accepted")
 
@@ -219,9 +250,9 @@ class Scripts(RuleBasedStateMachine):
         calls = []
         for each in jobs * 2:
             record = {"queue": "default", "command": '["true"]'} | each
-            rest = record.pop("delay", 0), ""
+            rest = record.pop("delay", 0), "", 0
             for number in itertools.islice(self.numbers, count):
-                calls.append(("submit", f"j{number}", TRUE, "true", json.dumps(record), *rest))
+                calls.append(("submit", f"j{number}", TRUE, "true", stored(record), *rest))
         self.call_bundled(*calls)
 
     @has_jobs
@@ -235,8 +266,8 @@ class Scripts(RuleBasedStateMachine):
         def prefer(job):
             return "held" in job if hold == 0 else job["state"] in UNFINISHED
 
-        ids = [self.job(pick, prefer) for pick in chosen]
-        assert all(self.call("update", priority, hold, "", *ids, replay=replay))
+        for pick in chosen:
+            assert self.call("update", self.job(pick, prefer), priority, hold, "", replay=replay)
 
     @has_jobs
     @rule(pick=picks, limit=st.integers(1, 4), hold=st.sampled_from(["", 0]))
@@ -245,11 +276,15 @@ class Scripts(RuleBasedStateMachine):
         jobs = self.store.jobs
         batch = jobs[self.job(pick, prefer=lambda job: "batch" in job)].get("batch")
         ids = [each for each in jobs if jobs[each].get("batch") == batch]
-        assert all(self.call("update", "", hold, limit, *sorted(ids, key=lambda i: int(i[1:]))))
+        for each in sorted(ids, key=lambda job_id: int(job_id[1:])):
+            assert self.call("update", each, "", hold, limit)
 
     @rule(name=st.sampled_from(["api", "db"]), most=st.sampled_from(["", 0, 1, 3]), replay=replays)
     def set_or_remove_limit(self, name, most, replay):
-        self.call("limits", name, most, replay=replay)
+        change = (
+            ("HDEL", KEY["limits"], name) if most == "" else ("HSET", KEY["limits"], name, most)
+        )
+        self.call("transact", *flatten([change, ("changed", "limit", name)]), replay=replay)
 
     @has_jobs
     @rule(pick=picks, replay=replays)
@@ -266,7 +301,11 @@ class Scripts(RuleBasedStateMachine):
     @rule(pick=picks, replay=replays)
     def remove(self, pick, replay):
         job = self.job(pick, prefer=lambda job: job["state"] not in UNFINISHED)
-        self.call("remove", job, replay=replay)
+        if isinstance(
+            self.call("remove", job, replay=replay), list
+        ):  # Its dependants must be told.
+            finish(self.stage.upkeep.dependencies.review(job))
+            self.call("remove", job, 1, replay=replay)
 
     @has_jobs
     @rule(pick=picks, data=st.sampled_from(["input", ""]), replay=replays)
@@ -274,20 +313,73 @@ class Scripts(RuleBasedStateMachine):
         writer, is_end = next(self.numbers), not data
         self.call("write", self.job(pick), writer, 1, 1000, +is_end, data, replay=replay)
 
-    @rule(lease=st.sampled_from([0, 5000]), replay=replays)
-    def close_or_renew_scope(self, lease, replay):
-        self.call("scope", "scope", lease, replay=replay)
+    @rule(replay=replays)
+    def close_scope(self, replay):
+        def close():
+            finish(kill_scope(self.stage.pipeline, "scope", "scope_closed", 1))
+
+        self.repeat(close, "closing a scope", replay)
+
+    @rule()
+    def renew_scope(self):
+        self.redis.zadd(KEY["scopes"], {"scope": self.now + 5000}, xx=True)
+
+    # What the scheduler does.
+
+    @rule()
+    def schedule(self):
+        """It checks each of its own decisions. Here it must also have heard of every change."""
+        self.stage.schedule()
+        store, scheduler = Snapshot(self.redis), self.stage.leader.scheduler
+        subjects = [f"lane {each}" for each in store.under(LANE)]
+        subjects += [f"worker {each}" for each in store.under(KEY["worker"])]
+        _, facts = finish(read_facts(self.stage.pipeline, [*subjects, "limit api", "limit db"]))
+        state, offered = scheduler.state, Counter()
+        known = [f"lane {it}" for it in state.lanes] + [
+            f"worker {it}" for it in state.fleet.workers
+        ]
+        assert sorted(known) == sorted(subjects)
+        assert all(lane.facts == facts[f"lane {name}"] for name, lane in state.lanes.items())
+        for name, worker in state.fleet.workers.items():
+            fact = facts[f"worker {name}"]
+            assert sorted(worker.facts.running) == sorted(fact.running)
+            assert worker.facts[3:7] == fact[3:7]  # Its state, and what it has free.
+            assert Counter(it for _, it, _ in worker.offered) <= Counter(fact.offered_lanes)
+            offered.update(limit for *_, asked in worker.offered for limit in asked.limits)
+        for fact in facts.values():
+            if isinstance(fact, LimitFacts):
+                assert state.free_units(fact.name) == fact.free - offered[fact.name]
+            elif isinstance(fact, Gone):
+                assert state.free_units(fact.name) > 10**9
+        assert (KEY["contested"] in store) == scheduler.is_contested
+        assert store.get(KEY["room"], {}).keys() == {it.facts.name for it in state.held.values()}
+
+    @rule()
+    def another_scheduler_takes_over(self):
+        self.stage.resign()
+        self.schedule()
+
+    @rule(keep=st.sampled_from([0, 10 * LEASE]))
+    def upkeep(self, keep):
+        self.stage.sweep()
+        finish(self.stage.upkeep.evictor.enforce(Limits(keep, 2**30)))
 
     # What workers do.
 
     @rule(worker=workers, replay=replays)
     def renew(self, worker, replay):
-        description = {"name": worker, "host": "host", "pid": 1, "slots": 4, "sessions": 0}
-        description |= WORKERS[worker] | {"lease": LEASE}
-        own = [each for each in self.attempts if each.worker == worker]
-        running = [part for each in own for part in (each.job, each.number)]
+        fields = {"name": worker, "host": "host", "pid": 1, "version": "1", "workdir": '"/"'}
+        fields |= {"slots": 4, "sessions": 0, "lease": LEASE, "kept": "", "background": 0}
+        own = [AttemptId(it.job, it.number) for it in self.attempts if it.worker == worker]
         last_claim = self.last_claims.setdefault(worker, 0)
-        self.call("renew", worker, json.dumps(description), last_claim, *running, replay=replay)
+
+        def renew():
+            presence = Presence(self.stage.pipeline, worker, lambda: None)
+            finish(
+                presence.renew(Description(**fields, **WORKERS[worker]), (0, 0), last_claim, own)
+            )
+
+        self.repeat(renew, "a renewal", replay)
 
     def unused(self, worker):
         own = [each.needs for each in self.attempts if each.worker == worker]
@@ -303,14 +395,19 @@ class Scripts(RuleBasedStateMachine):
             self.renew(worker, replay=False)
         number = self.last_claims[worker] = next(self.numbers)
         room = free, format_amounts(self.unused(worker))
-        again, *claimed = self.call("claim", worker, number, *room, problem, replay=replay)
+        _, *claimed = self.call("claim", worker, number, *room, problem, 0, 0, 0, replay=replay)
         assert len(claimed) <= (0 if problem else free)
         for job, attempt, *_, needs in claimed:
             self.attempts.append(Attempt(job.decode(), worker, attempt, amounts(needs.decode())))
         self.store, started = Snapshot(self.redis), [job.decode() for job, *_ in claimed]
         check_starts(self.store, started)
-        if len(claimed) < free and again != 0 and not problem:
-            check_work_is_conserved(self.store, worker, self.unused(worker), started, self.now)
+
+    @rule(worker=workers, free=st.integers(1, 5))
+    def claim_with_offers(self, worker, free):
+        before = len(self.attempts)
+        self.claim(worker, free, replay=False)
+        self.schedule()
+        self.claim(worker, free - (len(self.attempts) - before), replay=False)
 
     @has_attempts
     @rule(
@@ -331,7 +428,7 @@ class Scripts(RuleBasedStateMachine):
     @rule(worker=workers, outcome=outcomes)
     def run_a_job(self, worker, outcome):
         """Hypothesis turns rules off at random, so few runs would have both of these."""
-        self.claim(worker, free=1, replay=False)
+        self.claim_with_offers(worker, free=1)
         self.everything_agrees_with_the_records()
         if self.attempts:
             self.finish(-1, outcome, replay=False)
@@ -345,7 +442,7 @@ class Scripts(RuleBasedStateMachine):
                 worker = self.attempt(pick).worker
                 self.finish(pick, outcome, replay=False)
                 self.advance(400)
-                self.claim(worker, free=4, replay=False)
+                self.claim_with_offers(worker, free=4)
                 self.everything_agrees_with_the_records()
 
     @has_attempts
@@ -358,7 +455,7 @@ class Scripts(RuleBasedStateMachine):
             batch = attempt.next_batch("head", 5)
             calls.append(("finish", *attempt.fence, json.dumps(outcome), *batch))
         number = self.last_claims[worker] = next(self.numbers)
-        claim = "claim", worker, number, 3, format_amounts(self.unused(worker)), ""
+        claim = "claim", worker, number, 3, format_amounts(self.unused(worker)), "", 0, 0, 0
         for job, attempt, *_, needs in self.call_bundled(*calls, claim)[-1][1:]:
             self.attempts.append(Attempt(job.decode(), worker, attempt, amounts(needs.decode())))
 
@@ -373,7 +470,10 @@ class Scripts(RuleBasedStateMachine):
     @has_attempts
     @rule(pick=picks, replay=replays)
     def leave(self, pick, replay):
-        self.call("leave", self.attempt(pick).worker, replay=replay)
+        worker = self.attempt(pick).worker
+        finish(unregister(self.stage.pipeline, worker))
+        if replay:
+            finish(unregister(self.stage.pipeline, worker))
 
     @has_attempts
     @rule(pick=picks)
@@ -383,13 +483,8 @@ class Scripts(RuleBasedStateMachine):
             self.advance(LEASE + 1)
             for worker in sorted(WORKERS.keys() - {silent}):
                 self.renew(worker, replay=False)
+            self.schedule()
         assert not self.redis.exists(KEY["worker"] + silent)
-
-    @rule(keep=st.sampled_from([0, 10 * LEASE]), replay=replays)
-    def upkeep(self, keep, replay):
-        while self.call("upkeep", keep, 2**30, 0):  # It asks to be called again.
-            self.everything_agrees_with_the_records()
-        self.call("upkeep", keep, 2**30, 0, replay=replay)
 
     @rule(seconds=st.integers(1, 7))
     def time_passes(self, seconds):
@@ -400,47 +495,39 @@ class Scripts(RuleBasedStateMachine):
 
 @pytest.mark.slow
 @pytest.mark.timeout(600)  # Shrinking a failure can take minutes.
-def test_everything_agrees_with_the_records_after_any_transitions(cluster):
+def test_everything_agrees_with_the_records_after_any_transitions(redis):
     # A share of the profile's examples, so that `--hypothesis-profile=long` runs more of them.
     examples = settings().max_examples * 2 // 5
     chosen = settings(
         max_examples=examples, stateful_step_count=40, phases=[Phase.generate, Phase.shrink]
     )
-    run_state_machine_as_test(lambda: Scripts(cluster.redis), settings=chosen)
+    run_state_machine_as_test(lambda: Scripts(redis), settings=chosen)
 
 
-def test_bundles_do_what_their_calls_do_one_by_one(cluster):
-    scripts = Scripts(cluster.redis)
+def test_bundles_do_what_their_calls_do_one_by_one(redis):
+    scripts = Scripts(redis)
     scripts.start([{}])
     for others in ([], [{"user": "ann"}, {"cpus": 1}], [{"front": 1, "retries": 1}]):
         scripts.submit_in_one_bundle([{}, *others], count=2)
         for state in ("succeeded", "failed", "killed"):
+            scripts.submit({}, parents={}, count=2, replay=False)
+            scripts.claim_with_offers("gpu", free=2)
             scripts.finish_and_claim_in_one_bundle(0, [{"state": state}] * 2)
             scripts.everything_agrees_with_the_records()
 
 
-def test_renewal_that_opens_a_lane_can_be_replayed(cluster):
-    scripts = Scripts(cluster.redis)
+def test_renewal_of_a_worker_that_has_left_can_be_replayed(redis):
+    scripts = Scripts(redis)
     scripts.start([{"priority": 1, "retries": 1}])
-    scripts.claim("gpu", free=1, replay=False)
     scripts.leave(pick=0, replay=False)
     scripts.advance(2000)
     scripts.renew("gpu", replay=True)
     scripts.everything_agrees_with_the_records()
 
 
-def test_job_that_waits_for_its_overdue_scope_has_one_timer(cluster):
-    scripts = Scripts(cluster.redis)
+def test_job_that_waits_for_its_overdue_scope_has_one_timer(redis):
+    scripts = Scripts(redis)
     scripts.start([{"scope": "scope", "scope_lease": 5000, "queue_timeout": 9000}])
     scripts.advance(6000)
     scripts.claim("gpu", free=1, replay=False)
     scripts.everything_agrees_with_the_records()
-
-
-def test_worker_joins_the_back_of_a_limits_line_whatever_the_clock_says(cluster):
-    scripts = Scripts(cluster.redis)
-    scripts.start([{"limits": '{"api":1}'}])
-    scripts.claim("plain", free=1, replay=False)
-    scripts.advance(-1)
-    scripts.claim("big", free=1, replay=False)
-    assert cluster.redis.zrange(KEY["waiters"] + "api", 0, -1) == [b"gpu", b"plain", b"big"]
