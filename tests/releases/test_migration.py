@@ -6,6 +6,7 @@ import signal
 import pytest
 
 from farhand import Client, FarhandError
+from farhand_protocol.keys import KEY
 from tests.releases.installs import TODAY
 from tests.store import scheduler_invariants  # noqa: F401 (it adds to INVARIANTS)
 from tests.store.invariants import INVARIANTS
@@ -34,6 +35,7 @@ def test_killed_after_every_step_it_loses_no_job_and_no_place(release, durable_c
     for name in ("sequence", "state", "expires_at", "priority", "user", "needs"):
         assert field(after, name) == field(before, name)
     assert [key for key in after if "~resources" in key or key.endswith("+")] == []
+    assert old_keys(after) == []
     worker = Puppet(cluster.redis, slots=3, labels={"os": "linux"}, cpus=2)
     order = worker.claim()
     for check in INVARIANTS:
@@ -43,6 +45,31 @@ def test_killed_after_every_step_it_loses_no_job_and_no_place(release, durable_c
     for ids in flows.values():
         assert [each for each in order if each in ids] == ids
     assert order[:3] == flows.get("urgent", order)[:3]
+
+
+def old_keys(keys):
+    """Those that today's code does not name, and those that an old scheduler used otherwise."""
+    known = {key for key in KEY.values() if key not in (KEY["room"], KEY["holders"], KEY["ready"])}
+    prefixes = tuple(key for key in known if key.endswith(":"))
+    own = (key for key in keys if key.startswith("farhand:"))
+    return [key for key in own if key not in known and not key.startswith(prefixes)]
+
+
+@pytest.mark.slow
+def test_waiting_turns_and_dependants_are_served_afterwards(release, cluster, tmp_path):
+    worker = release.worker(cluster, "--slots", "1", "--sessions", "1")
+    waiting = release.run("leave_waiting", tmp_path, FARHAND_URL=cluster.url)
+    worker.signal(signal.SIGTERM)
+    worker.wait_for_log("drain")
+    (tmp_path / "go").touch()
+    assert worker.process.wait(30) == 0
+
+    jobs = {name: cluster.fleet.job(job_id) for name, job_id in waiting.items()}
+    assert {job.status().state for job in jobs.values()} == {"waiting", "queued"}
+    assert old_keys(cluster.stored_keys()) == []
+    cluster.worker("--sessions", "1")
+    states = {name: job.wait(30).state for name, job in jobs.items()}
+    assert states == dict.fromkeys(jobs, "succeeded")
 
 
 def field(store, name):
