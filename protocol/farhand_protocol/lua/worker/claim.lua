@@ -51,6 +51,6 @@ for _, queue in ipairs(worker.queues) do
   end
 end
 call('HSET', key, 'claim', ARGV[2], 'free_slots', free, 'free', worker.free, 'problem', ARGV[5],
-  'full_at', worker.full_at, 'offered_at', '')
+  'full_at', worker.full_at, 'offered_at', worker.reply[1] == 0 and NOW or '')  -- If some remain.
 Changes.note('worker', worker.id)
 return worker.reply
