@@ -182,9 +182,9 @@ class TestManyLanes:
         worker("owner")
         fill(redis, ({"workspace": f"s{n}"} for n in range(1100)))
         stage(redis).schedule()
-        limited = {"limits": {"db": 1}}
+        limited = {"limits": {"db": 1}, "priority": priority}
         fill(redis, [limited | {"queue": "second"}] * 2)
-        wanted = fill(redis, [limited | {"priority": priority}])
+        wanted = fill(redis, [limited])
         rival, waiter = worker("rival", queues=["second"]), worker("waiter")
         [first] = rival.claim()
         assert waiter.claim() == []
@@ -261,6 +261,7 @@ class TestLargeFleet:
     def test_others_get_past_the_workspaces_of_one_that_keeps_claiming(self, redis, workers):
         owner, other = workers[:2]
         fill(redis, ({"workspace": f"s{n}", "route": "worker=w0"} for n in range(1100)))
+        stage(redis).schedule()
         wanted = fill(redis, [{"cpus": 1}])
         for _ in range(10):
             owner.finish(*owner.claim())
@@ -295,6 +296,14 @@ class TestManyJobs:
         puppet().claim()
         assert count(redis, "skipped") == 1200
         assert not redis.exists(KEY["awaited"])
+
+    def test_offers_that_one_claim_leaves_are_not_made_again(self, redis, puppet):
+        fill(redis, [{"priority": 1}] * 200)
+        only = puppet(slots=100)
+        for _ in range(2):
+            only.claim_once()
+            stage(redis).schedule()
+        assert 0 < redis.llen(KEY["ready"] + only.id) == 100 - len(only.running)
 
     def test_dead_workers_jobs_are_lost_a_page_at_a_time(self, redis, puppet):
         fill(redis, [{}] * 250)
