@@ -165,7 +165,9 @@ def rq_has_each_job_in_one_queue_or_registry(store):
         for queue, ids in in_rq(store, "started").items()
     }
     assert members(store.under(RQ["started"])) == members(executions)
-    assert set(store.under(RQ["execution"])) == set().union(*executions.values())
+    # An attempt gets an execution only if it lasts until a heartbeat.
+    lasting = {f"{i}:{job['attempt']}" for i, job in store.jobs.items() if "execution" in job}
+    assert set(store.under(RQ["execution"])) == lasting & set().union(*executions.values())
     queues = {RQ["queue"] + rq_queue(store, job_id) for job_id in store.jobs}
     assert queues <= store.get(RQ["queues"], set())
 
