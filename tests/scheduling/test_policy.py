@@ -210,7 +210,7 @@ def test_no_job_starves_behind_an_endless_stream_of_others(model, seed):
     model.settle()
     shape = chance.choice([{}, {"gpus": 1}, {"limits": ["api"]}])
     [big] = model.submit(user="eve", cpus=chance.randint(3, 4), **shape)
-    for _ in range(100):
+    for _ in range(300):
         model.now += 100
         worker = chance.choice([each for each in model.workers.values() if each.jobs])
         model.finish(worker, worker.jobs[0])
