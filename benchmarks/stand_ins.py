@@ -43,6 +43,7 @@ class StandIn:
     async def run(self) -> None:
         await asyncio.sleep(3 * random.random())  # Real workers are not in step.
         self._store.subscriptions.add(RQ["commands"] + self.name, lambda *_: None)
+        self._store.listen_for_pokes()
         try:
             async with self._tasks as tasks:
                 for duty in (self._renew, self._read_inbox, self._claim):
