@@ -76,7 +76,7 @@ def round_trip() -> None:
         samplers = {name: partial(_echo, queue) for name, queue in _warm_queues(rig)}
         del samplers["Dramatiq"]  # An idle one polls, at up to a second.
         times = interleave(samplers | {"local": _local_echo}, rounds=10, each=30)
-    show("echo hi, round trip", "ms", times, [versus(times, "Farhand", "Celery", "<= 0.85")])
+    show("echo hi, round trip", "ms", times, [versus(times, "Farhand", "Celery", "<= 0.75")])
 
 
 def durability() -> None:

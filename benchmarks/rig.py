@@ -33,7 +33,9 @@ class Rig(ExitStack):
         program = shutil.which("redis-server") or "valkey-server"
         place = ("--bind", "127.0.0.1", "--port", str(port), "--save", "")
         self.server = self.start(program, *place, *options)
-        self.redis = self.enter_context(Redis.from_url(self.url, socket_timeout=None))
+        # Each of a thousand puppets has a subscription.
+        client = Redis.from_url(self.url, socket_timeout=None, max_connections=2000)
+        self.redis = self.enter_context(client)
         until(self._answers)
 
     def start(self, *command: str | Path) -> psutil.Process:

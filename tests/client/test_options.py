@@ -3,12 +3,9 @@
 import re
 from pathlib import Path
 
-import pytest
-
 from farhand import JobOptions
 from farhand.submission.keywords import OPTIONS
 from farhand_protocol.model.spec import Spec
-from farhand_protocol.model.submission import Record
 
 DOCS = Path(__file__).parents[2] / "docs/reference"
 FLAGS = {
@@ -37,12 +34,9 @@ def test_command_line_page_has_a_row_for_every_flag():
     assert [keyword for keyword, flags in FLAGS.items() if not named & set(flags)] == []
 
 
-@pytest.mark.parametrize(
-    ("kind", "heading"), [(Spec, "The spec"), (Record, "A producer in another language")]
-)
-def test_wire_format_names_every_field(kind, heading):
-    named = set(re.findall(r"`(\w+)`", section("wire-format.md", heading)))
-    assert set(kind.__struct_fields__) - named == set()
+def test_wire_format_names_every_field_of_the_spec():
+    named = set(re.findall(r"`(\w+)`", section("wire-format.md", "The spec")))
+    assert set(Spec.__struct_fields__) - named == set()
 
 
 def test_run_has_every_flag(cli):

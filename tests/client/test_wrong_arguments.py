@@ -117,6 +117,7 @@ def refusing(cluster, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     worker = cluster.worker()
     cluster.fleet.run("touch file", name="ended", collect="file", tags={"a": "b"})
+    cluster.fleet.workspace("space")
     worker.kill()
     cluster.redis.hset(KEY["upkeep"], "most", 1)
     return cluster

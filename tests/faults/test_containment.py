@@ -40,7 +40,7 @@ def test_failing_script_fails_only_its_own_call_of_a_bundle(shared):
         pipeline = Pipeline(Address(shared.url))
         replies = [
             pipeline.run("claim", "nobody", 1, 1, "", ""),
-            pipeline.run("finish"),
+            pipeline.run("submit"),
             pipeline.run("claim", "", 1, 1, "", ""),
         ]
         try:
@@ -99,7 +99,7 @@ def test_failed_duties_start_again_and_are_counted(cluster, tmp_path):
     wait_for_output(job, b"started")
     assert job.kill().signal == "SIGTERM"
     bad = cluster.fleet.submit("true", delay="1h")
-    cluster.redis.hset(f"farhand:job:{bad.id}", "retries", "")
+    cluster.redis.hset(f"farhand:job:{bad.id}", "due_at", "")
     assert bad.status().reason == "bad_record"
 
     def has_metric(line):

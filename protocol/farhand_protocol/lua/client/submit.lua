@@ -25,7 +25,8 @@ end
 if not job then
   local refusal = Submission.refuse(record, given)
   if refusal then return refusal end
-  job = Faults.contain(id, Submission.store, id, record, given) or assert(Job.read(id), 'bad record')
+  job = Faults.contain(id, Submission.store, id, record, given)
+    or assert(Job.read(id), 'bad record')
 end
 if job and hold and not job.gone then Output.set_hold(job, hold) end
 return {'accepted', job and job.id or id}

@@ -14,7 +14,8 @@ function Worker.read(id)
 end
 
 function Worker.is_silent(worker_id)
-  return now - (tonumber(redis.pcall('HGET', KEY.worker .. worker_id, 'renewed_at')) or 0) > SILENT_AFTER
+  local renewed_at = tonumber(redis.pcall('HGET', KEY.worker .. worker_id, 'renewed_at')) or 0
+  return now - renewed_at > SILENT_AFTER
 end
 
 -- Whether it serves the job's queue, and has its labels.
