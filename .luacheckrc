@@ -2,7 +2,7 @@ std = 'lua51'
 max_line_length = 100
 -- From Redis, from scripts.py and from lib/base.lua.
 read_globals = {
-  'redis', 'cjson', 'ARGV', 'KEY', 'RQ', 'FORMAT_VERSION',
+  'redis', 'cjson', 'ARGV', 'KEY', 'RQ', 'RULE', 'FORMAT_VERSION',
   'call', 'clock', 'now', 'NOW', 'read_hash', 'write_hash', 'each_call', 'scripts',
 }
 -- Each module is a table that scripts.py declares.

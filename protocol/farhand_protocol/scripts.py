@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from farhand_protocol import keys
+from farhand_protocol.scheduling import rules
 
 _FOLDER = Path(__file__).with_name("lua")
 _MODULE = re.compile(r"^function ([A-Z]\w*)\.", re.MULTILINE)
@@ -53,7 +54,8 @@ def library() -> Library:
     names = sorted({name for text in modules for name in _MODULE.findall(text)})
     definitions = "".join(
         [
-            f"local KEY = {_table(keys.KEY)}\nlocal RQ = {_table(keys.RQ)}\n",
+            f"local KEY = {_in_lua(keys.KEY)}\nlocal RQ = {_in_lua(keys.RQ)}\n",
+            f"local RULE = {_in_lua({k: v for k, v in vars(rules).items() if k.isupper()})}\n",
             f"local QUEUE_PREFIX, FORMAT_VERSION = '{keys.QUEUE_PREFIX}', {keys.FORMAT_VERSION}\n",
             *(f"local {name} = {{}}\n" for name in names),
             base,
@@ -66,5 +68,9 @@ def library() -> Library:
     return Library(source, name.encode(), f"{name}_adding".encode())
 
 
-def _table(names: dict[str, str]) -> str:
-    return "{" + ", ".join(f"{name} = {json.dumps(key)}" for name, key in names.items()) + "}"
+def _in_lua(value: object) -> str:
+    if isinstance(value, set):
+        value = dict.fromkeys(sorted(value), True)
+    if not isinstance(value, dict):
+        return json.dumps(value)
+    return "{" + ", ".join(f"['{key}'] = {_in_lua(each)}" for key, each in value.items()) + "}"

@@ -13,7 +13,7 @@ from farhand_protocol.model.names import new_id
 from farhand_protocol.model.submission import Submission
 from farhand_protocol.model.units import Duration, parse_duration
 
-# Well within the time that lua/lib/job/scopes.lua allows after an outage.
+# Well within the time that the protocol's store/upkeep.py allows after an outage.
 _RENEW_EVERY = 2.0
 
 

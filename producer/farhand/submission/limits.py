@@ -3,9 +3,8 @@
 import os
 from typing import NamedTuple
 
-from farhand_protocol.model.units import KIB, parse_duration, parse_size
-
-SMALLEST_WINDOW = 64 * KIB
+from farhand_protocol.model.units import parse_duration, parse_size
+from farhand_protocol.scheduling.rules import SMALLEST_WINDOW
 
 
 class Limits(NamedTuple):

@@ -3,13 +3,11 @@
 from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
-from farhand_protocol.model.units import KIB, MIB
+from farhand_protocol.model.units import KIB
 from farhand_protocol.scheduling.facts import WorkspaceFacts
+from farhand_protocol.scheduling.rules import CROWDED
 
-DEFAULT_KEEP, DEFAULT_MOST = 7 * 86_400_000, 1024 * MIB
-# Old jobs go before the budget is reached, so that running jobs' tails seldom have to shrink.
-CROWDED = 0.9
-FULL = 1.1  # Submits are refused from this share of --max-data on.
+DEFAULT_KEEP = 7 * 86_400_000
 # Whoever submitted a job should get the chance to ask how it ended, so a fresh one goes only if
 # it is large and shrinking the tails has not been enough.
 _FRESH_FOR, _FRESH_UP_TO, _OVERFULL = 60_000, 64 * KIB, 1.05

@@ -14,6 +14,7 @@ from farhand_protocol.keys import FORMAT_VERSION, KEY
 from farhand_protocol.model.errors import FarhandError, RedisFull
 from farhand_protocol.model.status import JobStatus
 from farhand_protocol.model.units import format_size
+from farhand_protocol.scheduling.rules import UPLOAD_EXPIRY
 from farhand_protocol.store.eviction import Evictor
 from farhand_protocol.store.records import job_status
 from farhand_protocol.store.replies import HOW_TO_MAKE_ROOM, job_is_gone
@@ -26,7 +27,6 @@ if TYPE_CHECKING:
 # Few enough that output on the same connection does not wait long.
 _CHUNKS_AT_ONCE = 8
 _TRIES = 3
-_UPLOAD_EXPIRY = 60_000  # In milliseconds. lua/lib/storage/archives.lua has the same.
 _MOST_DISCARDED = 5000
 
 
@@ -88,7 +88,7 @@ class ArchiveStore:
             partial(transact, self._pipeline, retry_for=self._retry_for),
         )
         time = await self._pipeline.call("TIME", retry_for=self._retry_for)
-        renewal = "ZADD", KEY["uploads"], milliseconds(time) + _UPLOAD_EXPIRY, upload
+        renewal = "ZADD", KEY["uploads"], milliseconds(time) + UPLOAD_EXPIRY, upload
         beginning = expect("", "ZSCORE", KEY["uploads"], upload), renewal, ("use", archive)
         creation: list[Step] = [("HSET", key, "chunks", "".join(digests), "users", 0)]
         creation += (

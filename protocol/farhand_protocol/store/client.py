@@ -39,7 +39,7 @@ from farhand_protocol.model.status import (
 )
 from farhand_protocol.model.submission import Hold
 from farhand_protocol.scheduling.dependencies import BATCH_PREFIX
-from farhand_protocol.scheduling.retention import DEFAULT_MOST, FULL
+from farhand_protocol.scheduling.rules import DEFAULT_MOST, FULL
 from farhand_protocol.store.archives import ArchiveStore
 from farhand_protocol.store.dependencies import Dependencies
 from farhand_protocol.store.discovery import discover

@@ -25,10 +25,9 @@ from farhand_protocol.scheduling.facts import (
     level_of,
 )
 from farhand_protocol.scheduling.fit import Demand, Profile, labels_in
+from farhand_protocol.scheduling.rules import SILENT_AFTER
 from farhand_protocol.store.salvage import reader
 
-# A live worker sends a heartbeat every second.
-SILENT_AFTER = 3000
 LANE = RQ["queue"] + QUEUE_PREFIX
 _PAGE, _SCANNED = 128, 1000
 _SUB_LANE = re.compile(r"[@+]~lane=\w+\Z")

@@ -11,11 +11,11 @@ from farhand_protocol.model.answers import Answer
 from farhand_protocol.model.resources import in_user_units, read_amounts
 from farhand_protocol.model.spec import from_bytes
 from farhand_protocol.model.status import SessionStatus
+from farhand_protocol.scheduling.rules import REMEMBERED_TURNS
 from farhand_protocol.store.records import SessionDemand, session_status
 from farhand_protocol.store.salvage import reader
 
 _PAGE, _FEW_TURNS = 250, 40
-_REMEMBERED_TURNS = 1000  # The script that begins a turn forgets any earlier ones.
 _FIELDS = (
     *("turn", "turns", "dialect", "command", "home", "job"),
     *("agent_id", "used_at", "spent", "max_cost"),
@@ -83,7 +83,7 @@ class SessionStore:
         if not (session := await self._snapshot(key)):
             return None
         total = int(count) if (count := session.get("turns", "")).isdecimal() else 0
-        names = [f"turn {n + 1}" for n in range(max(after, total - _REMEMBERED_TURNS), total)]
+        names = [f"turn {n + 1}" for n in range(max(after, total - REMEMBERED_TURNS), total)]
         ids = await self._control.call("HMGET", KEY["session"] + key, *names) if names else []
         is_busy = "turn" in session or session["waiting"] != "0"
         return BegunTurns(total, is_busy, [from_bytes(each) for each in ids if each])

@@ -10,17 +10,12 @@ from farhand_protocol.connection.pipeline import FOREVER, Pipeline
 from farhand_protocol.keys import KEY, QUEUE_PREFIX, RQ
 from farhand_protocol.model.errors import CommandRefused
 from farhand_protocol.model.spec import from_bytes
-from farhand_protocol.scheduling.retention import (
-    DEFAULT_KEEP,
-    DEFAULT_MOST,
-    Limits,
-    budget_for,
-    fleet_setting,
-)
+from farhand_protocol.scheduling.retention import DEFAULT_KEEP, Limits, budget_for, fleet_setting
+from farhand_protocol.scheduling.rules import DEFAULT_MOST, SILENT_AFTER
 from farhand_protocol.scheduling.state import State
 from farhand_protocol.store.dependencies import Dependencies
 from farhand_protocol.store.eviction import Evictor
-from farhand_protocol.store.facts import LANE, SILENT_AFTER, lanes_among
+from farhand_protocol.store.facts import LANE, lanes_among
 from farhand_protocol.store.leader import mark_all_changed, mark_changed
 from farhand_protocol.store.mending import Mender
 from farhand_protocol.store.scopes import kill_scope

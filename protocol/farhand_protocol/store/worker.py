@@ -27,6 +27,7 @@ from farhand_protocol.model.spec import from_bytes, to_bytes
 from farhand_protocol.model.units import KIB
 from farhand_protocol.scheduling.facts import SessionFacts, WorkerFacts
 from farhand_protocol.scheduling.fit import could_run
+from farhand_protocol.scheduling.rules import LONGEST_BACKOFF
 from farhand_protocol.scripts import library
 from farhand_protocol.store.archives import ArchiveStore
 from farhand_protocol.store.checkpoints import CheckpointStore
@@ -54,7 +55,6 @@ _BUSY_WAIT, _IDLE_WAIT = 2.0, 30.0
 _TINY_BATCH = 4 * KIB
 _INPUT_PAGE = 8
 _WHILE_SUSPENDED = 1000  # A claim then asks for the next after so many milliseconds.
-_LONGEST_BACKOFF = 61  # In seconds.
 
 _decode_message = msgspec.json.Decoder(Message).decode
 # It goes into an agent's arguments, where it must not pass for a flag.
@@ -235,7 +235,8 @@ class WorkerStore:
         """Whether a job or a turn that it could take is waiting, or a retry is backing off."""
         await Dependencies(self._jobs, FOREVER).review_marked()
         call, lanes = partial(self._jobs.call, retry_for=FOREVER), await self.lanes()
-        due_soon = "-inf", int((await call("TIME"))[0]) + _LONGEST_BACKOFF, "LIMIT", 0, 1000
+        latest = int((await call("TIME"))[0]) + 1 + LONGEST_BACKOFF // 1000
+        due_soon = "-inf", latest, "LIMIT", 0, 1000
         for lane in lanes:
             delayed = "ZRANGEBYSCORE", RQ["scheduled"] + QUEUE_PREFIX + lane.name, *due_soon
             keys = (

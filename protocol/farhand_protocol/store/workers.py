@@ -9,7 +9,8 @@ from farhand_protocol.keys import KEY, RQ
 from farhand_protocol.model.resources import format_amounts, read_amounts
 from farhand_protocol.model.spec import from_bytes
 from farhand_protocol.model.status import WorkerStatus
-from farhand_protocol.store.facts import SILENT_AFTER, read_owned
+from farhand_protocol.scheduling.rules import SILENT_AFTER
+from farhand_protocol.store.facts import read_owned
 from farhand_protocol.store.records import worker_status
 from farhand_protocol.store.transactions import Step, expect, milliseconds, transact
 

@@ -18,7 +18,8 @@ from farhand_protocol.model.sandbox import CAN_PULL, CAN_SANDBOX
 from farhand_protocol.model.spec import from_bytes, to_bytes
 from farhand_protocol.model.status import WorkspaceStatus, from_milliseconds
 from farhand_protocol.scheduling.facts import WorkspaceFacts
-from farhand_protocol.store.facts import SILENT_AFTER, read_owned, scan
+from farhand_protocol.scheduling.rules import SILENT_AFTER
+from farhand_protocol.store.facts import read_owned, scan
 from farhand_protocol.store.salvage import load, load_pairs
 from farhand_protocol.store.transactions import Step, expect, transact, write
 from farhand_protocol.store.workspace_records import (

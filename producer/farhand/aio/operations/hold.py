@@ -7,12 +7,12 @@ from msgspec.structs import replace
 
 from farhand.aio.backend import Backend
 from farhand.aio.operations.read_events import Page
-from farhand.submission.limits import SMALLEST_WINDOW
 from farhand_protocol.model.cursor import Cursor
 from farhand_protocol.model.errors import FarhandError
 from farhand_protocol.model.names import new_id
 from farhand_protocol.model.submission import Hold
 from farhand_protocol.model.units import Size, parse_size
+from farhand_protocol.scheduling.rules import SMALLEST_WINDOW
 from farhand_protocol.store.records import EndReport
 
 _RENEWALS_PER_TIMEOUT = 6

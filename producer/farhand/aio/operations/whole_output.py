@@ -15,12 +15,12 @@ from msgspec.structs import replace
 
 from farhand.aio.backend import Backend
 from farhand.aio.operations.follow_many import Follower, News, batch_hold
-from farhand.submission.limits import SMALLEST_WINDOW
 from farhand_protocol.model.cursor import Cursor
 from farhand_protocol.model.errors import FarhandError, RedisUnavailable
 from farhand_protocol.model.events import Finished, Output
 from farhand_protocol.model.states import State
 from farhand_protocol.model.status import JobStatus
+from farhand_protocol.scheduling.rules import SMALLEST_WINDOW
 from farhand_protocol.store.client import PAGE
 from farhand_protocol.store.records import EndReport
 

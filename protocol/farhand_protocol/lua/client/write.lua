@@ -26,7 +26,7 @@ end
 if last < expected then return string.format('forgotten %d %d', last, job.input_written or 0) end
 
 local unread = (job.input_written or 0) - (job.input_read or 0)
-if not is_end and (unread >= Output.SMALLEST_WINDOW or not job.owner) and Output.is_tight() then
+if not is_end and (unread >= RULE.SMALLEST_WINDOW or not job.owner) and Output.is_tight() then
   window = 0
 end
 if unread >= window and not is_end then

@@ -1,5 +1,5 @@
 -- The start of the library. Before it, scripts.py defines KEY, RQ, QUEUE_PREFIX and FORMAT_VERSION
--- from keys.py, and a table for each module. After it come the modules and the scripts.
+-- from keys.py, RULE from scheduling/rules.py, and a table for each module.
 
 -- `now` is in milliseconds, and `NOW` is the same as text, which Redis takes faster than a number.
 -- `memo` is for what one call should read only once.

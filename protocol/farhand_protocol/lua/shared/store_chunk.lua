@@ -3,19 +3,16 @@
 --      once the caller has made room, how many bytes running jobs have.
 -- Out: 'stored'; 'expired' if the archive has gone; 'crowded' to be sent again after making room;
 --      or, which ends it, the limit in bytes that Farhand's data has reached.
--- Less than a submit may take, so that files cannot shut other jobs out.
-local SHARE, SHARE_OF_COLLECTED = 1.05, 0.97
-
 local upload, digest, data = ARGV[1], ARGV[2], ARGV[3]
-
 if call('EXISTS', KEY.archive .. Archives.of_upload(upload)) == 0
     or call('HEXISTS', KEY.chunks, digest) == 0 then
   return 'expired'
 end
-call('ZADD', KEY.uploads, 'XX', now + Archives.UPLOAD_EXPIRY, upload)
+call('ZADD', KEY.uploads, 'XX', now + RULE.UPLOAD_EXPIRY, upload)
 local size, live, budget, limit = Usage.total() + #data, tonumber(ARGV[5]), Usage.budget()
-local most = ARGV[4] == '1' and size - (live or 0) > SHARE_OF_COLLECTED * budget
-  and (not live or call('EXISTS', KEY.unfetched) == 1) and budget or size > SHARE * limit and limit
+local most = ARGV[4] == '1' and size - (live or 0) > RULE.FULL_FOR_COLLECTED * budget
+  and (not live or call('EXISTS', KEY.unfetched) == 1) and budget
+  or size > RULE.FULL_FOR_FILES * limit and limit
 if most and not live then return 'crowded' end
 if most then
   Archives.end_upload(upload)

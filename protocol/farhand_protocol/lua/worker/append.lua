@@ -12,11 +12,11 @@ local function append()
   Output.trim_earlier_attempts(job, slowest)
   Output.trim(job, squeeze and 0 or Output.tail_allowance(job), slowest)
   -- After trimming, or what this job is about to drop anyway could cost a fresh job its place.
-  if Output.written(job) > Output.SMALLEST_TAIL then Usage.ask_for_room() end
+  if Output.written(job) > RULE.SMALLEST_TAIL then Usage.ask_for_room() end
   Job.announce(job)
   if not slowest then return -1 end
 
-  if squeeze or Output.is_tight() then limit = math.min(limit, slowest + Output.SMALLEST_WINDOW) end
+  if squeeze or Output.is_tight() then limit = math.min(limit, slowest + RULE.SMALLEST_WINDOW) end
   local room = math.max(limit - Output.written(job), 0)
   if room == 0 and not job.starved then Job.save(job, {starved = 1}) end
   return room

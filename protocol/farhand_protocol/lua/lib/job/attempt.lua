@@ -1,12 +1,6 @@
 -- The one way in which an attempt starts, the one in which it ends, and the step to the next.
 
 local LAST_NUMBER = '9999999999999'
-local RETRIED = {failed = true, timed_out = true, lost = true}
-local NEVER_RETRIED = {bad_spec = true, bad_record = true, bad_workspace = true,
-  collect_failed = true}
-local LACKS_SOMETHING = {not_found = true, cannot_execute = true, bad_cwd = true,
-  [126] = true, [127] = true}
-local FIRST_BACKOFF, LONGEST_BACKOFF = 1000, 60000
 
 -- `space` is the job's workspace.
 function Attempt.start(job, worker, space)
@@ -74,8 +68,8 @@ function Attempt.begin_next(job, state)
 end
 
 local function deserves_retry(job, outcome)
-  return job.owner ~= nil and Job.retries_left(job) > 0 and not job.kill and RETRIED[outcome.state]
-    and not NEVER_RETRIED[outcome.reason] and not outcome.unconfirmed
+  return job.owner ~= nil and Job.retries_left(job) > 0 and not (job.kill or outcome.unconfirmed)
+    and RULE.RETRIED[outcome.state] and not RULE.NEVER_RETRIED[outcome.reason]
 end
 
 -- The last few that have tried it, as `read_demand` in store/facts.py reads them.
@@ -83,13 +77,13 @@ local function workers_to_avoid(job, outcome)
   if not job.owner or job.workspace or call('ZCARD', KEY.leases) < 2 then return nil end
   local earlier = (job.avoid or ''):sub(-500):match(' .*') or ''
   if (earlier .. ' '):find(' ' .. job.owner .. ' ', 1, true) then earlier = '' end
-  local lacks = LACKS_SOMETHING[outcome.reason] or LACKS_SOMETHING[outcome.exit_code]
+  local lacks = RULE.LACKS_SOMETHING[tostring(outcome.exit_code)]
+    or RULE.LACKS_SOMETHING[outcome.reason]
   return (lacks and '!' or '') .. earlier .. ' ' .. job.owner
 end
 
--- From half to all of a time that doubles.
 local function backoff(job)
-  local longest = math.min(FIRST_BACKOFF * 2 ^ (job.retried - 1), LONGEST_BACKOFF)
+  local longest = math.min(RULE.FIRST_BACKOFF * 2 ^ (job.retried - 1), RULE.LONGEST_BACKOFF)
   return math.floor(longest * (1 + math.random()) / 2)
 end
 

@@ -12,8 +12,8 @@ end
 -- Without a refusal, `Submission.store` must follow.
 function Submission.refuse(record, given)
   local size, budget, most = Usage.total() - given.uncounted, Usage.budget()
-  if size > 1.1 * most then return {'full', most} end
-  if record.collects and size > Usage.CROWDED * budget
+  if size > RULE.FULL * most then return {'full', most} end
+  if record.collects and size > RULE.CROWDED * budget
       and (given.uncounted == '0' or call('EXISTS', KEY.unfetched) == 1) then
     return {'unfetched', budget}
   end

@@ -1,9 +1,6 @@
 -- A session's turns wait in a line, in the state `waiting`. The first goes straight to the worker
 -- that has the session's process. If there is none, it waits for the scheduler to offer a seat.
 
-local NEVER_BEGAN = {not_found = true, cannot_execute = true, bad_cwd = true, bad_spec = true,
-  bad_workspace = true, no_sandbox = true, no_secret = true, session_gone = true}
-
 function Line.first(key)
   while true do
     local id = call('ZRANGE', KEY.line .. key, '0', '0')[1]
@@ -92,7 +89,7 @@ end
 local function end_turn(session, turn, reason)
   local has_worked = session.dialect and reason ~= 'session_gone'
   -- An agent that exits or hangs without naming a conversation has been given a wrong flag, say.
-  local is_stillborn = NEVER_BEGAN[reason] or turn.state ~= 'succeeded' and not session.job
+  local is_stillborn = RULE.NEVER_BEGAN[reason] or turn.state ~= 'succeeded' and not session.job
     and session.dialect ~= 'shell' and turn.tries_setup
   Seats.update_session(session,
     {turn = false, used_at = NOW, had_context = has_worked and not is_stillborn and '1' or nil})

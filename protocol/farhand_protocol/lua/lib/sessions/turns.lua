@@ -1,8 +1,5 @@
 -- A turn's way into its session: at its submit, and at its claim.
 
--- How many of its latest turns a session can list. store/sessions.py has the same number.
-local REMEMBERED = 1000
-
 -- Returns nil if the session takes the turn; else why not, and a detail.
 function Turns.refuse(record, given)
   local key, setup, data = record.session, given.setup, given.process
@@ -115,7 +112,8 @@ local function take(worker, session, turn, is_offered, start)
   Seats.set_waiting(session, false)
   Seats.update_session(session, {turn = turn.id, job = host and host.id or session.job,
     worker = worker.id, home = worker.name, [string.format('turn %d', number)] = turn.id})
-  if number > REMEMBERED then call('HDEL', KEY.session .. key, 'turn ' .. number - REMEMBERED) end
+  local forgotten = number - RULE.REMEMBERED_TURNS
+  if forgotten > 0 then call('HDEL', KEY.session .. key, 'turn ' .. forgotten) end
   call('ZREM', KEY.line .. key, turn.id)
   Rq.undefer(turn)
   if host then

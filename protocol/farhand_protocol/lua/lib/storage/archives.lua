@@ -1,13 +1,11 @@
 -- Synced trees and collected files. An archive is a list of chunks, which archives share.
 -- It lives while a job or an upload uses it. An upload's id is the archive's, a colon and a token.
 
-Archives.UPLOAD_EXPIRY = 60000
-Archives.DIGEST = string.rep('%x', 64)
 Archives.CHUNK_OVERHEAD = 300
 
 local function drop_archive(id)
   local digests, freed = call('HGET', KEY.archive .. id, 'chunks') or '', 0
-  for digest in digests:gmatch(Archives.DIGEST) do
+  for digest in digests:gmatch(('%x'):rep(64)) do
     if call('HINCRBY', KEY.chunks, digest, -1) <= 0 then
       local size = call('STRLEN', KEY.chunk .. digest)
       if size > 0 then freed = freed + size + Archives.CHUNK_OVERHEAD end

@@ -1,15 +1,7 @@
 -- Storing a worker's batch, readers' holds, and dropping the middle of long output.
 
-local MOST_TAIL_ENTRIES = 250000
-local MOST_BEATS = 360
-Output.SMALLEST_TAIL = 65536
--- Past this share of the budget, shrinking the tails has not been enough. Heads, readers' windows
--- and unread input then shrink to Output.SMALLEST_WINDOW too.
-local TIGHT_ABOVE = 1.03
-Output.SMALLEST_WINDOW = 65536
-
 function Output.is_tight()
-  return Usage.total() > TIGHT_ABOVE * Usage.budget()
+  return Usage.total() > RULE.TIGHT * Usage.budget()
 end
 
 -- What an entry costs Redis. Only a full one fills its allocation.
@@ -73,7 +65,7 @@ function Output.trim(job, tail_limit, slowest)
   local count = call('LLEN', tail)
   while count > 0 do
     local number, from, size = call('LINDEX', tail, 0):match('(%d+) (%d+) (%d+)')
-    if Output.written(job) - from <= tail_limit and count <= MOST_TAIL_ENTRIES then break end
+    if Output.written(job) - from <= tail_limit and count <= RULE.MOST_TAIL_ENTRIES then break end
     if slowest and from + size > slowest then break end
     call('LPOP', tail)
     call('XDEL', KEY.events .. job.id, job.attempt .. '-' .. number)
@@ -91,20 +83,20 @@ end
 function Output.store_batch(job, args, first)
   if tonumber(args[first]) <= tonumber(job.number or 0) then return end
   local added = 0
-  local has_short_head = args[first + 1] + args[first + 2] > Output.SMALLEST_WINDOW
+  local has_short_head = args[first + 1] + args[first + 2] > RULE.SMALLEST_WINDOW
     and Output.is_tight()
   for i = first + 5, #args, 5 do
     local entry, section, from, data = args[i], args[i + 1], args[i + 2], args[i + 4]
     Job.add_entry(job, entry, args[i + 3], data)
     added = added + entry_cost(#data)
-    if section == 'head' and has_short_head and tonumber(from) >= Output.SMALLEST_WINDOW then
+    if section == 'head' and has_short_head and tonumber(from) >= RULE.SMALLEST_WINDOW then
       section = 'tail'
     end
     if section == 'agent' then
       added = added + #args[i + 3]
     elseif section == 'tail' then
       call('RPUSH', KEY.tail .. job.id, entry .. ' ' .. from .. ' ' .. #data)
-    elseif section ~= 'head' and call('RPUSH', KEY.beats .. job.id, entry) > MOST_BEATS then
+    elseif section ~= 'head' and call('RPUSH', KEY.beats .. job.id, entry) > RULE.MOST_BEATS then
       call('XDEL', KEY.events .. job.id, job.attempt .. '-' .. call('LPOP', KEY.beats .. job.id))
       added = added - entry_cost(0)
     end
@@ -145,12 +137,12 @@ end
 -- The job's own limit, less whatever all of Farhand's data is over its budget.
 function Output.tail_allowance(job)
   local limit = tonumber(job.tail_limit or 0)
-  if Output.written(job) <= Output.SMALLEST_TAIL then return limit end
+  if Output.written(job) <= RULE.SMALLEST_TAIL then return limit end
   local over = excess()
   local oldest = over > 0 and call('LINDEX', KEY.tail .. job.id, 0)
   if not oldest then return limit end
   return math.min(limit, math.max(Output.written(job) - oldest:match(' (%d+)') - over,
-    Output.SMALLEST_TAIL))
+    RULE.SMALLEST_TAIL))
 end
 
 function Output.trim_to_limit(job)

@@ -1,8 +1,5 @@
 -- How many bytes Farhand's data takes, by its own count, and how many it may take.
 
--- The scheduler evicts old jobs from this share of the budget on: see scheduling/retention.py.
-Usage.CROWDED = 0.9
-
 function Usage.total()
   memo.usage = memo.usage or tonumber(call('GET', KEY.usage) or 0)
   return memo.usage
@@ -15,12 +12,12 @@ end
 -- The budget, and the limit that workers were given, which is more if Redis has less room.
 function Usage.budget()
   memo.limits = memo.limits or call('HMGET', KEY.upkeep, 'budget', 'most')
-  return tonumber(memo.limits[1]) or math.huge, tonumber(memo.limits[2]) or 2 ^ 30
+  return tonumber(memo.limits[1]) or math.huge, tonumber(memo.limits[2]) or RULE.DEFAULT_MOST
 end
 
 -- For a script that has added data, which can come faster than the scheduler's rounds of upkeep.
 function Usage.ask_for_room()
-  if Usage.total() <= Usage.CROWDED * Usage.budget() then return end
+  if Usage.total() <= RULE.CROWDED * Usage.budget() then return end
   Changes.note('usage', '')
   Changes.wake_scheduler()
 end

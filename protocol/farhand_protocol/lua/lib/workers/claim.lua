@@ -2,8 +2,6 @@
 -- check that each job may start. What may not goes back to the scheduler.
 
 local PAGE = 32
--- A slot that has just come free is the scheduler's to fill for so many milliseconds.
-local SLOT_KEPT_FOR = 250
 
 -- Adds {id, attempt, RQ's `data`, 1 if a reader holds it, 1 if it has retries left, its seat as
 -- JSON or '', its workspace as JSON or '', its needs} to the reply.
@@ -63,7 +61,7 @@ end
 local function take_direct(worker, lanes)
   local is_rivalled = has_rivals(worker)
   local may_start = #lanes <= worker.free_slots
-    and not (is_rivalled and now - worker.full_at < SLOT_KEPT_FOR)
+    and not (is_rivalled and now - worker.full_at < RULE.SLOT_KEPT_FOR)
   for _, lane in ipairs(lanes) do
     if may_start then take_from(worker, lane, is_rivalled) else Changes.note('lane', lane) end
   end

@@ -1,8 +1,5 @@
 -- A worker's record. In Lua it is a table with an `id`.
 
--- A live worker sends a heartbeat every second.
-local SILENT_AFTER = 3000
-
 -- Only the fields that scripts use.
 function Worker.read(id)
   local stored = call('HMGET', KEY.worker .. id, 'name', 'host', 'workdir', 'queues', 'all_labels',
@@ -15,7 +12,7 @@ end
 
 function Worker.is_silent(worker_id)
   local renewed_at = tonumber(redis.pcall('HGET', KEY.worker .. worker_id, 'renewed_at')) or 0
-  return now - renewed_at > SILENT_AFTER
+  return now - renewed_at > RULE.SILENT_AFTER
 end
 
 -- Whether it serves the job's queue, and has its labels.
