@@ -1,6 +1,6 @@
 """Today's code against the latest release, each with its own Redis, worker and client.
 
-To run one row of `redis_cpu`, call `busy_row` with a key of `ROWS`, or call `idle_row`.
+To run one row of `redis_cpu`, call `busy_row` with a key of `ROWS`, or `idle_row` with a size.
 """
 
 import subprocess
@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from benchmarks.rig import Rig, interleave, redis_time, show, until, versus
 
-_FLEET = 16
+_FLEETS = 1, 16, 100
 _SETTLING = 3  # Seconds for which a new worker may still be busy with its start.
 
 # It reads a kind of work and a count, does that work, and prints the seconds that it took.
@@ -90,7 +90,8 @@ def against_release() -> None:
 def redis_cpu() -> None:
     for kind in ROWS:
         busy_row(kind)
-    idle_row()
+    for size in _FLEETS:
+        idle_row(size)
 
 
 def busy_row(kind: str) -> None:
@@ -103,26 +104,22 @@ def busy_row(kind: str) -> None:
     show(f"Redis's CPU for {row.title}", "µs", times, [versus(times, *times, row.target)])
 
 
-def idle_row(seconds: float = 30) -> None:
-    """All the fleets, and a Redis without one, are watched during the same seconds."""
+def idle_row(size: int, seconds: float = 30) -> None:
+    """Both fleets, and a Redis without one, are watched during the same seconds."""
     pythons = _pythons()
-    fleets = [(name, size) for size in (1, _FLEET) for name in pythons]
     with ExitStack() as stack:
-        rigs = [stack.enter_context(Rig()) for _ in range(len(fleets) + 1)]
-        for (name, size), rig in zip(fleets, rigs, strict=False):
-            _start_workers(rig, pythons[name], size)
-        for (name, size), rig in zip(fleets, rigs, strict=False):
-            _await_workers(rig, pythons[name], size)
+        rigs = [stack.enter_context(Rig()) for _ in range(len(pythons) + 1)]
+        for python, rig in zip(pythons.values(), rigs, strict=False):
+            _start_workers(rig, python, size)
+            _await_workers(rig, python, size)
         time.sleep(_SETTLING)
         before = [redis_time(rig) for rig in rigs]
         time.sleep(seconds)
         *used, empty = (redis_time(rig) - was for rig, was in zip(rigs, before, strict=True))
-    extra = {fleet: (each - empty) / seconds for fleet, each in zip(fleets, used, strict=True)}
-    alone, many = ({name: extra[name, size] / size for name in pythons} for size in (1, _FLEET))
-    title = "Redis's CPU in each second for an idle worker"
+    times = {name: (it - empty) / seconds / size for name, it in zip(pythons, used, strict=True)}
     note = f"An empty Redis's {empty / seconds:,.0f} µs are subtracted from each fleet."
-    show(f"{title}, alone", "µs", alone, [note])
-    show(f"{title}, one of {_FLEET}", "µs", many, [versus(many, *many, "<= 0.1")])
+    title = f"Redis's CPU in each second for an idle worker, in a fleet of {size}"
+    show(title, "µs", times, [note, versus(times, *times, "<= 0.1")])
 
 
 def _pythons() -> dict[str, Path]:
@@ -149,4 +146,4 @@ def _start_workers(rig: Rig, python: Path, count: int) -> None:
 def _await_workers(rig: Rig, python: Path, count: int) -> None:
     """A fleet is asked by its own version's client, since another might migrate its data."""
     program = [python, "-c", "from farhand import Client; print(len(Client().workers()))"]
-    until(lambda: int(subprocess.check_output(program, env=rig.env, cwd=rig.folder)) == count)
+    until(lambda: int(subprocess.check_output(program, env=rig.env, cwd=rig.folder)) == count, 300)
