@@ -81,7 +81,7 @@ def test_map_that_was_only_stopped_goes_on(cluster):
     assert not cluster.redis.exists("farhand:scopes")
 
 
-@pytest.mark.parametrize("step", ["open_archive", "store_chunk"])
+@pytest.mark.parametrize("step", ["farhand:chunks", "store_chunk"], ids=["open", "store"])
 def test_collected_files_outlast_a_long_outage(cluster, tmp_path, step):
     proxy, redis = cluster.proxy(), cluster.redis
     cluster.worker(url=proxy.url)

@@ -55,7 +55,7 @@ def test_passing_refusals_leave_jobs_supervised(cluster, tmp_path):
     (tmp_path / "go").touch()
     worker.wait_for_log("read-only replica")
     cluster.redis.replicaof("NO", "ONE")
-    assert run.stdout.read() == b"after\n"
+    assert run.stdout.read() == bytes(5000)
     assert run.wait() == 0
 
 

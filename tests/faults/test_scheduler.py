@@ -222,3 +222,61 @@ def test_scheduler_starts_afresh_when_redis_comes_back_empty(cluster):
     cluster.server.start_again()
     wait_for_success(cluster.redis, [cluster.fleet.submit("true", cpus=2, limits={"db": 1})])
     assert "contained" not in worker.log
+
+
+@pytest.mark.slow
+def test_a_worker_far_from_redis_becomes_the_scheduler(cluster):
+    proxy = cluster.proxy()
+    proxy.delay = 0.4
+    cluster.worker(url=proxy.url)
+    wait_for_success(cluster.redis, [cluster.fleet.submit("true", priority=1)])
+
+
+def test_a_job_that_is_retried_again_and_again_is_not_taken_for_a_refused_one(cluster):
+    cluster.worker()
+    job = cluster.fleet.submit("true", priority=1)
+    for _ in range(120):
+        assert job.wait().state == "succeeded"
+        job.retry()
+
+
+def test_doctor_misses_the_scheduler(cluster):
+    Puppet(cluster.redis)
+    [check] = [each for each in cluster.fleet.doctor() if each.name == "scheduler"]
+    assert check.level == "error"
+
+
+def test_a_turn_is_offered_once_to_a_suspended_worker(cluster):
+    worker = Puppet(cluster.redis, more={"sessions": 1})
+    cluster.redis.set("rq:suspended", 1)
+    turn = cluster.fleet.shell("key").submit("true")
+    for _ in range(60):
+        assert worker.claim_once()[0] == []
+        worker.stage.schedule()
+    assert cluster.redis.llen(KEY["ready"] + worker.id) == 1
+    cluster.redis.delete("rq:suspended")
+    assert turn.id in worker.claim()
+
+
+_SLOW_FIRST_ROUND = """
+import time
+from farhand_protocol.scheduling.scheduler import Scheduler
+
+handle = Scheduler.handle
+
+def slow_at_first(self, now, facts):
+    if not self.state.now:
+        time.sleep(4)
+    return handle(self, now, facts)
+
+Scheduler.handle = slow_at_first
+"""
+
+
+@pytest.mark.slow
+def test_a_first_round_may_outlast_the_lease(cluster, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(_SLOW_FIRST_ROUND)
+    job = cluster.fleet.submit("true", priority=1)
+    worker = cluster.worker(env={"PYTHONPATH": str(tmp_path)})
+    wait_for_success(cluster.redis, [job])
+    assert worker.log.count("it is the fleet's scheduler") == 1

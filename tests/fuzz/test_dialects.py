@@ -78,7 +78,7 @@ class Conversation(RuleBasedStateMachine):
 
     @initialize(resumes=st.booleans())
     def start(self, resumes):
-        self.seat = Seat("host", resumes, "old" if resumes else None, 0.25 * resumes)
+        self.seat = Seat("key", "host", resumes, "old" if resumes else None, 0.25 * resumes)
         self.launch()
         self.begin()
 
@@ -92,7 +92,7 @@ class Conversation(RuleBasedStateMachine):
         session_id, cost = self.dialect.session_id, self.dialect.total_cost
         hiredis.pack_command(("HSET", session_id or "", "" if cost is None else cost))
         assert cost is None or 0 <= cost <= 1e12
-        self.seat = Seat("host", True, session_id, cost or 0)
+        self.seat = Seat("key", "host", True, session_id, cost or 0)
 
     def act(self, actions):
         for action in actions:

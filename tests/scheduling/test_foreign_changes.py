@@ -13,6 +13,15 @@ def test_a_requeued_job_that_fits_no_worker_holds_up_no_other(cluster, queue, pu
     assert big.claim() == [large]
 
 
+def test_a_requeued_job_keeps_its_priority_to_itself(cluster, queue, puppet):
+    [lowest] = queue(priority=-10)
+    worker = puppet()
+    worker.finish(*worker.claim(), "failed")
+    Job.fetch(lowest, cluster.redis, serializer="json").requeue()
+    plain, low = queue(), queue(2, priority=-5)
+    assert worker.run_all() == [*plain, *low, lowest]
+
+
 def test_a_job_whose_record_is_lost_gives_back_its_limit(cluster, queue, puppet):
     first, second = queue(2, limits={"api": 1})
     worker = puppet(slots=2)

@@ -118,6 +118,8 @@ class TestRetries:
         queue(retries=3)
         job = self.fail_on(first, cluster, "exit_code", exit_code=127)
         assert first.claim() == []
+        assert "it waits for a slot" in (why := cluster.fleet.job(job).why().summary)
+        assert "its program or folder is missing on a " in why
         other.finish(busy_with)
         assert self.fail_on(other, cluster, "not_found") == job
         assert first.claim() == [job]

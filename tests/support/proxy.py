@@ -2,6 +2,7 @@
 
 import socket
 import threading
+import time
 from contextlib import suppress
 
 
@@ -16,6 +17,7 @@ class Proxy:
         self._refusing = self._stalling = False
         self._requests_flow, self._replies_flow = threading.Event(), threading.Event()
         self.lag(requests=False, replies=False)
+        self.delay = 0  # Seconds for each reply.
         self._trap = None
         self.round_trips = []  # What each asked.
         self.dropped = threading.Event()
@@ -98,6 +100,7 @@ class Proxy:
                     if self.held and pair.request.startswith(self.held):
                         self.late_replies.append(data)
                 pair.is_answered = not outbound
+                time.sleep(0 if outbound else self.delay)
                 target.sendall(data)
         pair.close()
         self._pairs.discard(pair)

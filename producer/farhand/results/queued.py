@@ -14,7 +14,7 @@ def why_queued(
     demand: Demand, workers: list[WorkerStatus], limits: list[LimitStatus], place: Place | None
 ) -> str:
     cause = _why_none_takes(demand, workers) or _full_limits(demand, limits)
-    cause = cause or _why_no_room(demand, workers, place and place.room_held_by)
+    cause = cause or _why_no_room(demand, workers, place)
     if place is None:
         return cause
     return f"{cause}; it is {'' if place.is_exact else 'about '}number {place.number} in its queue"
@@ -66,9 +66,11 @@ def _full_limits(demand: Demand, limits: list[LimitStatus]) -> str | None:
     return f"it waits for {show_list(full)}" if full else None
 
 
-def _why_no_room(demand: Demand, workers: list[WorkerStatus], holder: str | None) -> str:
+def _why_no_room(demand: Demand, workers: list[WorkerStatus], place: Place | None) -> str:
     fitting = [each for each in workers if could_take(demand, each)]
-    taking = list(filter(_takes_jobs, fitting))
+    able = list(filter(_takes_jobs, fitting))
+    holder, lacking = (place.room_held_by, place.lacking) if place else (None, frozenset())
+    taking = [each for each in able if each.id not in lacking] or able
     short = [(each, lacks) for each in taking if (lacks := _shortages(demand.resources, each))]
     slots = show_count(sum(each.slots for each in taking), "slot")
     if holder:
@@ -81,6 +83,8 @@ def _why_no_room(demand: Demand, workers: list[WorkerStatus], holder: str | None
     else:
         what = "room" if demand.resources else slots
         cause = f"other jobs are ahead of it for the {what} that it could use"
+    if tried := [each.name for each in able if each.id in lacking and taking is not able]:
+        cause += f"; its program or folder is missing on {show_list(tried[:_MOST_NAMED])}"
     return f"{'; '.join([cause, *_unhealthy(fitting)])} {pointer_to_workers(_online(workers))}"
 
 

@@ -312,6 +312,14 @@ class ClientStore:
         live = await Evictor(self._control, RETRY_FOR).live_bytes() if size > FULL * most else 0
         return Usage(size, most, size - live > FULL * most)
 
+    async def has_scheduler(self) -> bool:
+        """It waits for as long as an election takes."""
+        for _ in range(20):
+            if await self._control.call("EXISTS", KEY["scheduler"]):
+                return True
+            await asyncio.sleep(0.1)
+        return False
+
     async def contained(self) -> list[Contained]:
         return contained_faults(await self._control.call("HGETALL", KEY["contained"]))
 

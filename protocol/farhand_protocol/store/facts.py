@@ -167,7 +167,7 @@ def _lane(name: str, stored: list[Any], _now: int) -> Fact:
     # `rq requeue` puts any job in its entry lane, where it must not hold up the jobs behind it.
     # The claim that takes it from there moves it to a sub-lane.
     if entry == name:
-        needs = limits = avoid = workspace = None
+        priority = front = needs = limits = avoid = workspace = None
     queue, _, route = entry.partition("@")
     demand = read_demand(queue, route, needs, limits, avoid)
     user, _, batch = from_bytes(owner).partition("\n")

@@ -113,7 +113,8 @@ async def read_place(pipeline: Pipeline, job_id: str) -> Place | None:
         own, own.size // 2 if index is None else index, int(sequence), lanes
     )
     held_by = from_bytes(holder) if holder and index == 0 else None
-    return Place(number, is_exact and index is not None, held_by)
+    lacking = own.demand.tried if own.demand.lacked_something else frozenset()
+    return Place(number, is_exact and index is not None, held_by, lacking)
 
 
 def queue_statuses(all_lanes: list[Lane]) -> list[QueueStatus]:

@@ -2,10 +2,11 @@
 
 import asyncio
 import json
+from asyncio import to_thread
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Awaitable, Iterable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from farhand_protocol.connection.address import Address
 from farhand_protocol.connection.pipeline import FOREVER, Pipeline
@@ -39,6 +40,8 @@ _MOST_PAGES = 16
 # apart than this many milliseconds.
 _MOST_REFUSALS, _IN_A_ROW = 50, 2000
 
+_T = TypeVar("_T")
+
 
 class Deposed(Exception):
     """Its lease has passed, or a reply was lost. Either way it must start again from Redis."""
@@ -50,7 +53,7 @@ class _Repeats(NamedTuple):
     sequence: int
     offered_at: int = 0
     times: int = 0
-    job_id: bytes | None = None
+    witness: tuple[str, bytes | None] | None = None  # The job's id, and when it last started.
 
 
 class Leader:
@@ -61,7 +64,7 @@ class Leader:
         self._token = ""
         self._decisions: list[Decision] = []
         self._contest: str | None = None
-        self._most_pages = _MOST_PAGES
+        self._unread = 0  # How many subjects a new scheduler has to read before it decides.
         self._places: list[list[Step]] = []
         self._repeats: dict[tuple[str, str], _Repeats] = {}
         self.scheduler = Scheduler()
@@ -87,9 +90,21 @@ class Leader:
         if not replies:
             return False
         self.scheduler, self._decisions, self._contest = Scheduler(), [], None
-        await Mender(pipeline).mend()
-        self._most_pages = _MOST_PAGES + await mark_all_changed(pipeline)
+        await self._renewing_during(Mender(pipeline).mend())
+        self._unread = await self._renewing_during(mark_all_changed(pipeline))
         return True
+
+    async def _renewing_during(self, work: Awaitable[_T]) -> _T:
+        """Far from Redis, or with very many lanes, a new scheduler's start outlasts a lease."""
+        task, key = asyncio.ensure_future(work), KEY["scheduler"]
+        renewal = expect(self._token, "GET", key), ("SET", key, self._token, "PX", self._lease)
+        try:
+            while True:
+                self._transact(*renewal)
+                if (await asyncio.wait([task], timeout=self._lease / 5000))[0]:
+                    return task.result()
+        finally:
+            task.cancel()
 
     async def take_round(self, *, waits: bool) -> bool:
         """Commit the last decisions, wait for a change, and decide again. Raises Deposed.
@@ -107,7 +122,7 @@ class Leader:
         if waits and not has_new_places and self.due_in != 0:
             waiting = "BZPOPMIN", KEY["wakeup"], _LONGEST_WAIT
             replies.append(pipeline.call(*waiting, blocks_for=_LONGEST_WAIT, retry_for=FOREVER))
-        for _ in range(self._most_pages):
+        for _ in range(_MOST_PAGES + self._unread):
             reading = pipeline.run(
                 "changes", *self._rotate(), self._lease, *again, retry_for=FOREVER
             )
@@ -120,9 +135,11 @@ class Leader:
                 break
         for each in replies:
             each.result()  # An error of any earlier call.
-        self.subjects, self._most_pages = facts.keys(), _MOST_PAGES
+        self.subjects, is_first, self._unread = facts.keys(), self._unread > 0, 0
         self.due_in = 0 if has_more else due_in / 1000 if due_in >= 0 else None
-        self._decisions = self.scheduler.handle(now, facts.values())
+        decide = partial(self.scheduler.handle, now, facts.values())
+        # The first round can take seconds, in which this worker must go on with its heartbeats.
+        self._decisions = await self._renewing_during(to_thread(decide)) if is_first else decide()
         if self.scheduler.is_contested:
             self._contest = None if contested else ""
         else:
@@ -159,26 +176,32 @@ class Leader:
             if last.times:
                 in_doubt.update(f"limit {each}" for each in demand.limits)
                 in_doubt.update([f"workspace {demand.workspace}"] * bool(demand.workspace))
-            if last.times >= _MOST_REFUSALS:
-                await self._set_aside_first(fence, kind, name)
+            if last.times in (_MOST_REFUSALS // 2, _MOST_REFUSALS):
+                await self._check_first(fence, kind, name)
         return in_doubt
 
-    async def _set_aside_first(self, fence: Step, kind: str, name: str) -> None:
-        """It takes two calls that find the same job first. The next claim then fails that job."""
+    async def _check_first(self, fence: Step, kind: str, name: str) -> None:
+        """Sets the first job aside if two calls find that it has not started in between.
+
+        A job that is retried or handed back is offered again and again too, but it does start.
+        """
         first = ("LRANGE", LANE + name) if kind == "lane" else ("ZRANGE", KEY["line"] + name)
-        ids = await self._pipeline.call(*first, 0, 0, retry_for=FOREVER)
+        call = partial(self._pipeline.call, retry_for=FOREVER)
+        job_id = from_bytes(b"".join(await call(*first, 0, 0)))
+        witness = job_id, await call("HGET", RQ["job"] + job_id, "started_at")
         last = self._repeats.pop((kind, name))
-        if ids != [last.job_id]:
-            self._repeats[kind, name] = last._replace(job_id=ids[0] if ids else None)
+        if not last.witness:
+            self._repeats[kind, name] = last._replace(witness=witness)
+        if witness != last.witness:
             return
-        key, cause = KEY["job"] + from_bytes(ids[0]), "each worker that was offered it refused it"
+        key, cause = KEY["job"] + job_id, "each worker that was offered it refused it"
         await transact(
             self._pipeline,
             fence,
             expect(1, "EXISTS", key),
             expect(0, "HEXISTS", key, "owner"),
             ("HSETNX", key, "set_aside", cause),
-            ("contained", "record", f"job {json.dumps(from_bytes(ids[0]))[:40]}: {cause}"),
+            ("contained", "record", f"job {json.dumps(job_id)[:40]}: {cause}"),
             retry_for=FOREVER,
         )
 

@@ -361,6 +361,7 @@ class Place(NamedTuple):
     number: int
     is_exact: bool
     room_held_by: str | None
+    lacking: frozenset[str]  # The ids of the workers that lacked its program or its folder.
 
 
 class SessionDemand(NamedTuple):

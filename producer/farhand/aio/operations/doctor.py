@@ -40,6 +40,7 @@ async def examine(store: ClientStore) -> list[Check]:
         workers, lanes = await store.workers(), await store.lanes()
         usage, contained = await store.usage(), await store.contained()
         limits, spaces = await store.limits(), await store.workspaces.read()
+        is_led = all(it.state == "unreachable" for it in workers) or await store.has_scheduler()
         stopping = await _limits_that_stop_jobs(store, limits)
     except FarhandError as error:
         return [Check(name="reachability", level="error", message=str(error))]
@@ -59,6 +60,8 @@ async def examine(store: ClientStore) -> list[Check]:
     if limits:
         findings["limits"] = _limits(limits, stopping)
     findings |= {"workers": _workers(workers), "queues": _queues(lanes, workers)}
+    if not is_led:
+        findings["scheduler"] = "error", "no worker is the scheduler, so jobs wait; see their logs"
     if workers:
         findings["versions"] = _versions(workers)
         findings["sandboxes"] = _sandboxes(workers)

@@ -33,9 +33,8 @@ worker.free_slots = (worker.draining or worker.is_broken or is_suspended) and 0 
 worker.full_at = was_idle and worker.full_at or NOW
 
 if is_suspended then worker.reply[1] = 1000 end  -- Nothing announces `rq resume`.
-if found > 0 and (worker.draining or not is_suspended) and Claim.take_ready(worker) then
-  found = found - 1
-end
+local leaves_offers = is_suspended and not worker.draining
+if found > 0 and not leaves_offers and Claim.take_ready(worker) then found = found - 1 end
 if found > 0 then Claim.take_slotless(worker, slotless) end
 for _, queue in ipairs(worker.queues) do
   if memo.is_contested then break end
@@ -50,7 +49,9 @@ for _, queue in ipairs(worker.queues) do
     call('ZREM', KEY.idle .. queue, worker.id)
   end
 end
+local offered_at = leaves_offers and call('HGET', key, 'offered_at')
+  or worker.reply[1] == 0 and NOW or ''  -- Some may remain for the next claim.
 call('HSET', key, 'claim', ARGV[2], 'free_slots', free, 'free', worker.free, 'problem', ARGV[5],
-  'full_at', worker.full_at, 'offered_at', worker.reply[1] == 0 and NOW or '')  -- If some remain.
+  'full_at', worker.full_at, 'offered_at', offered_at)
 Changes.note('worker', worker.id)
 return worker.reply

@@ -22,11 +22,13 @@ function Changes.wake_scheduler()
 end
 
 -- For the end of a call. Without a contest, the scheduler reads the changes once a second.
+-- A spoilt key must not cost the call its replies. The scheduler mends it and reads all anew.
 function Changes.publish()
   local subjects = {}
   for subject in pairs(memo.changed or subjects) do subjects[#subjects + 1] = subject end
   for i = 1, #subjects, 1000 do  -- `unpack` has a limit.
-    call('SADD', KEY.changed, unpack(subjects, i, math.min(i + 999, #subjects)))
+    redis.pcall('SADD', KEY.changed, unpack(subjects, i, math.min(i + 999, #subjects)))
   end
-  if memo.wakes or subjects[1] and Changes.is_contested() then call('ZADD', KEY.wakeup, '0', '') end
+  local wakes = memo.wakes or subjects[1] and Changes.is_contested()
+  if wakes then redis.pcall('ZADD', KEY.wakeup, '0', '') end
 end

@@ -22,7 +22,7 @@ local function start(worker, job, space)
   Claim.hand_over(worker, job, space)
 end
 
-local function start_if_it_may(worker, job, is_spare_slot)
+local function start_if_it_may(worker, job, lane, is_spare_slot)
   if job.held then return Queue.add(job) end  -- RQ's tools have queued it.
   -- Soon the scope's owner renews it, or the scheduler kills the job.
   if job.scope and tonumber(call('ZSCORE', KEY.scopes, job.scope) or 0) < now then
@@ -30,6 +30,7 @@ local function start_if_it_may(worker, job, is_spare_slot)
   end
   local space = job.workspace and Workspace.read(job.workspace)
   if not (Worker.serves(worker, job) and Workspace.allows(space, worker))
+      or job.priority and not lane:find('~lane=', 1, true)  -- `rq requeue` has put it there.
       or job.needs and (is_spare_slot or not Worker.left_after(worker, job.needs))
       or job.limits and (is_spare_slot or not Limits.have_room(job.limits)) then
     return Lanes.put_back(job)
@@ -45,7 +46,7 @@ local function take_from(worker, lane, is_spare_slot)
   memo.data_of = id
   local job = id and Load.job(id)
   if job and job.state == 'queued' then
-    Faults.contain(id, start_if_it_may, worker, job, is_spare_slot)
+    Faults.contain(id, start_if_it_may, worker, job, lane, is_spare_slot)
   end
 end
 
