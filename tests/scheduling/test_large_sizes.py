@@ -194,7 +194,7 @@ class TestManyLanes:
 
     def test_place_behind_them_is_an_estimate(self, redis):
         last = fill(redis, ({"gpus": n} for n in range(1, 1101)))[-1]
-        assert place(redis, last) == (1100, False, None)
+        assert place(redis, last) == (1100, False, None, set())
 
     def test_renewal_does_not_read_them(self, redis, worker):
         fill(redis, ({"route": f"rack={n}"} for n in range(1000)))
@@ -339,7 +339,7 @@ class TestManyJobs:
         older = fill(redis, [{}])
         redis.lpush("rq:queue:farhand.default", *older * 21_000)
         ids = fill(redis, [{}] * 10)
-        assert place(redis, ids[6]) == (21_008, True, None)
+        assert place(redis, ids[6]) == (21_008, True, None, set())
 
 
 def test_jobs_with_many_parents_are_killed(redis, fleet):

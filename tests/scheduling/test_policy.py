@@ -346,6 +346,13 @@ class TestLimits:
             model.ask(name, limits=["api"], on=[f"worker={name}"])
         assert self.pass_on_the_unit(model, 6) == "tjtjtj"
 
+    def test_another_workers_job_of_a_higher_priority_goes_before_a_turn(self, model):
+        model.join("jobs"), model.join("host", sessions=1)
+        model.set_limit("api", 1)
+        model.ask("s", limits=["api"], on=["worker=host"])
+        urgent = model.submit(1, limits=["api"], on=["worker=jobs"], priority=100)
+        assert model.settle() == urgent
+
     def test_jobs_get_the_units_that_turns_leave(self, model):
         model.join("a", slots=9, sessions=2)
         model.set_limit("api", 4)

@@ -45,7 +45,7 @@ def test_room_is_held_at_once_for_a_higher_priority_and_by_one_worker(queue, pup
     for worker in (first, second):
         worker.finish(next(iter(worker.running)))
     assert (len(first.claim()), len(second.claim())) == (0, 1)
-    assert finish(read_place(first.stage.pipeline, big)) == (1, True, "a")
+    assert finish(read_place(first.stage.pipeline, big)) == (1, True, "a", set())
     needs_no_core = queue()
     assert first.claim() == needs_no_core
     first.finish(next(iter(first.running)))

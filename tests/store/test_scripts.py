@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 from farhand_protocol import keys, scripts
+from farhand_protocol.scheduling import rules
 
 FOLDER = Path(scripts.__file__).with_name("lua")
 FILES = {path.relative_to(FOLDER): path.read_text() for path in sorted(FOLDER.rglob("*.lua"))}
@@ -13,6 +14,7 @@ def test_every_name_of_a_module_or_a_key_exists():
     text = re.sub("--.*", "", "".join(FILES.values()))
     defined = set(re.findall(r"^(?:function )?([A-Z]\w*)\.(\w+)(?:\(| = )", text, re.MULTILINE))
     defined |= {("KEY", name) for name in keys.KEY} | {("RQ", name) for name in keys.RQ}
+    defined |= {("RULE", name) for name in vars(rules)}
     used = set(re.findall(r"\b([A-Z]\w*)\.(\w+)", re.sub("'.*?'", "", text)))
     assert used - defined == set()
 

@@ -289,6 +289,7 @@ class AsyncClient(AsyncBeside):
         return await add_up_usage(self._backend, since, tags, by)
 
     async def limits(self) -> list[LimitStatus]:
+        """Every limit, with how many jobs hold a unit of it."""
         return await self._backend.store.limits()
 
     async def set_limit(self, name: str, n: int) -> LimitStatus:
@@ -357,11 +358,13 @@ class AsyncClient(AsyncBeside):
         return space
 
     async def workspaces(self, *, user: str | None = None) -> list[WorkspaceStatus]:
+        """Every workspace, or those of one user."""
         user = None if user is None else check_text(user, "the user")
         found = await self._backend.store.workspaces.read()
         return [each.status for each in found if user in (None, each.status.user)]
 
     async def workers(self) -> list[WorkerStatus]:
+        """The workers that hold a lease."""
         return await self._backend.store.workers()
 
     async def queues(self) -> list[QueueStatus]:

@@ -92,6 +92,7 @@ class AsyncJob:
         return f"<AsyncJob {self.id}>"
 
     async def status(self) -> JobStatus:
+        """Read from Redis at each call."""
         return await self._backend.store.status(self.id)
 
     @overload

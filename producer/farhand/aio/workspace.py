@@ -129,6 +129,7 @@ class AsyncWorkspace:
         return kept.result(status, text=text, check=check)
 
     async def submit(self, command: Command, **options: Unpack[JobOptions]) -> AsyncJob:
+        """Queue a command in this workspace."""
         options = await self._for_job(options)
         return await self._fleet.submit(await self._shorten(command, options), **options)
 
@@ -150,6 +151,7 @@ class AsyncWorkspace:
         return AsyncSession(self._backend, self._fleet._scope, define_agent(key, command, options))
 
     def shell(self, key: str, **options: Unpack[ShellOptions]) -> AsyncShell:
+        """A shell session in this workspace."""
         definition = define_shell(key, in_workspace(self.name, options))
         return AsyncShell(self._backend, self._fleet._scope, definition)
 
@@ -207,6 +209,7 @@ class AsyncWorkspace:
         return fork
 
     async def status(self) -> WorkspaceStatus:
+        """Read from Redis at each call."""
         return (await self._backend.store.workspaces.find(self.name)).status
 
     async def checkpoint(self) -> WorkspaceStatus:

@@ -16,6 +16,7 @@ from farhand.submission.repository import left_out, name_some
 from farhand_protocol.archive.patterns import excluded_among
 from farhand_protocol.changes.git import GitFailed, as_lines, callers_git
 from farhand_protocol.model.errors import InvalidInput
+from farhand_protocol.model.sequences import pairs
 from farhand_protocol.model.syncing import ALL_COMMITS, Commits, History, Repository
 from farhand_protocol.model.units import format_size
 
@@ -139,7 +140,7 @@ class Packer:
         files = {file for commit in newest for file in self._git.files_of(commit).items()}
         options = ("--stdin", "-r", "-z", "--no-commit-id", "--no-renames")
         records = self._git.records("diff-tree", *options, stdin=as_lines(map(" ".join, steps)))
-        for change, path in zip(records[::2], records[1::2], strict=True):
+        for change, path in pairs(records):
             mode, _, blob, _, _ = change[1:].decode().split()
             if mode not in ("000000", "160000"):  # No file yet, or a submodule.
                 files.add((path, blob))

@@ -5,12 +5,13 @@ from collections.abc import Iterable
 
 from farhand_protocol.changes.export import Version
 from farhand_protocol.changes.git import Git, as_lines, as_records
+from farhand_protocol.model.sequences import pairs
 
 
 def parse_changes(fields: list[bytes]) -> list[tuple[bytes, Version | None]]:
     """Each path and its new version, from the records of `git diff-tree -z` or `diff-index -z`."""
     changes = []
-    for details, path in zip(fields[::2], fields[1::2], strict=True):
+    for details, path in pairs(fields):
         _, mode, _, blob, status = details.decode().split()
         changes.append((path, None if status == "D" else Version(int(mode, 8), blob)))
     return changes

@@ -14,6 +14,7 @@ from farhand_protocol import keys
 from farhand_protocol.connection.transport import Argument, as_command
 from farhand_protocol.connection.url import read_url
 from farhand_protocol.model.errors import FarhandError, InvalidInput, RedisFull
+from farhand_protocol.model.sequences import pairs
 from farhand_protocol.model.units import KIB
 from farhand_protocol.scripts import Step, library
 
@@ -141,7 +142,7 @@ class Address:
         await connection.send_packed_command(connection.pack_commands(commands))
         hello, *replies = [await _read_reply_or_error(connection) for _ in commands]
         if not isinstance(hello, Exception):
-            return dict(zip(hello[::2], hello[1::2], strict=True)), replies
+            return dict(pairs(hello)), replies
         if "unknown command" not in str(hello):
             raise hello
         return await self._read_info(connection), replies

@@ -13,6 +13,7 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 from farhand_protocol.keys import KEY, QUEUE_PREFIX, RQ
+from farhand_protocol.model.sequences import pairs
 from farhand_protocol.model.spec import from_bytes, to_bytes
 from farhand_protocol.scripts import Step
 
@@ -141,7 +142,7 @@ async def _list_lanes(read: Read, cursor: str) -> Page:
     """RQ did not list every sub-lane."""
     [(cursor, filed)] = await read(("HSCAN", ROOT + "places", cursor or 0, "COUNT", _PAGE))
     steps: list[Step] = []
-    for lane, flow in zip(filed[::2], filed[1::2], strict=True):
+    for lane, flow in pairs(filed):
         level, user, batch = f"{flow}\n\n".split("\n")[:3]
         path = [queue := lane.partition("@")[0], level, user, batch]
         indexes = ["order:" + "\n".join(path[:depth]) for depth in range(1, 5)]

@@ -18,6 +18,7 @@ from farhand_protocol.model.entries import LAST_NUMBER, Entry, FinishedEntry, Ou
 from farhand_protocol.model.errors import InvalidInput
 from farhand_protocol.model.events import Event, Gap, Output
 from farhand_protocol.model.requests import Stream
+from farhand_protocol.model.sequences import pairs
 from farhand_protocol.model.status import from_milliseconds
 
 _STREAMS: tuple[Stream, Stream] = ("stdout", "stderr")
@@ -60,7 +61,7 @@ class Stored(NamedTuple):
     def from_reply(cls, entry_id: bytes, fields: list[bytes]) -> "Stored":
         """From an item of XRANGE's reply. A field that is missing is taken as empty."""
         attempt, number = map(int, entry_id.split(b"-"))
-        named = dict(zip(fields[::2], fields[1::2], strict=True))
+        named = dict(pairs(fields))
         time = named.get(b"time", b"")
         milliseconds = int(time) if time.isdigit() and len(time) < 20 else 0
         return cls(attempt, number, milliseconds, named.get(b"event", b""), named.get(b"data", b""))

@@ -14,6 +14,10 @@ NEVER_BEGAN = {"not_found", "cannot_execute", "bad_cwd", "bad_spec", "bad_worksp
 NEVER_BEGAN |= {"no_sandbox", "no_secret", "session_gone"}
 REMEMBERED_TURNS = 1000
 
+# A job that claims refuse so many times in a row is failed. Chance refusals are few, or further
+# apart than this many milliseconds.
+MOST_REFUSALS, IN_A_ROW = 50, 2000
+
 # Times, in milliseconds.
 SILENT_AFTER = 3000  # A live worker sends a heartbeat every second.
 SLOT_KEPT_FOR = 250  # A slot that has just come free is the scheduler's to fill.

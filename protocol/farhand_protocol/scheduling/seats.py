@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping
+from math import inf
 
 from farhand_protocol.scheduling.decisions import Evict, Hostable, Restart
 from farhand_protocol.scheduling.facts import SessionFacts
@@ -77,9 +78,10 @@ class Seats:
         if not hosts:
             return False
         worker = max(hosts, key=lambda each: (self._free_seats(each), each.slots, each.id))
-        # After a turn, the jobs of other workers get their chance at the limit's next unit.
+        # Other workers' jobs go first if they outrank the turn, or a turn had the last unit.
         if before_jobs and any(
-            map(self._is_wanted_by_jobs, self._went_to_a_turn.intersection(demand.limits))
+            self._is_wanted_by_jobs(it, inf if it in self._went_to_a_turn else session.level)
+            for it in demand.limits
         ):
             self._slots.turns_first.update((worker, limit) for limit in demand.limits)
             return False
@@ -87,8 +89,10 @@ class Seats:
         state.seat(worker, session)
         return True
 
-    def _is_wanted_by_jobs(self, limit: str) -> bool:
-        return any(board.needs for board in self._state.order.boards_under.get(limit, ()))
+    def _is_wanted_by_jobs(self, limit: str, before_level: float = inf) -> bool:
+        order = self._state.order
+        firsts = (next(order.lanes_on(it)) for it in order.boards_under.get(limit, ()) if it.needs)
+        return any(each.facts.level < before_level for each in firsts)
 
     def _room(self, worker: Worker, session: SessionFacts) -> Mapping[str, int]:
         """A session that may reserve room also takes held room, or each would block the other."""

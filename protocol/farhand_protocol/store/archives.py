@@ -2,7 +2,7 @@
 
 import asyncio
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -12,6 +12,7 @@ from farhand_protocol.connection.pipeline import FOREVER, Pipeline
 from farhand_protocol.connection.transport import Argument
 from farhand_protocol.keys import FORMAT_VERSION, KEY
 from farhand_protocol.model.errors import FarhandError, RedisFull
+from farhand_protocol.model.sequences import pages
 from farhand_protocol.model.status import JobStatus
 from farhand_protocol.model.units import format_size
 from farhand_protocol.scheduling.rules import UPLOAD_EXPIRY
@@ -25,7 +26,7 @@ if TYPE_CHECKING:
     from farhand_protocol.archive.chunks import Spool
 
 # Few enough that output on the same connection does not wait long.
-_CHUNKS_AT_ONCE = 8
+CHUNKS_AT_ONCE = 8
 _TRIES = 3
 _MOST_DISCARDED = 5000
 
@@ -64,7 +65,7 @@ class ArchiveStore:
     async def _try_upload(self, spool: "Spool", fence: Fence | None) -> bool:
         """False if Redis has dropped or forgotten the archive meanwhile."""
         missing = await self._open(spool, fence)
-        for page in pages(missing):
+        for page in pages(missing, CHUNKS_AT_ONCE):
             verdicts = await self._store(spool, page, +bool(fence), "")
             if b"crowded" in verdicts:
                 live = await Evictor(self._pipeline, self._retry_for).make_room(for_files=True)
@@ -153,11 +154,6 @@ class ArchiveStore:
         if None in (found := await asyncio.gather(*replies)):
             raise _gone()
         return found
-
-
-def pages(digests: Sequence[str]) -> Iterator[Sequence[str]]:
-    for start in range(0, len(digests), _CHUNKS_AT_ONCE):
-        yield digests[start : start + _CHUNKS_AT_ONCE]
 
 
 def _gone() -> FarhandError:

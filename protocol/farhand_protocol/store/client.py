@@ -29,6 +29,7 @@ from farhand_protocol.model.errors import (
 from farhand_protocol.model.names import new_id
 from farhand_protocol.model.probes import Probe
 from farhand_protocol.model.requests import Request, Secret
+from farhand_protocol.model.sequences import pages
 from farhand_protocol.model.spec import from_bytes
 from farhand_protocol.model.states import State
 from farhand_protocol.model.status import (
@@ -246,8 +247,7 @@ class ClientStore:
     async def kill_tagged(self, job_ids: Sequence[str], grace: float | None) -> list[str]:
         """Return those that have yet to end."""
         terms, dying = ("killed", "" if grace is None else grace, ""), list[str]()
-        for start in range(0, len(job_ids), UPDATE_PAGE):
-            page = job_ids[start : start + UPDATE_PAGE]
+        for page in pages(job_ids, UPDATE_PAGE):
             dying += compress(page, await self._run_for_each("kill", page, *terms))
         return dying
 

@@ -8,6 +8,7 @@ from functools import partial
 from farhand_protocol.connection.pipeline import Pipeline
 from farhand_protocol.keys import KEY, RQ
 from farhand_protocol.model.errors import CommandRefused
+from farhand_protocol.model.sequences import pages, pairs
 from farhand_protocol.model.spec import from_bytes
 from farhand_protocol.scheduling.dependencies import BATCH_PREFIX, Verdict, judge_batch, judge_job
 from farhand_protocol.store.salvage import load_pairs
@@ -32,7 +33,7 @@ class Dependencies:
         guards = [expect(0, "EXISTS", KEY["scheduler"])] * unless_led
         oldest = "ZRANGE", KEY["awaited"], 0, _PAGE - 1, "WITHSCORES"
         while replies := await self._transact(*guards, ("TIME",), oldest):
-            now, marks = milliseconds(replies[0]), zip(*[iter(replies[1])] * 2, strict=True)
+            now, marks = milliseconds(replies[0]), pairs(replies[1])
             if not (due := [(from_bytes(it), at) for it, at in marks if float(at) < now + 1]):
                 return
             await asyncio.gather(*(self._review_mark(*each, now) for each in due))
@@ -110,8 +111,7 @@ class Dependencies:
         self, parent: str, verdict: Verdict, witness: tuple[str, str], ids: Sequence[str | bytes]
     ) -> None:
         news = parent, verdict.failure, +verdict.has_ended, *witness
-        pages = (ids[at : at + _PAGE] for at in range(0, len(ids), _PAGE))
-        await asyncio.gather(*(self._run("parent_ended", *news, *page) for page in pages))
+        await asyncio.gather(*(self._run("parent_ended", *news, *it) for it in pages(ids, _PAGE)))
 
     async def _judge(self, parent: str) -> tuple[Verdict, tuple[str, str]]:
         """Also returns the job on which the verdict rests, and its status in RQ."""

@@ -8,6 +8,7 @@ from math import inf
 from farhand_protocol.connection.pipeline import Pipeline
 from farhand_protocol.keys import KEY
 from farhand_protocol.model.errors import CommandRefused
+from farhand_protocol.model.sequences import pairs
 from farhand_protocol.model.spec import from_bytes
 from farhand_protocol.scheduling.retention import (
     SHARE_OF_OUTCOMES,
@@ -115,7 +116,7 @@ class Evictor:
             ("ZRANGE", KEY["gone_order"], 0, _PAGE - 1, "WITHSCORES"),
         )
         now, size, forgotten = milliseconds(time), int(size or 0), 0
-        for job_id, since in zip(flat[::2], flat[1::2], strict=True):
+        for job_id, since in pairs(flat):
             is_short = size > SHARE_OF_OUTCOMES * limits.budget
             if not is_short and now - float(since) < limits.keep:
                 break

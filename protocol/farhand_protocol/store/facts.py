@@ -11,6 +11,7 @@ import msgspec
 from farhand_protocol.connection.pipeline import RETRY_FOR, Pipeline
 from farhand_protocol.keys import QUEUE_PREFIX, RQ
 from farhand_protocol.model.resources import read_amounts
+from farhand_protocol.model.sequences import pairs
 from farhand_protocol.model.spec import from_bytes
 from farhand_protocol.scheduling.facts import (
     Fact,
@@ -76,9 +77,8 @@ def entry_of(lane: str) -> str:
 
 def parse_facts(now: int, flat: list[Any]) -> Iterable[tuple[str, Fact]]:
     """Any client can write to Redis. What cannot be read counts as gone, and stops nothing."""
-    for at in range(0, len(flat), 2):
-        subject, stored = from_bytes(flat[at]), flat[at + 1]
-        kind, _, name = subject.partition(" ")
+    for encoded, stored in pairs(flat):
+        kind, _, name = (subject := from_bytes(encoded)).partition(" ")
         try:
             fact = _PARSERS[kind](name, stored, now) if stored else None
         except (ValueError, TypeError, LookupError, RecursionError):
@@ -155,7 +155,7 @@ def _worker(worker_id: str, stored: list[Any], now: int) -> Fact:
 
 def _hosting(worker_id: str, stored: list[Any], _: int) -> Fact:
     workspaces, flat = stored
-    seats = [(float(score), from_bytes(key)) for key, score in zip(*[iter(flat)] * 2, strict=True)]
+    seats = [(float(score), from_bytes(key)) for key, score in pairs(flat)]
     idle = [seat for seat in seats if 0 <= seat[0] < float("inf")]
     closing = sum(score < 0 for score, _ in seats)
     return HostingFacts(worker_id, workspaces, len(seats), closing, idle)

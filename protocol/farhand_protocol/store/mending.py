@@ -7,11 +7,11 @@ Such a key has already lost its contents, so nothing more is lost by deleting it
 import asyncio
 import json
 import re
-from collections.abc import Iterator
 from typing import Any
 
 from farhand_protocol.connection.pipeline import FOREVER, Pipeline
 from farhand_protocol.keys import KEY, RQ
+from farhand_protocol.model.sequences import pages, pairs
 from farhand_protocol.model.spec import from_bytes
 from farhand_protocol.scheduling.facts import Gone
 from farhand_protocol.store.facts import LANE, lanes_among, read_facts, scan
@@ -52,7 +52,7 @@ class Mender:
             | {KEY["holders"] + from_bytes(it): "set" for it in limits}
             | {LANE + it: "list" for it in lanes}
         )
-        for name, value in zip(upkeep[::2], upkeep[1::2], strict=True):
+        for name, value in pairs(upkeep):
             await self._check_number(KEY["upkeep"], from_bytes(name), value)
         if contested is not None and not (contested.isdigit() and _is_number(contested)):
             await self._change(KEY["contested"], ("SET", KEY["contested"], 1))
@@ -60,7 +60,7 @@ class Mender:
         return self._has_mended
 
     async def _check_types(self, wanted: dict[str, str]) -> None:
-        for keys in _pages(list(wanted)):
+        for keys in pages(list(wanted), _PAGE):
             kinds = await self._transact(*(("TYPE", key) for key in keys))
             for key, kind in zip(keys, kinds, strict=True):
                 if from_bytes(kind) not in ("none", wanted[key]):
@@ -72,7 +72,7 @@ class Mender:
 
     async def _check_workers(self, worker_ids: list[str]) -> None:
         """A live worker whose record has gone registers again, and keeps its jobs."""
-        for page in _pages(worker_ids):
+        for page in pages(worker_ids, _PAGE):
             _, facts = await read_facts(self._pipeline, [f"worker {it}" for it in page], FOREVER)
             keys = [KEY["worker"] + it for it in page]
             records = await self._transact(*(("HMGET", key, "spared", *_COUNTERS) for key in keys))
@@ -93,7 +93,3 @@ class Mender:
 
 def _is_number(value: bytes) -> bool:
     return bool(_WHOLE_NUMBER.fullmatch(value))
-
-
-def _pages(names: list[str]) -> Iterator[list[str]]:
-    return (names[at : at + _PAGE] for at in range(0, len(names), _PAGE))

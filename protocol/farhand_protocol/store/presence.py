@@ -18,6 +18,7 @@ from farhand_protocol.keys import FORMAT_VERSION, KEY, QUEUE_PREFIX, RQ
 from farhand_protocol.model.entries import Outcome
 from farhand_protocol.model.errors import CommandRefused
 from farhand_protocol.model.requests import Kill
+from farhand_protocol.model.sequences import pages
 from farhand_protocol.model.spec import from_bytes
 from farhand_protocol.scheduling.fit import all_labels
 from farhand_protocol.store.facts import LANE
@@ -110,9 +111,9 @@ class Presence:
         if is_refresh or description != self._registered:
             await self._register(description)
         heartbeat = self._run("heartbeat", self._id, description.lease, *load)
-        pages = [attempts[at : at + _PAGE] for at in range(0, len(attempts), _PAGE)]
         checks = [
-            self._run("verify", self._id, *(it for each in page for it in each)) for page in pages
+            self._run("verify", self._id, *(it for each in page for it in each))
+            for page in pages(attempts, _PAGE)
         ]
         if attempts or is_refresh:
             checks.append(self._pipeline.call("HKEYS", KEY["owned"] + self._id, retry_for=0))

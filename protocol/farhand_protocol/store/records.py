@@ -14,6 +14,7 @@ from farhand_protocol.model.errors import InvalidInput
 from farhand_protocol.model.names import parse_route
 from farhand_protocol.model.resources import in_user_units, read_amounts
 from farhand_protocol.model.sandbox import CAN_PULL, CAN_SANDBOX, HAS_SECRET
+from farhand_protocol.model.sequences import pairs
 from farhand_protocol.model.states import State
 from farhand_protocol.model.status import (
     JobStatus,
@@ -345,7 +346,7 @@ class Contained(NamedTuple):
 
 
 def contained_faults(flat: list[bytes]) -> list[Contained]:
-    fields = dict(zip(flat[::2], flat[1::2], strict=True))
+    fields = dict(pairs(flat))
     found = []
     for kind, total in fields.items():
         when, _, message = fields.get(b"last " + kind, b"").partition(b" ")

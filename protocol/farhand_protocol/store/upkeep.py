@@ -9,6 +9,7 @@ from typing import Any
 from farhand_protocol.connection.pipeline import FOREVER, Pipeline
 from farhand_protocol.keys import KEY, QUEUE_PREFIX, RQ
 from farhand_protocol.model.errors import CommandRefused
+from farhand_protocol.model.sequences import pairs
 from farhand_protocol.model.spec import from_bytes
 from farhand_protocol.scheduling.retention import DEFAULT_KEEP, Limits, budget_for, fleet_setting
 from farhand_protocol.scheduling.rules import DEFAULT_MOST, SILENT_AFTER
@@ -69,7 +70,7 @@ class Upkeep:
         scope, upload, session = (float(each[1]) if each else now for each in firsts)
         served = {it for each in state.fleet.workers.values() for it in each.facts.profile.queues}
         lanes = served.union(lanes_among(map(from_bytes, queues)))
-        limits = await self._settle_limits(state, now, dict(zip(*[iter(stored)] * 2, strict=True)))
+        limits = await self._settle_limits(state, now, dict(pairs(stored)))
         await mark_changed(self._pipeline, _out_of_date(state, now, leases))
         await asyncio.gather(self._sweep_jobs(ids), *(self._sweep_lane(it, now) for it in lanes))
         if scope < now:
@@ -171,7 +172,7 @@ class Upkeep:
         await asyncio.gather(
             *(
                 self._transact(expect(score, "ZSCORE", KEY[index], name), (step, name))
-                for name, score in zip(*[iter(await self._call(*due))] * 2, strict=True)
+                for name, score in pairs(await self._call(*due))
             )
         )
 

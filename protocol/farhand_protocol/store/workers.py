@@ -7,6 +7,7 @@ from collections import Counter
 from farhand_protocol.connection.pipeline import RETRY_FOR, Pipeline
 from farhand_protocol.keys import KEY, RQ
 from farhand_protocol.model.resources import format_amounts, read_amounts
+from farhand_protocol.model.sequences import pairs
 from farhand_protocol.model.spec import from_bytes
 from farhand_protocol.model.status import WorkerStatus
 from farhand_protocol.scheduling.rules import SILENT_AFTER
@@ -31,7 +32,7 @@ async def list_workers(pipeline: Pipeline) -> list[WorkerStatus]:
             ("ZCOUNT", KEY["hosted"] + worker_id, 0, "(+inf"),
         )
         words = [each.decode(errors="replace") for each in flat]
-        fields = {name: value for name, value in zip(words[::2], words[1::2], strict=True) if value}
+        fields = {name: value for name, value in pairs(words) if value}
         attempts, in_use = (
             list(map(read_owned, owned)),
             Counter(read_amounts(fields.get("kept", ""))),

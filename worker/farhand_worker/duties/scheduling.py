@@ -28,6 +28,7 @@ async def schedule_when_elected(store: WorkerStore, containment: Containment) ->
         try:
             await term.serve()
         except Deposed:
+            log.info("its lease as the scheduler has passed")
             vacancy.set()  # After a lost reply, the lease may still be this worker's.
         except CommandRefused:
             vacancy.set()  # A new term mends spoilt keys, and those may fail its heartbeats too.

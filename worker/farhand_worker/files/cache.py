@@ -8,7 +8,8 @@ from functools import partial
 from pathlib import Path
 from typing import IO, TypeVar
 
-from farhand_protocol.store.archives import ArchiveStore, pages
+from farhand_protocol.model.sequences import pages
+from farhand_protocol.store.archives import CHUNKS_AT_ONCE, ArchiveStore
 
 T = TypeVar("T")
 
@@ -25,7 +26,7 @@ class Cache:
 
     async def copy(self, tree: str, target: IO[bytes]) -> None:
         """Write the tree's compressed chunks in order."""
-        for page in pages(await self._archives.digests(tree)):
+        for page in pages(await self._archives.digests(tree), CHUNKS_AT_ONCE):
             async with self._lock:
                 found = await _in_thread(partial(self._read, page))
                 missing = [digest for digest in page if digest not in found]

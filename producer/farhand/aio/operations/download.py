@@ -14,10 +14,11 @@ from farhand.aio.operations.read_events import what_went
 from farhand.aio.operations.references import local_path
 from farhand.submission.synced import Synced, folder_id
 from farhand_protocol.model.errors import FarhandError, InvalidInput, RequestRefused
+from farhand_protocol.model.sequences import pages
 from farhand_protocol.model.spec import Word, to_local
 from farhand_protocol.model.states import State
 from farhand_protocol.model.status import JobStatus
-from farhand_protocol.store.archives import pages
+from farhand_protocol.store.archives import CHUNKS_AT_ONCE
 
 if TYPE_CHECKING:
     from farhand.aio.operations.edits import EditGuard
@@ -61,7 +62,7 @@ async def get_files(
     out = _Destination(backend, job, stored.tree, root, below, source)
     if stored.files:
         with tempfile.TemporaryFile() as file:
-            for page in pages(await archives.digests(stored.files)):
+            for page in pages(await archives.digests(stored.files), CHUNKS_AT_ONCE):
                 file.writelines(await archives.chunks(page))
             await out.write(file, overwrites=True)
     if kept_too and stored.kept_on and stored.kept_as:
@@ -176,7 +177,7 @@ async def _guard_edits(
     while not are_all:
         if taken >= len(digests):
             raise FarhandError(f"the stored tree of job {job.id} is damaged")
-        for page in pages(digests[taken : 2 * taken]):
+        for page in pages(digests[taken : 2 * taken], CHUNKS_AT_ONCE):
             head += b"".join(await store.archives.chunks(page))
         taken *= 2
         notes, are_all = await asyncio.to_thread(read_notes, head)

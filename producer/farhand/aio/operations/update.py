@@ -12,6 +12,7 @@ from farhand_protocol.model.errors import InvalidInput, RequestRefused
 from farhand_protocol.model.names import check_pairs
 from farhand_protocol.model.option import parse_switch
 from farhand_protocol.model.resources import parse_priority
+from farhand_protocol.model.sequences import pages
 from farhand_protocol.model.states import State
 from farhand_protocol.model.status import JobStatus
 from farhand_protocol.model.units import parse_count
@@ -64,8 +65,7 @@ async def update_tagged(
     # Twice, because a `map` goes on queueing until the first round has reached its reserved job.
     for _ in range(2):
         ids = await _unseen_oldest_first(backend, tags, answers)
-        for start in range(0, len(ids), UPDATE_PAGE):
-            page = ids[start : start + UPDATE_PAGE]
+        for page in pages(ids, UPDATE_PAGE):
             answers.update(zip(page, await backend.store.update(page, *change), strict=True))
     changed = [job_id for job_id, answer in answers.items() if answer == "applied"]
     refusals = _sum_up_refusals(answers)
@@ -74,8 +74,8 @@ async def update_tagged(
     for refusal in refusals:
         log.warning("%s", refusal)
     statuses: list[JobStatus] = []
-    for start in range(0, len(changed), PAGE):
-        statuses += filter(None, await backend.store.statuses(changed[start : start + PAGE]))
+    for page in pages(changed, PAGE):
+        statuses += filter(None, await backend.store.statuses(page))
     return statuses
 
 

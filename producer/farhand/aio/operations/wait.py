@@ -11,6 +11,7 @@ from farhand.results.result import Collector
 from farhand_protocol.connection.pipeline import FOREVER
 from farhand_protocol.model.cursor import Cursor
 from farhand_protocol.model.errors import FarhandError, InvalidInput, JobNotFound, WaitTimeout
+from farhand_protocol.model.sequences import pages
 from farhand_protocol.model.status import JobStatus
 from farhand_protocol.model.units import MIB, Duration, parse_duration
 from farhand_protocol.store.client import PAGE
@@ -87,9 +88,9 @@ async def _final_check(backend: Backend, watch: Watch) -> dict[str, EndReport | 
     job_ids = list(watch.jobs)
     statuses: list[JobStatus | None] = []
     with suppress(TimeoutError, FarhandError):
-        for start in range(0, len(job_ids), PAGE):
+        for page in pages(job_ids, PAGE):
             async with asyncio.timeout(_FINAL_CHECK_TIMEOUT):
-                statuses += await backend.store.statuses(job_ids[start : start + PAGE])
+                statuses += await backend.store.statuses(page)
     return ends_among(job_ids[: len(statuses)], statuses)
 
 

@@ -9,10 +9,7 @@ for i = 2, #ARGV, 2 do
     unpack(redis.pcall('HMGET', KEY.job .. job_id, 'owner', 'attempt', 'kill', 'hosts'))
   if owner ~= id or number ~= attempt or kill or Rq.locate(job_id) ~= 'started' then
     local job = Load.job(job_id)
-    -- A job whose record was lost has not been detached.
-    if not (job and job.owner) and call('HDEL', KEY.owned .. id, job_id) == 1 then
-      Limits.give_back(job_id)
-    end
+    if not (job and job.owner == id) then Lease.disown(id, job_id, job) end
     verdict = not Job.is_owned(job, id, attempt) and 'drop'
       or job.kill and cjson.encode({type = 'kill', grace = tonumber(job.kill_grace)}) or 'keep'
   elseif hosts then

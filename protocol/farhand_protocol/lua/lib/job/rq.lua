@@ -56,16 +56,12 @@ function Rq.queued_ids(lane, first, last)
   return call('LRANGE', LANE_KEY .. lane, first, last)
 end
 
-function Rq.queued_at(lane, index)
-  return call('LINDEX', LANE_KEY .. lane, index)
-end
-
 function Rq.pop(lane)
   return select(2, Faults.try(call, 'LPOP', LANE_KEY .. lane))
 end
 
-function Rq.unschedule(lane, id)
-  call('ZREM', RQ.scheduled .. QUEUE_PREFIX .. lane, id)
+function Rq.unschedule(job)
+  call('ZREM', RQ.scheduled .. queue_of(job), job.id)
 end
 
 -- Reading jobs.
@@ -183,11 +179,6 @@ function Rq.unqueue(job, from_back)
   job.lane = select(2, Rq.locate(job.id)) or job.lane or Rq.entry_of(job)
   call('LREM', LANE_KEY .. job.lane, from_back and -1 or 1, job.id)
   call('ZREM', RQ.canceled .. QUEUE_PREFIX .. job.lane, job.id)  -- From Job.cancel().
-end
-
-function Rq.withdraw(job)
-  Rq.unschedule(Rq.entry_of(job), job.id)
-  Rq.undefer(job)
 end
 
 function Rq.start(job)

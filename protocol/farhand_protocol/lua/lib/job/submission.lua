@@ -43,7 +43,8 @@ function Submission.store(id, record, given)
   -- A long batch's later jobs must not undo a `limit set` that came meanwhile.
   for name, units in pairs((is_reserved or (record.shard or 1) == 1) and record.limit_sizes
       or NONE) do
-    if units ~= cjson.null then Limits.set(name, units) end
+    if units ~= cjson.null then call('HSET', KEY.limits, name, units) end
+    Changes.note('limit', name)
   end
   if record.upload then Archives.end_upload(record.upload) end
   record.upload, record.reserved, record.limit_sizes = nil, nil, nil

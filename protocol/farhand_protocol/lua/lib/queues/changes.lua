@@ -11,7 +11,7 @@ function Changes.is_contested()
   return memo.is_contested
 end
 
--- For work that only the scheduler can place. It ends the contest only if the count is unchanged.
+-- For work that only the scheduler can place. The count tells it that more has come.
 function Changes.contest()
   if not memo.has_contested then call('INCR', KEY.contested) end
   memo.is_contested, memo.has_contested, memo.wakes = true, true, true

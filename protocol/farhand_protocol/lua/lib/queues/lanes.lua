@@ -9,7 +9,7 @@ function Lanes.owner_of(job)
 end
 
 local function last_owner(entry)
-  local id = memo['owner ' .. entry] == nil and Rq.queued_at(entry, '-1')
+  local id = memo['owner ' .. entry] == nil and Rq.queued_ids(entry, '-1', '-1')[1]
   if not id then return memo['owner ' .. entry] end
   local last = redis.pcall('HMGET', KEY.job .. id, 'user', 'batch', 'tags')
   return Lanes.owner_of({user = last[1], batch = last[2], tags = last[3]})

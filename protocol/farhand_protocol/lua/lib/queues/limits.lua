@@ -23,8 +23,3 @@ end
 function Limits.give_back(job_id, names)
   change_holders('SREM', names or table.concat(call('HKEYS', KEY.limits), ','), job_id)
 end
-
-function Limits.set(name, most)
-  call('HSET', KEY.limits, name, most)
-  Changes.note('limit', name)
-end

@@ -53,7 +53,7 @@ end
 -- `space` is its workspace, if that is at hand.
 function Queue.add(job, at_front, space)
   if job.slotless then return send_slotless(job) end
-  if job.due_at then Rq.unschedule(Rq.entry_of(job), job.id) end
+  if job.due_at then Rq.unschedule(job) end
   if job.held then
     Queue.clear_timer(job)
     return Queue.defer(job, 'held')
@@ -73,6 +73,7 @@ end
 -- Takes a job that is not running out of whatever it waits in.
 function Queue.withdraw(job)
   if job.state == 'queued' then Lanes.remove(job) end
-  Rq.withdraw(job)
+  Rq.unschedule(job)
+  Rq.undefer(job)
   Queue.clear_timer(job)
 end

@@ -88,11 +88,13 @@ local function take(worker, session, turn, is_offered, start)
   local is_due = not session.job and is_offered and can_host(worker, session, turn)
     or session.job and session.worker == worker.id and not worker.draining
       and not Seats.needs_restart(session, turn)
-  if not is_due then return Line.advance(key, session, turn) end
-  if turn.limits and not (Limits.have_room(turn.limits)
-      and (is_offered or not Changes.is_contested())) then
-    return Seats.set_waiting(session, turn.id)
+  local has_units = not turn.limits
+    or Limits.have_room(turn.limits) and (is_offered or not Changes.is_contested())
+  if is_offered and not (is_due and has_units or worker.draining or worker.is_broken) then
+    Claim.note_refused_offer(turn)
   end
+  if not is_due then return Line.advance(key, session, turn) end
+  if not has_units then return Seats.set_waiting(session, turn.id) end
 
   local afresh = turn.fresh and repeats_command(key, turn)
   if turn.setup and turn.setup ~= session.setup then Setup.set_aside(key, turn) end

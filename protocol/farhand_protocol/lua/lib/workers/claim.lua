@@ -1,5 +1,5 @@
--- The steps of a claim. They choose nothing: they follow the worker's list of what is ready, and
--- check that each job may start. What may not goes back to the scheduler.
+-- The steps of a claim. They follow the worker's list of what is ready, and check that each job
+-- may start. What may not goes back to the scheduler.
 
 local PAGE = 32
 
@@ -13,7 +13,18 @@ function Claim.hand_over(worker, job, space)
     not job.session and job.needs or ''}
 end
 
+-- The scheduler may have missed a change, so it reads again what the job waits for. If that does
+-- not help, a spoilt record means one thing to it and another to a claim, and the job is set aside.
+function Claim.note_refused_offer(job)
+  local count = now - (job.refused_at or 0) < RULE.IN_A_ROW and job.refusals + 1 or 1
+  if count > RULE.MOST_REFUSALS then error('each worker that was offered it refused it', 0) end
+  Job.save(job, {refusals = count, refused_at = NOW})
+  for name in (job.limits or ''):gmatch('[^,]+') do Changes.note('limit', name) end
+  if job.workspace then Changes.note('workspace', job.workspace) end
+end
+
 local function start(worker, job, space)
+  if job.refused_at then Job.unset(job, 'refusals', 'refused_at') end
   space = space or job.workspace and Workspace.read(job.workspace)
   Attempt.start(job, worker, space)
   if job.needs and not job.session then
@@ -22,7 +33,8 @@ local function start(worker, job, space)
   Claim.hand_over(worker, job, space)
 end
 
-local function start_if_it_may(worker, job, lane, is_spare_slot)
+-- `how` is 'offered', or 'rivalled' if other jobs may have a better right to resources and limits.
+local function start_if_it_may(worker, job, lane, how)
   if job.held then return Queue.add(job) end  -- RQ's tools have queued it.
   -- Soon the scope's owner renews it, or the scheduler kills the job.
   if job.scope and tonumber(call('ZSCORE', KEY.scopes, job.scope) or 0) < now then
@@ -31,8 +43,9 @@ local function start_if_it_may(worker, job, lane, is_spare_slot)
   local space = job.workspace and Workspace.read(job.workspace)
   if not (Worker.serves(worker, job) and Workspace.allows(space, worker))
       or job.priority and not lane:find('~lane=', 1, true)  -- `rq requeue` has put it there.
-      or job.needs and (is_spare_slot or not Worker.left_after(worker, job.needs))
-      or job.limits and (is_spare_slot or not Limits.have_room(job.limits)) then
+      or job.needs and (how == 'rivalled' or not Worker.left_after(worker, job.needs))
+      or job.limits and (how == 'rivalled' or not Limits.have_room(job.limits)) then
+    if how == 'offered' then Claim.note_refused_offer(job) end
     return Lanes.put_back(job)
   end
   start(worker, job, space)
@@ -40,13 +53,13 @@ local function start_if_it_may(worker, job, lane, is_spare_slot)
 end
 
 -- Starts the lane's first job.
-local function take_from(worker, lane, is_spare_slot)
+local function take_from(worker, lane, how)
   local id = worker.free_slots > 0 and Rq.pop(lane)
   Changes.note('lane', lane)
   memo.data_of = id
   local job = id and Load.job(id)
   if job and job.state == 'queued' then
-    Faults.contain(id, start_if_it_may, worker, job, lane, is_spare_slot)
+    Faults.contain(id, start_if_it_may, worker, job, lane, how)
   end
 end
 
@@ -54,17 +67,16 @@ local function has_rivals(worker)
   for _, queue in ipairs(worker.queues) do
     if Rq.count_queued(queue) > 0 then return true end
   end
-  worker.has_no_plain_jobs = true
   return memo.is_contested
 end
 
 -- Jobs in its workspaces start at once if there are slots for all, and nothing else wants those.
 local function take_direct(worker, lanes)
-  local is_rivalled = has_rivals(worker)
+  local how = has_rivals(worker) and 'rivalled'
   local may_start = #lanes <= worker.free_slots
-    and not (is_rivalled and now - worker.full_at < RULE.SLOT_KEPT_FOR)
+    and not (how and now - worker.full_at < RULE.SLOT_KEPT_FOR)
   for _, lane in ipairs(lanes) do
-    if may_start then take_from(worker, lane, is_rivalled) else Changes.note('lane', lane) end
+    if may_start then take_from(worker, lane, how) else Changes.note('lane', lane) end
   end
   if not may_start then Changes.contest() end
 end
@@ -84,7 +96,7 @@ function Claim.take_ready(worker)
     if kind == 'direct' then
       direct[#direct + 1] = subject
     elseif kind == 'offer' then
-      take_from(worker, subject)
+      take_from(worker, subject, 'offered')
     else
       Turns.take(worker, subject, kind == 'seat', start)
     end
@@ -108,8 +120,7 @@ end
 -- Takes its part of the queue's plain lane, and leaves the rest to the other idle workers.
 -- Returns true if jobs are left there, which must go before those of its later queues.
 function Claim.take_plain(worker, queue, was_idle)
-  local wants = (was_idle or worker.free_slots > 0) and not worker.has_no_plain_jobs
-  local count = wants and Rq.count_queued(queue) or 0
+  local count = (was_idle or worker.free_slots > 0) and Rq.count_queued(queue) or 0
   if count == 0 then return end
   local is_shared = count > math.min(worker.free_slots, 1)
   if is_shared and was_idle then call('ZREM', KEY.idle .. queue, worker.id) end

@@ -10,10 +10,14 @@ function Lease.lose(worker_id, job_id, reason, message)
     local unconfirmed = reason == 'worker_lost' and (job.retries or '0') == (job.retried or '0')
     Faults.contain(job_id, Attempt.finish, job,
       {state = 'lost', reason = reason, message = message, unconfirmed = unconfirmed and 1 or nil})
-  elseif not (job and job.owner) then
-    Limits.give_back(job_id)
   end
-  call('HDEL', KEY.owned .. worker_id, job_id)
+  Lease.disown(worker_id, job_id, job)
+end
+
+-- For a job that its worker no longer runs. If its record was lost, nothing else has detached it.
+function Lease.disown(worker_id, job_id, job)
+  if call('HDEL', KEY.owned .. worker_id, job_id) == 0 then return end
+  if not (job and job.owner and job.owner ~= worker_id) then Limits.give_back(job_id) end
   Changes.note('worker', worker_id)
 end
 
