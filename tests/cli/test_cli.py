@@ -208,8 +208,9 @@ def test_secrets_stay_out_of_sight(shared):
     assert "s3cret" not in shown
 
 
-def test_help_imports_neither_redis_nor_rq():
-    command = [sys.executable, "-X", "importtime", "-m", "farhand", "run", "--help"]
+@pytest.mark.parametrize("verb", [["run"], []])
+def test_help_imports_neither_redis_nor_rq(verb):
+    command = [sys.executable, "-X", "importtime", "-m", "farhand", *verb, "--help"]
     imports = subprocess.run(command, capture_output=True, text=True, check=True).stderr
     assert not re.search(r"\| +(redis|rq|asyncio)$", imports, re.MULTILINE)
     assert re.search(r"\| +click$", imports, re.MULTILINE)

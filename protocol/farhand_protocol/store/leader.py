@@ -101,6 +101,8 @@ class Leader:
         replies, places = self._commit(), [it for it in self._decisions if isinstance(it, Place)]
         # These are read again whether or not Redis has taken the decision.
         again = [f"workspace {each.space.name}" for each in places]
+        for page in pages(again, _SUBJECTS_AT_ONCE):
+            replies.append(pipeline.call("SADD", KEY["changed"], *page, retry_for=FOREVER))
         # Redis refuses to place a workspace with a spoilt record, however soon it is asked again.
         steps = list(map(placement, places))
         has_new_places, self._places = steps and steps != self._places, steps
@@ -108,12 +110,9 @@ class Leader:
             waiting = "BZPOPMIN", KEY["wakeup"], _LONGEST_WAIT
             replies.append(pipeline.call(*waiting, blocks_for=_LONGEST_WAIT, retry_for=FOREVER))
         for _ in range(_MOST_PAGES + self._unread):
-            reading = pipeline.run(
-                "changes", *self._rotate(), self._lease, *again, retry_for=FOREVER
-            )
+            reading = pipeline.run("changes", *self._rotate(), self._lease, retry_for=FOREVER)
             if not (reply := await reading):
                 raise Deposed
-            again = []
             now, due_in, contested, has_more, flat = reply
             facts.update(parse_facts(now, flat))
             if not has_more:

@@ -30,7 +30,6 @@ from farhand.cli.render.screen import (
     write_all,
 )
 from farhand.submission.keywords import OPTIONS, SandboxOptions
-from farhand.submission.options import current_user
 
 # As for scp, a slash before the first colon makes it a local path.
 _REMOTE = re.compile(r"([^/:]+):(.*)", re.DOTALL)
@@ -73,6 +72,8 @@ def create(name: str, as_json: bool, **recipe: Any) -> None:
     fleet = connect()
     recipe["isolation"] = {keyword: recipe.pop(keyword) for keyword in _SANDBOX}
     if not fleet._create_workspace(name, show_output, must_be_ready=True, **recipe):
+        from farhand.submission.options import current_user  # It imports RQ, which is slow.
+
         done = "only synced again" if recipe["sync"] else "left as it is"
         owner = fleet._workspace(name).status().user
         whose = "" if owner in (None, current_user()) else f", belongs to {owner}"

@@ -1,5 +1,5 @@
 -- Reaps a dead worker, obeys timers, and reads a page of what has changed.
--- In:  the scheduler's token, its next token, its lease in ms, and more subjects to read.
+-- In:  the scheduler's token, its next token, and its lease in ms.
 -- Out: nil if it is not the scheduler; else {the time, ms until it should call again or -1,
 --      the count of `contested` or 0, 1 if more has changed, the facts}.
 local PAGE = 128
@@ -12,5 +12,4 @@ Changes.publish()
 local subjects = call('SPOP', KEY.changed, PAGE)
 local has_more = #subjects == PAGE and 1 or 0
 memo.changed = nil
-for i = 4, #ARGV do subjects[#subjects + 1] = ARGV[i] end
 return {now, due_in, tonumber(call('GET', KEY.contested)) or 0, has_more, Facts.read(subjects)}

@@ -17,16 +17,18 @@ function Admission.parent_exists(parent)
 end
 
 -- The score is the time to the microsecond, so that a reviewer sees if it was marked again.
-local function mark(parent)
-  call('ZADD', KEY.awaited, NOW .. '.' .. ('00' .. clock[2]):sub(-3), parent)
+local function mark(parents)
+  local score, scored = NOW .. '.' .. ('00' .. clock[2]):sub(-3), {}
+  for i, parent in ipairs(parents) do scored[2 * i - 1], scored[2 * i] = score, parent end
+  call('ZADD', KEY.awaited, unpack(scored))
+  Changes.note('parents', '')
+  Changes.wake_scheduler()
 end
 
 -- Has the scheduler look at this parent, if any job waits for it. Returns whether one does.
 function Admission.review(parent)
   if not parent or call('EXISTS', Rq.dependents_key(parent)) == 0 then return false end
-  mark(parent)
-  Changes.note('parents', '')
-  Changes.wake_scheduler()
+  mark({parent})
   return true
 end
 
@@ -105,8 +107,7 @@ function Admission.admit(job, is_reserved)
       Rq.create_stand_in(parent)
       call('DEL', KEY.progress .. parent)  -- This job has yet to be told of any failure.
     end
-    mark(parent)
   end
-  Admission.review(parents[1])
+  if parents[1] then mark(parents) end
   Queue.defer(job, is_reserved and 'reserved' or 'parents')
 end
