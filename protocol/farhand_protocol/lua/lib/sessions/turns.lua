@@ -131,7 +131,11 @@ function Turns.take(worker, key, is_offered, start)
   memo.data_of = id
   local turn, session = id and Load.job(id), Faults.insist(id or '', Seats.read_session, key)
   if is_offered then Changes.note('session', key) end
-  if not session or session.turn or session.closing then return end
+  if not session then return end
+  if session.turn or session.closing then  -- Only a spoilt record also says that a turn waits.
+    local is_refused = is_offered and session.waits and turn
+    return is_refused and Faults.contain(id, Claim.note_refused_offer, turn)
+  end
   if not (turn and turn.state == 'waiting') then return Line.advance(key) end
   Faults.contain(id, take, worker, session, turn, is_offered, start)
 end
