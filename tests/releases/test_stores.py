@@ -41,6 +41,7 @@ def test_redis_and_data_folder_whose_workers_died(release, durable_cluster, disk
     if release.has_workspaces:
         carry_on_in_workspaces(fleet, patches, folder)
     carry_on(fleet, stored, folder)
+    assert not cluster.redis.exists("farhand:contained")
 
 
 def test_local_cluster(release, tmp_path, disks, monkeypatch):

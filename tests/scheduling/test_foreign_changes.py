@@ -29,3 +29,12 @@ def test_a_job_whose_record_is_lost_gives_back_its_limit(cluster, queue, puppet)
     cluster.redis.delete(f"farhand:job:{first}", f"rq:job:{first}")
     worker.renew()
     assert worker.claim() == [second]
+
+
+def test_a_dead_worker_whose_record_is_lost_frees_its_disk(cluster, puppet):
+    worker = puppet(more={"disk": "d"})
+    assert cluster.redis.hexists("farhand:disks", "d")
+    cluster.redis.delete(f"farhand:worker:{worker.id}")
+    cluster.redis.zadd("farhand:leases", {worker.id: 1})
+    worker.stage.schedule()
+    assert not cluster.redis.exists("farhand:disks")

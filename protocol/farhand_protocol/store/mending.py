@@ -15,7 +15,7 @@ from farhand_protocol.model.sequences import pages, pairs
 from farhand_protocol.model.spec import from_bytes
 from farhand_protocol.scheduling.facts import Gone
 from farhand_protocol.store.facts import LANE, lanes_among, read_facts, scan
-from farhand_protocol.store.transactions import Step, expect, transact
+from farhand_protocol.store.transactions import Step, expect, milliseconds, transact
 
 _PAGE = 500
 _WHOLE_NUMBER = re.compile(rb"-?(0|[1-9]\d{0,17})")
@@ -39,13 +39,14 @@ class Mender:
         """Returns whether anything was spoilt."""
         self._has_mended = False
         await self._check_types({KEY[it]: kind for kind, own in _SINGLE_KEYS.items() for it in own})
-        workers, limits, upkeep, contested = await self._transact(
-            ("ZRANGE", KEY["leases"], 0, -1),
+        time, leases, limits, upkeep, contested = await self._transact(
+            ("TIME",),
+            ("ZRANGE", KEY["leases"], 0, -1, "WITHSCORES"),
             ("HKEYS", KEY["limits"]),
             ("HGETALL", KEY["upkeep"]),
             ("GET", KEY["contested"]),
         )
-        workers = list(map(from_bytes, workers))
+        workers = {from_bytes(it): float(expiry) for it, expiry in pairs(leases)}
         lanes = lanes_among(await scan(self._pipeline, RQ["queues"], FOREVER))
         await self._check_types(
             {KEY[name] + it: kind for it in workers for name, kind in _PER_WORKER.items()}
@@ -56,7 +57,8 @@ class Mender:
             await self._check_number(KEY["upkeep"], from_bytes(name), value)
         if contested is not None and not (contested.isdigit() and _is_number(contested)):
             await self._change(KEY["contested"], ("SET", KEY["contested"], 1))
-        await self._check_workers(workers)
+        # The others are about to be reaped, and may be an earlier release's.
+        await self._check_workers([it for it in workers if workers[it] > milliseconds(time)])
         return self._has_mended
 
     async def _check_types(self, wanted: dict[str, str]) -> None:

@@ -21,13 +21,20 @@ function Lease.disown(worker_id, job_id, job)
   Changes.note('worker', worker_id)
 end
 
+-- For a worker whose record is lost or spoilt. Its workspaces move only once its disk is free.
+local function find_disk(id)
+  for disk, holder in pairs(read_hash(KEY.disks) or {}) do
+    if holder == id then return disk end
+  end
+end
+
 -- Returns true if it has more jobs than one call may end.
 function Lease.remove_worker(id, message)
   for _, job_id in ipairs(call('HRANDFIELD', KEY.owned .. id, MOST_LOST)) do
     Lease.lose(id, job_id, 'worker_lost', message)
   end
   if call('EXISTS', KEY.owned .. id) == 1 then return true end
-  local worker = select(2, Faults.try(Worker.read, id)) or {queues = {}}
+  local worker = select(2, Faults.try(Worker.read, id)) or {queues = {}, disk = find_disk(id)}
   for _, queue in ipairs(worker.queues) do call('ZREM', KEY.idle .. queue, id) end
   if worker.disk and call('HGET', KEY.disks, worker.disk) == id then
     call('HDEL', KEY.disks, worker.disk)
