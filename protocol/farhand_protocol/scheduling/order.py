@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import count, islice, takewhile
+from math import inf
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -102,6 +103,11 @@ class Order:
             for user in self._sorted(level):
                 for batch in self._sorted(user):
                     yield from batch.children
+
+    def first_level(self, boards: Iterable[Board]) -> float:
+        """The level of the first job that these boards have to offer. Infinite without one."""
+        firsts = (next(self.lanes_on(each)) for each in boards if each.needs)
+        return min((each.facts.level for each in firsts), default=inf)
 
     def add(self, facts: LaneFacts) -> Lane:
         user, batch = (

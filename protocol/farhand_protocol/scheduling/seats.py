@@ -91,8 +91,7 @@ class Seats:
 
     def _is_wanted_by_jobs(self, limit: str, before_level: float = inf) -> bool:
         order = self._state.order
-        firsts = (next(order.lanes_on(it)) for it in order.boards_under.get(limit, ()) if it.needs)
-        return any(each.facts.level < before_level for each in firsts)
+        return order.first_level(order.boards_under.get(limit, ())) < before_level
 
     def _room(self, worker: Worker, session: SessionFacts) -> Mapping[str, int]:
         """A session that may reserve room also takes held room, or each would block the other."""
@@ -123,8 +122,7 @@ class Seats:
     def _reserve(self, worker: Worker, session: SessionFacts) -> bool:
         """Keep the room from smaller jobs, unless one of a higher priority waits."""
         order = self._state.order
-        firsts = (next(order.lanes_on(it)) for it in order.boards_of.get(worker, ()) if it.needs)
-        if all(session.level <= each.facts.level for each in firsts):
+        if session.level <= order.first_level(order.boards_of.get(worker, ())):
             worker.book(session.demand.needs)
             self._reserved.append((worker, session.demand.needs))
         return False

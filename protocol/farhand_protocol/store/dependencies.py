@@ -79,9 +79,8 @@ class Dependencies:
         try:
             key = f"{RQ['job']}:{job_id}:dependencies"
             return list(await self._call("SRANDMEMBER", key, _FEW_PARENTS))
-        except (
-            CommandRefused
-        ):  # It has the wrong type. The script fails too, and sets the job aside.
+        except CommandRefused:
+            # The key has the wrong type. The script fails too, and sets the job aside.
             await self._tell("", Verdict(False), ("", ""), [job_id])
             return []
 

@@ -2,6 +2,7 @@
 
 import asyncio
 
+from farhand_protocol.model.sequences import pages
 from farhand_worker.diagnosis.examiner import HANGS, look_at
 from farhand_worker.diagnosis.survey import Survey
 from farhand_worker.job.running import Running
@@ -19,9 +20,9 @@ async def send_heartbeats(active: ActiveJobs, every: float) -> None:
     while True:
         await asyncio.sleep(every)
         running = active.executions
-        for start in range(0, len(running), _GROUP):
+        for group in pages(running, _GROUP):
             surveys, looks = (Survey(), Survey()), []
-            for execution in running[start : start + _GROUP]:
+            for execution in group:
                 if reader.is_reading(execution):
                     execution.owner.call(execution.beat, HANGS)
                 else:
