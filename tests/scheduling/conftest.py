@@ -2,6 +2,8 @@ from functools import partial
 
 import pytest
 
+from tests.scheduling.checked_policy import CheckedScheduler
+from tests.scheduling.fleet_model import Model
 from tests.support.puppet import Puppet
 
 
@@ -24,3 +26,8 @@ def queue(fleet, monkeypatch):
         return [job.id for job in fleet.map([["true"]] * count, **options)]
 
     return queue
+
+
+@pytest.fixture
+def model():
+    return Model(CheckedScheduler)
