@@ -47,7 +47,7 @@ _PER_JOB = ("job", "events", "tail", "beats", "holds", "requests", "recent", "in
 _PER_WORKER = ("worker", "owned", "inbox", "drained", "hosted", "ready")
 _INDEXES = (
     *("state", "name", "tag", "idle", "scope", "session", "line"),
-    *("gate", "admitted", "batch_limit", "holders"),
+    *("gate", "admitted", "batch_limit", "batch_image", "holders"),
     *("workspace", "on_disk", "slotless", "trash", "unsaved", "left_behind", "former_sandbox"),
     *("needed_by", "progress", "queueing", "gone_with", "gone_failed", "discarded"),
 )

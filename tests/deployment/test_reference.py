@@ -18,7 +18,7 @@ from farhand_protocol.model.units import parse_duration, parse_size
 from farhand_worker.config import settings
 from farhand_worker.job import attempt
 from farhand_worker.keeper import entering
-from farhand_worker.sandbox.proxy import server as proxy
+from farhand_worker.sandbox.network import proxy
 from farhand_worker.sessions import activity
 
 ROOT = Path(__file__).parents[2]

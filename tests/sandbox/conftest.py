@@ -1,5 +1,5 @@
-import os
 import tempfile
+import uuid
 from pathlib import Path
 
 import pytest
@@ -7,7 +7,7 @@ import pytest
 from farhand_worker.keeper.folders import remove_folder
 from tests.support.cluster import Cluster
 from tests.support.images import build_layout
-from tests.support.namespaces import AS_TESTER, TESTER, in_namespace, open_python_to_all
+from tests.support.sandbox_workers import KINDS, start_worker
 
 SECRETS = {"API_KEY": "sk-0123456789abcdef", "OTHER": "line one\nline two"}
 
@@ -29,19 +29,19 @@ def image(place):
     return build_layout(place / "layout")
 
 
-@pytest.fixture(scope="module", params=["root", "user"] if os.geteuid() == 0 else ["user"])
+@pytest.fixture(scope="module", params=KINDS)
 def boxes(request, tmp_path_factory, place):
     """A cluster with one worker. Root's jobs have another user than it, and a user's the same."""
     with Cluster(tmp_path_factory.mktemp("boxes"), password="s3cret-pw") as cluster:
-        (data := place / f"data-{request.param}").mkdir()
-        prefix = []
-        if request.param == "user" and os.geteuid() == 0:
-            os.chown(data, TESTER, TESTER)
-            prefix = in_namespace(open_python_to_all()) + AS_TESTER
-        options = ("--data", data, "--secrets", place / "secrets", "--workdir", place)
-        env = {"DECOY": "decoy-variable", "HOME": str(data)}
-        cluster.process = cluster.worker(*options, prefix=prefix, env=env).process
-        cluster.data = data
-        [worker] = cluster.fleet.workers()
-        assert worker.images, worker.sandbox_problem
+        cluster.kind, cluster.data = request.param, place / f"data-{request.param}"
+        options, env = ("--secrets", place / "secrets"), {"DECOY": "decoy-variable"}
+        worker = start_worker(cluster, cluster.kind, *options, data=cluster.data, env=env)
+        cluster.process = worker.process
+        [status] = cluster.fleet.workers()
+        assert status.images, status.sandbox_problem
         yield cluster
+
+
+@pytest.fixture
+def name():
+    return f"w{uuid.uuid4().hex[:12]}"

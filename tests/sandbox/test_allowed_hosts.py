@@ -5,7 +5,7 @@ import shlex
 import pytest
 
 from farhand_protocol.model.sandbox import HostRule
-from farhand_worker.sandbox.proxy.allowed_hosts import (
+from farhand_worker.sandbox.network.allowed_hosts import (
     Target,
     explain_not_global,
     explain_unnamed,

@@ -4,9 +4,9 @@ from contextlib import closing, suppress
 from types import SimpleNamespace
 
 import psutil
-
 from farhand_worker.sandbox.holder import Holder
 from farhand_worker.sandbox.layout import Layout
+
 from farhand_worker.sandbox.trial import find_bubblewrap
 from tests.support.waiting import is_alive, until
 

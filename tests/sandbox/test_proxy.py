@@ -19,10 +19,10 @@ import trustme
 import uvloop
 
 from farhand_protocol.model.sandbox import HostRule
-from farhand_worker.sandbox.proxy import lookup as proxy_lookup
-from farhand_worker.sandbox.proxy import messages as proxy_http
-from farhand_worker.sandbox.proxy import server as proxy
-from farhand_worker.sandbox.proxy.allowed_hosts import proxy_variables
+from farhand_worker.sandbox.network import lookup as proxy_lookup
+from farhand_worker.sandbox.network import messages as proxy_http
+from farhand_worker.sandbox.network import proxy
+from farhand_worker.sandbox.network.allowed_hosts import proxy_variables
 from tests.support.waiting import TIMEOUT, until
 
 ESTABLISHED = b"HTTP/1.1 200 Connection established\r\n\r\n"

@@ -25,6 +25,7 @@ from farhand_worker.duties.scheduling import schedule_when_elected
 from farhand_worker.duties.shutdown import handle_signals, unless_aborted, wait_until_drained
 from farhand_worker.duties.trash import empty_trash
 from farhand_worker.faults.containment import Containment
+from farhand_worker.files.contexts import BuildContexts
 from farhand_worker.files.kept import KeptFiles
 from farhand_worker.files.transfer import FileTransfer
 from farhand_worker.job.health import Health
@@ -57,7 +58,7 @@ async def _serve(address: Address, settings: Settings) -> None:
     disk = find_disk(settings.data, settings.name)
     kept = disk and KeptFiles(store.archives, disk.id, disk.path, settings.keep_files)
     files = FileTransfer(store.archives, launcher, pool, settings.cache, kept)
-    sandboxes = Sandboxes(settings, pool, disk and disk.path, launcher.environment)
+    sandboxes = Sandboxes(settings, pool, disk and disk.path)
     workspaces = Workspaces(store, settings, disk, Tools(files, sandboxes))
     if settings.run_as and disk:
         take_from_jobs(disk.path.parent, settings.run_as.uid)
@@ -91,7 +92,7 @@ async def _serve(address: Address, settings: Settings) -> None:
             metrics = Metrics(settings.metrics, active, health, sandboxes, disk, containment)
             dispatcher.on_outcome = metrics.count
             duties.append(partial(metrics.read_store, store))
-        await sandboxes.try_out(address.socket_path)
+        await sandboxes.try_out(address.socket_path, launcher.environment, BuildContexts(files))
         await workspaces.tools.roll_back_killed_syncs(disk)
         await renew()
         log.info(

@@ -41,9 +41,9 @@ from farhand.submission.keywords import (
     HasId,
     JobOptions,
     RunOptions,
-    SandboxOptions,
     SessionOptions,
     ShellOptions,
+    WorkspaceOptions,
 )
 from farhand.submission.options import (
     Command,
@@ -336,10 +336,10 @@ class AsyncClient(AsyncBeside):
         exclude: Word | Sequence[Word] | None = None,
         idle_expiry: Duration | None = None,
         move_after: Duration | None = None,
-        **options: Unpack[SandboxOptions],
+        **options: Unpack[WorkspaceOptions],
     ) -> AsyncWorkspace:
         """Get a workspace that is ready, or create it. One that exists must fit the options."""
-        refuse_unknown(options, SandboxOptions.__optional_keys__, "workspace")
+        refuse_unknown(options, WorkspaceOptions.__optional_keys__, "workspace")
         recipe = Recipe(
             anchor(sync),
             setup,

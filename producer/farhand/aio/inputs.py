@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 from farhand.aio.backend import Backend
+from farhand.aio.operations.dockerfile import sending_dockerfile
 from farhand.aio.operations.references import local_path, resolve_parents
 from farhand.aio.workspaces.create import Recipe, get_or_create
 from farhand.submission.keywords import JobOptions
@@ -22,7 +23,13 @@ _MOST_PARENTS = 1000
 
 @asynccontextmanager
 async def gather_inputs(backend: Backend, options: JobOptions) -> AsyncIterator[Inputs]:
-    """The tree is sent as the block ends, so that a job refused there has changed nothing."""
+    """Files are sent as the block ends, so that a job refused there has changed nothing."""
+    async with sending_dockerfile(backend, options) as packed, _gather(backend, options) as inputs:
+        yield inputs._replace(dockerfile=packed) if packed else inputs
+
+
+@asynccontextmanager
+async def _gather(backend: Backend, options: JobOptions) -> AsyncIterator[Inputs]:
     inputs = NO_INPUTS
     if paths := as_list(options.get("env_file")):
         from farhand.submission.saved_files import read_variables

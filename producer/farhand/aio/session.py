@@ -7,7 +7,6 @@ from contextlib import (
     AsyncExitStack,
     aclosing,
     asynccontextmanager,
-    contextmanager,
     suppress,
 )
 from typing import Any, Literal, Self, Unpack, overload
@@ -15,6 +14,7 @@ from typing import Any, Literal, Self, Unpack, overload
 from farhand.aio.backend import Backend
 from farhand.aio.job import AsyncJob
 from farhand.aio.operations import steering
+from farhand.aio.operations.dockerfile import sending_dockerfile
 from farhand.aio.operations.questions import NOBODY_TO_ASK, Responder, for_permissions
 from farhand.aio.operations.wait import wait_until_ended
 from farhand.aio.scope import Scope
@@ -23,7 +23,7 @@ from farhand.aio.workspaces.create import Recipe, get_or_create
 from farhand.results.result import Result
 from farhand.results.turn import OnPermission, Turn
 from farhand.submission.keywords import AskOptions, TurnOptions
-from farhand.submission.options import Caller, check_callback
+from farhand.submission.options import check_callback
 from farhand.submission.sessions import Definition, Process, build_process, build_turn
 from farhand_protocol.model.errors import InvalidInput, JobNotFound
 from farhand_protocol.model.events import Event, Output
@@ -42,7 +42,7 @@ class AsyncHandle:
         self._scope = scope
         self._definition = definition
         self._wants_fresh = bool(definition.options.get("fresh"))
-        self._built: tuple[Caller | None, Process] | None = None
+        self._built: tuple[object, Process] | None = None
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.key!r}>"
@@ -84,8 +84,7 @@ class AsyncHandle:
     ) -> AsyncJob:
         if options.get("stdin") is not None:
             raise InvalidInput("stdin is for a shell's `run` and `stream`")
-        with self._next_turn(text, options) as turn:
-            await self._sync()
+        async with self._next_turn(text, options) as turn:
             [job] = await launch(self._backend, [turn], responder)
         return job
 
@@ -100,8 +99,7 @@ class AsyncHandle:
         waits_at_once: bool = False,
     ) -> AsyncIterator[AsyncJob]:
         async with AsyncExitStack() as block:
-            with self._next_turn(text, options) as turn:
-                await self._sync()
+            async with self._next_turn(text, options) as turn:
                 held = launch_held(
                     self._backend,
                     turn,
@@ -113,14 +111,19 @@ class AsyncHandle:
                 job = await block.enter_async_context(held)
             yield job
 
-    @contextmanager
-    def _next_turn(self, text: str, options: TurnOptions) -> Iterator[Submission]:
+    @asynccontextmanager
+    async def _next_turn(self, text: str, options: TurnOptions) -> AsyncIterator[Submission]:
         """A turn that is refused does not use up the handle's `fresh`."""
         backend, wanted_fresh, self._wants_fresh = self._backend, self._wants_fresh, False
         if wanted_fresh:
             options["fresh"] = True
         try:
-            turn = build_turn(self._definition, self._process(), text, options, backend.limits)
+            async with sending_dockerfile(backend, self._definition.options) as packed:
+                definition = self._definition.with_dockerfile(packed)
+                turn = build_turn(
+                    definition, self._process(definition), text, options, backend.limits
+                )
+                await self._sync()
             yield self._scope.enrol(turn) if self._scope else turn
         except BaseException:
             self._wants_fresh |= wanted_fresh
@@ -131,11 +134,11 @@ class AsyncHandle:
         if options.get("sync") is not None and (name := options.get("workspace")):
             await get_or_create(self._backend, name, Recipe.for_job(options))
 
-    def _process(self) -> Process:
+    def _process(self, definition: Definition) -> Process:
         caller = self._backend.caller()
-        if self._built is None or self._built[0] != caller:
-            limit = self._backend.limits.spec
-            self._built = caller, build_process(self._definition, caller, limit)
+        depends_on = caller, definition.options.get("dockerfile")
+        if self._built is None or self._built[0] != depends_on:
+            self._built = depends_on, build_process(definition, caller, self._backend.limits.spec)
         return self._built[1]
 
 
@@ -203,7 +206,7 @@ class AsyncSession(AsyncHandle):
         if options.get("fresh"):
             raise InvalidInput("--steer adds to the running turn, so it cannot be --fresh")
         # For its checks, which must not depend on whether a turn happens to run.
-        build_turn(self._definition, self._process(), text, options, self._backend.limits)
+        build_turn(self._definition, self._process(self._definition), text, options, self._backend.limits)
         job_id = await steering.steer(self._backend, self.key, text)
         return AsyncJob(self._backend, job_id) if job_id else None
 

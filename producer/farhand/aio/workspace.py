@@ -33,6 +33,7 @@ from farhand.submission.sessions import define_agent, define_shell
 from farhand_protocol.model.errors import InvalidInput, RequestRefused
 from farhand_protocol.model.names import check_identifier
 from farhand_protocol.model.option import parse_switch
+from farhand_protocol.model.sandbox import parse_user
 from farhand_protocol.model.spec import Word
 from farhand_protocol.model.status import WorkspaceStatus
 from farhand_protocol.model.units import LARGEST, Size, parse_size
@@ -41,6 +42,7 @@ if TYPE_CHECKING:
     from farhand.aio.workspaces.apply import Applied
 
 Options = TypeVar("Options", bound=Mapping[str, Any])
+User = str | int | None  # Of the workspace's image. None is the one that its jobs have.
 
 
 class _Fleet(Protocol):
@@ -155,25 +157,25 @@ class AsyncWorkspace:
         definition = define_shell(key, in_workspace(self.name, options))
         return AsyncShell(self._backend, self._fleet._scope, definition)
 
-    async def write(self, path: Word, data: bytes | str) -> None:
+    async def write(self, path: Word, data: bytes | str, *, run_as: User = None) -> None:
         """Replace a file in one step, and make its folders. Text is written as UTF-8."""
-        await files.write_file(self._backend, self.name, path, data)
+        await files.write_file(self._place(run_as), path, data)
 
-    async def read(self, path: Word, *, max_size: Size | None = None) -> bytes:
+    async def read(self, path: Word, *, max_size: Size | None = None, run_as: User = None) -> bytes:
         """A file over `max_size` is refused, with the `errno` EFBIG."""
-        return await files.read_file(self._backend, self.name, path, max_size)
+        return await files.read_file(self._place(run_as), path, max_size)
 
-    async def list(self, path: Word = ".") -> builtins.list[str]:
+    async def list(self, path: Word = ".", *, run_as: User = None) -> builtins.list[str]:
         """The names in a folder, sorted."""
-        return await files.list_folder(self._backend, self.name, path)
+        return await files.list_folder(self._place(run_as), path)
 
-    async def upload(self, local: Word, remote: Word = ".") -> None:
+    async def upload(self, local: Word, remote: Word = ".", *, run_as: User = None) -> None:
         """Copy a file or a folder there, as `cp -r` would."""
-        await files.upload(self._backend, self.name, local, remote)
+        await files.upload(self._place(run_as), local, remote)
 
-    async def download(self, remote: Word, local: Word = ".") -> None:
+    async def download(self, remote: Word, local: Word = ".", *, run_as: User = None) -> None:
         """Copy a file or a folder here, as `cp -r` would. Nothing is written through a link."""
-        await files.download(self._backend, self.name, remote, local)
+        await files.download(self._place(run_as), remote, local)
 
     async def sync(self, folder: Word | None = None, *, force: bool = False) -> None:
         """Send what has changed in `folder`: by default the one given as `sync`, else this one."""
@@ -239,10 +241,20 @@ class AsyncWorkspace:
             raise RequestRefused(f"workspace {self.name} has been removed")
         return cast(Options, {**options, "sandbox": True})
 
+    def _place(self, run_as: User) -> files.FilePlace:
+        user = None if run_as is None else parse_user(run_as, "run_as")
+        return files.FilePlace(self._backend, self.name, user)
+
     def _choose(self, folder: Word | None) -> str:
         chosen = next(each for each in (folder, self._recipe.sync, ".") if each is not None)
         return local_path(chosen, "the folder")
 
     async def _shorten(self, command: Command, options: JobOptions) -> Command:
         once = not options.get("retries") and options.get("idempotency_key") is None
-        return await shorten(self._backend, self.name, command, once=once)
+        return await shorten(
+            self._backend,
+            self.name,
+            command,
+            once=once,
+            run_as=self._place(options.get("run_as")).run_as,
+        )

@@ -30,6 +30,6 @@ def read_end(result: Result[bytes]) -> Ended:
     if result.reason in _NOT_STARTED:
         return Ended(_NOT_STARTED[result.reason], b"", f"{result.status.message}\n".encode())
     code = result.returncode
-    if code is None or result.reason not in (None, "exit_code", "signal", "max_memory"):
+    if code is None or result.reason not in (None, "exit_code", "signal", "max_memory", "max_disk"):
         raise JobFailed(result)
     return Ended(code if code >= 0 else 128 - code, result.stdout, result.stderr)

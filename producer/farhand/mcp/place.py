@@ -69,7 +69,9 @@ class Place:
         else:
             space = await self._status()
         if space and space.sandbox is not None:
-            self._options |= {"sandbox": True, **space.sandbox}
+            # Its Dockerfile is known only by a digest, and its cores and memory are no job's own.
+            same = space.sandbox.keys() & _SANDBOX - {"dockerfile", "build_network"}
+            self._options |= {"sandbox": True, **{name: space.sandbox[name] for name in same}}
             self._recipe, self.is_confined = None, True
             return
         workers = await (self.fleet.workers() if space else self._candidates())
@@ -153,6 +155,11 @@ class Place:
                 self._recipe = recipe
             options = self._recipe | (self._only(*_SYNC) if sync else {})
             self._space = await client.workspace(self.workspace, **options)
+            for built in (self._options, self._recipe):
+                # The files beside a Dockerfile may change from now on, and the workspace stays.
+                if built.pop("dockerfile", None):
+                    built |= {"sandbox": True}
+                    built.pop("build_network", None)
             return self._space
 
     async def _look_for_a_move(self, space: AsyncWorkspace) -> None:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from farhand.results.text import show_amount, show_count, show_list, show_needs, show_pairs
 from farhand_protocol.model.resources import from_user_units
-from farhand_protocol.model.sandbox import CAN_PULL, CAN_SANDBOX, HAS_SECRET
+from farhand_protocol.model.sandbox import FEATURES, HAS_SECRET
 from farhand_protocol.model.status import WorkerStatus
 from farhand_protocol.scheduling import fit
 
@@ -24,7 +24,7 @@ class Demand(NamedTuple):
 
 
 def could_take(demand: Demand, worker: WorkerStatus) -> bool:
-    abilities = [CAN_SANDBOX] * worker.sandbox + [CAN_PULL] * worker.images
+    abilities = [label for label, name in FEATURES.items() if name in worker.sandbox_has]
     abilities += [HAS_SECRET + name for name in worker.secrets]
     labels = fit.all_labels(worker.id, worker.labels, abilities, has_disk=False)
     profile = fit.Profile(
@@ -67,11 +67,11 @@ def _what_is_missing(demand: Demand, online: list[WorkerStatus]) -> str:
 
 def why_unfit(demand: Demand, workers: list[WorkerStatus]) -> str:
     """For workers that have a job's queue and labels, and still could not take it."""
-    if able := [each for each in workers if not _lacks(demand, each)]:
+    if able := [each for each in workers if not missing_ability(demand, each)]:
         return why_too_small(demand.resources, able)
     alike: dict[str | None, list[str]] = {}
     for each in workers[:_MOST_NAMED]:
-        alike.setdefault(_lacks(demand, each), []).append(each.name)
+        alike.setdefault(missing_ability(demand, each), []).append(each.name)
     causes = []
     for lack, (first, *rest) in alike.items():
         causes.append(f"worker {first} {lack}")
@@ -82,14 +82,16 @@ def why_unfit(demand: Demand, workers: list[WorkerStatus]) -> str:
     return "; ".join(causes)
 
 
-def _lacks(demand: Demand, worker: WorkerStatus) -> str | None:
+def missing_ability(demand: Demand, worker: WorkerStatus) -> str | None:
     for ability in demand.abilities:
         if ability.startswith(HAS_SECRET):
             if (name := ability.removeprefix(HAS_SECRET)) not in worker.secrets:
                 return f"has no secret {name} (see `farhand worker --secrets`)"
-        elif not (worker.images if ability == CAN_PULL else worker.sandbox):
-            lacking = "images" if worker.sandbox else "sandbox"
-            return f"offers no {lacking}: {worker.sandbox_problem}"
+        elif (feature := FEATURES[ability]) not in worker.sandbox_has:
+            # One that is not listed depends on one that is.
+            lacks = worker.sandbox_lacks
+            lacking = feature if feature in lacks else next(iter(lacks), feature)
+            return f"offers no {lacking}: {lacks.get(lacking, 'see its log')}"
     return None
 
 

@@ -74,3 +74,11 @@ def show_load(in_use: Mapping[str, float], offered: Mapping[str, float]) -> str:
 
 def show_count(number: int, noun: str, plural: str | None = None) -> str:
     return f"{number} {noun if number == 1 else plural or noun + 's'}"
+
+
+def show_enforced(ways: Mapping[str, str]) -> str:
+    """How a worker enforces a sandbox's limits, as in "memory+cpus by cgroup v2, disk by polling"."""
+    limits: dict[str, list[str]] = {}
+    for limit, way in ways.items():
+        limits.setdefault(way, []).append(limit)
+    return ", ".join(f"{'+'.join(names)} by {way}" for way, names in limits.items())

@@ -1,6 +1,6 @@
 """Says what a job's workspace has to do with its wait. No I/O."""
 
-from farhand.results.fit import Demand, could_take, pointer_to_workers
+from farhand.results.fit import Demand, could_take, missing_ability, pointer_to_workers
 from farhand.results.text import show_amount, show_list, show_needs, show_pairs
 from farhand_protocol.model.status import WorkerStatus
 from farhand_protocol.store.workspaces import StoredWorkspace
@@ -37,6 +37,8 @@ def _what_it_lacks(demand: Demand, worker: WorkerStatus) -> str | None:
         return f"does not serve the queue {demand.queue}"
     if labels := {k: v for k, v in demand.on.items() if worker.labels.get(k) != v}:
         return f"is not labelled {show_pairs(labels)}"
+    if lack := missing_ability(demand, worker):
+        return lack
     lacks = [
         f"it needs {show_needs({name: amount})}, and that offers {show_amount(name, offered)}"
         for name, amount in demand.resources.items()

@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from farhand_protocol.model.option import Option
 from farhand_protocol.model.resources import BUILT_IN
-from farhand_protocol.model.sandbox import SandboxSpec
+from farhand_protocol.model.sandbox import Network, SandboxSpec
 from farhand_protocol.model.spec import Permissions, Spec, Word
 from farhand_protocol.model.submission import Record, Submission
 from farhand_protocol.model.units import Duration, Size
@@ -31,10 +31,21 @@ class SandboxOptions(TypedDict, total=False):
 
     sandbox: bool
     image: str | None
+    dockerfile: Word | tuple[Word, Word] | None  # Its path, or that and the folder to build from.
+    build_network: Network | None
+    real_root: bool
     allow_hosts: str | Sequence[str] | None
-    network: Literal["host"] | None
+    network: Network | None
     mounts: Word | Sequence[Word] | None
+    disk: Size | None
     secrets: str | Sequence[str] | None
+
+
+class WorkspaceOptions(SandboxOptions, total=False):
+    """The keywords of a workspace's sandbox."""
+
+    cpus: float | None
+    memory: Size | None
 
 
 class JobOptions(SandboxOptions, total=False):
@@ -42,6 +53,7 @@ class JobOptions(SandboxOptions, total=False):
 
     env: Mapping[str, Word] | None
     cwd: Word | None
+    run_as: str | int | None
     expand_env: bool
     queue: str | None
     name: str | None
@@ -94,6 +106,7 @@ class ShellOptions(SandboxOptions, total=False):
 
     cwd: Word | None
     env: Mapping[str, Word] | None
+    run_as: str | int | None
     expand_env: bool
     queue: str | None
     on: Mapping[str, str] | None
@@ -188,7 +201,7 @@ def parse_needs(given: Mapping[str, object]) -> dict[str, float]:
 
 def parse_sandbox(given: Mapping[str, object]) -> tuple[SandboxSpec | None, list[str]]:
     """The sandbox and the secrets that these keywords ask for."""
-    own = {name: given.get(name) for name in SandboxOptions.__optional_keys__}
+    own = {name: given.get(name) for name in (*SandboxOptions.__optional_keys__, "run_as")}
     spec = Spec(["true"], **parse_fields(Spec, own))
     return spec.asked_sandbox, spec.secrets
 
@@ -207,5 +220,6 @@ EXEC_KEYWORDS = frozenset(
     {
         *("workspace", "env", "cwd", "stdin", "tty", "tty_size", "merge_stderr", "name", "tags"),
         *("timeout", "idle_timeout", "grace", "max_output", "max_memory", "askpass", "on_askpass"),
+        "run_as",
     }
 )

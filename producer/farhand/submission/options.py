@@ -34,6 +34,7 @@ from farhand_protocol.model.spec import (
     TurnSpec,
     Word,
     from_word,
+    to_local,
 )
 from farhand_protocol.model.submission import Record, Submission
 from farhand_protocol.model.units import (
@@ -59,6 +60,7 @@ class Inputs(NamedTuple):
     after_any: Sequence[str] = ()
     files_of: Sequence[str] = ()
     synced: str | None = None
+    dockerfile: str | None = None  # Its archive.
 
 
 NO_INPUTS = Inputs()
@@ -85,6 +87,27 @@ def _current_directory() -> str:
     except FileNotFoundError:
         raise InvalidInput("the current directory has been deleted") from None
     return named if os.path.isabs(named) and os.path.realpath(named) == current else current
+
+
+def anchor_dockerfile(options: Mapping[str, Any]) -> dict[str, Any]:
+    """For a handle that reads its Dockerfile again later."""
+    if (given := options.get("dockerfile")) is None:
+        return dict(options)
+    paths = tuple(map(os.path.abspath, map(to_local, dockerfile_paths(given))))
+    return {**options, "dockerfile": paths}
+
+
+def dockerfile_paths(given: object) -> tuple[str, str]:
+    """The file, and the folder that it is built from."""
+    if isinstance(given, tuple) and len(given) == 2:
+        file, folder = (from_word(each, "dockerfile") for each in given)
+    else:
+        file = from_word(given, "dockerfile")  # type: ignore[arg-type]
+        folder = file if os.path.isdir(to_local(file)) else os.path.dirname(file) or "."
+        file = os.path.join(file, "Dockerfile") if folder == file else file
+    if not (file and folder) or "\0" in file + folder:
+        raise InvalidInput(f"--dockerfile: {file!r:.60} is not a path")
+    return file, folder
 
 
 def anchor(folder: Word | None) -> Word | None:
@@ -195,6 +218,7 @@ def _build_record(spec: Spec, options: JobOptions, inputs: Inputs) -> Record:
         collects=+bool(spec.collect),
         tree=inputs.tree,
         upload=inputs.upload,
+        context=spec.dockerfile,
         synced=inputs.synced,
         after=json.dumps(inputs.after) if inputs.after else None,
         after_any=json.dumps(inputs.after_any) if inputs.after_any else None,
@@ -217,6 +241,8 @@ def build_spec(
         raise InvalidInput("the directory is empty")
     inherits_stdin = options.get("stdin") == "inherit"
     fields = parse_fields(Spec, {**options, "stdin": True} if inherits_stdin else options)
+    if inputs.dockerfile:
+        fields["dockerfile"] = inputs.dockerfile
     if any(map(fields.get, _IMPLY_SANDBOX)):
         caller = None  # On the local cluster too, it gets neither the folder nor the variables.
     is_at_home = fields.get("expand_env") and (cwd or "").startswith("~")

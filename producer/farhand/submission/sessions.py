@@ -18,12 +18,19 @@ from farhand.submission.keywords import (
     parse_fields,
 )
 from farhand.submission.limits import Limits
-from farhand.submission.options import Caller, anchor, build_spec, build_submissions, refuse_unknown
+from farhand.submission.options import (
+    Caller,
+    anchor,
+    anchor_dockerfile,
+    build_spec,
+    build_submissions,
+    refuse_unknown,
+)
 from farhand_protocol.model.agent_flags import has_flag, with_long_flags, without_flags
 from farhand_protocol.model.errors import InvalidInput
 from farhand_protocol.model.names import check_identifier, check_text
 from farhand_protocol.model.option import parse_switch
-from farhand_protocol.model.sandbox import encode_sandbox
+from farhand_protocol.model.sandbox import PackedDockerfile, encode_sandbox
 from farhand_protocol.model.spec import Hosting, Permissions, TurnSpec, Word
 from farhand_protocol.model.submission import Record, SessionSetup, Submission
 from farhand_protocol.model.units import parse_duration, show_value
@@ -36,7 +43,7 @@ _AMENDS = {"idle_expiry": "idle_expiry", "queue": "queue", "on": "route"}
 # What a session gives each of its turns, unless the turn has its own.
 _FOR_TURNS = {"priority", "limits"}
 _RESOURCES = "cpus", "memory", "gpus", "resources"
-_SANDBOX = SandboxOptions.__optional_keys__
+_SANDBOX = SandboxOptions.__optional_keys__ | {"run_as"}
 _FOR_SYNC = {"git_depth", "include", "exclude"}
 _PROCESS_GRACE = 2
 _HIGHEST_BUDGET = 1e9
@@ -52,6 +59,9 @@ class Definition(NamedTuple):
     @property
     def is_shell(self) -> bool:
         return self.hosting is not None and self.hosting.dialect == "shell"
+
+    def with_dockerfile(self, packed: PackedDockerfile | None) -> "Definition":
+        return self._replace(options=self.options | {"dockerfile": packed}) if packed else self
 
 
 class Process(NamedTuple):
@@ -192,7 +202,7 @@ def build_process(definition: Definition, caller: Caller | None, limit: int) -> 
         fingerprint.append(placement)
     if spec.asked_sandbox or spec.secrets:
         fingerprint.append([encode_sandbox(spec.asked_sandbox), spec.secrets])
-    fingerprint += ["expand_env"] * spec.expand_env
+    fingerprint += ["expand_env"] * spec.expand_env + [spec.run_as] * bool(spec.run_as)
     idle_expiry = options.get("idle_expiry")
     setup = SessionSetup(
         hosting.dialect,
@@ -214,7 +224,7 @@ def _with_workspace(key: str, options: Mapping[str, Any]) -> SessionOptions:
         options = {**options, "workspace": check_identifier(key, what)}
     if options.get("sync") is None and _given(options) & _FOR_SYNC:
         raise InvalidInput("--git-depth, --include and --exclude are for the files of --sync")
-    return cast(SessionOptions, {**options, "sync": anchor(options.get("sync"))})
+    return cast(SessionOptions, anchor_dockerfile(options) | {"sync": anchor(options.get("sync"))})
 
 
 def _snapshot(options: Mapping[str, object]) -> SessionOptions:

@@ -3,11 +3,12 @@
 import os
 import re
 from collections.abc import Callable, Iterable
+from functools import lru_cache
 from ipaddress import ip_address
-from typing import Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
 import msgspec
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from farhand_protocol.model.errors import InvalidInput
 from farhand_protocol.model.names import check_text
@@ -17,19 +18,39 @@ MOST_ITEMS = 64
 
 # A worker's labels that say what it can do. A job that needs one has it in its route.
 CAN_SANDBOX, CAN_PULL, HAS_SECRET = "~sandbox", "~images", "~secret."
+HAS_USERS, HAS_PUBLIC_NETWORK, CAN_BUILD = "~users", "~public", "~builds"
+# What users call them. Each comes after those that it depends on.
+FEATURES = {
+    CAN_SANDBOX: "sandbox",
+    CAN_PULL: "images",
+    HAS_USERS: "real root",
+    HAS_PUBLIC_NETWORK: "public network",
+    CAN_BUILD: "builds",
+}
 
+Network = Literal["host", "public"]
+Digest = Annotated[str, Meta(pattern=r"^[0-9a-f]{64}\Z")]
 
 _LABEL = r"[a-z0-9_]([a-z0-9_-]{0,61}[a-z0-9_])?"
 _HOST = re.compile(rf"(?P<host>(\*\.)?({_LABEL}\.)*{_LABEL}|\[[0-9a-f:.]+\])(:(?P<port>[0-9]+))?")
 _REGISTRY_IMAGE = re.compile(r"[A-Za-z0-9\[][A-Za-z0-9_.:/@\[\]-]{0,511}")
+_USER = re.compile(r"[^\s:\0]{1,256}(:[^\s:\0]{1,256})?")
 _VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]{0,127}")
 
 
 class SandboxSpec(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
     image: str | None = None
     allow_hosts: list[str] = []
-    network: Literal["host"] | None = None
+    network: Network | None = None
     mounts: list[str] = []
+    dockerfile: Digest | None = None  # The archive that has `Dockerfile` and the folder `context`.
+    build_network: Network | None = None
+    real_root: bool = False  # It must not fall back to an image with one user.
+    disk: Annotated[int, Meta(ge=1)] | None = None
+    # Only a workspace's has these two. A job's own are in its spec and its record.
+    memory: Annotated[int, Meta(ge=1)] | None = None
+    cpus: Annotated[float, Meta(gt=0)] | None = None
+    in_workdir: bool = False  # Nothing is synced, so its folder is the image's WORKDIR.
 
     def __post_init__(self) -> None:
         if self.image is not None:
@@ -37,14 +58,29 @@ class SandboxSpec(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields
         parse_hosts(self.allow_hosts, "allow hosts")
         parse_mounts(self.mounts, "mounts")
         if self.network and self.allow_hosts:
-            raise InvalidInput("--network host reaches every host, so --allow-host would not limit")
+            raise InvalidInput(
+                f"--network {self.network} needs no proxy, so --allow-host would not limit it"
+            )
+        if self.image and self.dockerfile:
+            raise InvalidInput("give either --image or --dockerfile, not both")
+        if self.build_network and not self.dockerfile:
+            raise InvalidInput("--build-network is for --dockerfile, which is missing")
+
+    @property
+    def has_image(self) -> bool:
+        return bool(self.image or self.dockerfile)
 
     def what_exceeds(self, other: "SandboxSpec") -> str | None:
         """The first option that asks for more than `other` gives, as it is typed."""
         if self.image not in (None, other.image):
             return f"--image {self.image}"
-        if self.network and not other.network:
-            return "--network host"
+        if self.dockerfile not in (None, other.dockerfile):
+            return "this --dockerfile, or with other files beside it"
+        if self.network not in (None, other.network) and other.network != "host":
+            return f"--network {self.network}"
+        for limit in ("disk", "memory", "cpus"):
+            if getattr(self, limit) not in (None, getattr(other, limit)):
+                return f"this --{limit}"
         for host in self.allow_hosts:
             if not other.network and host not in other.allow_hosts:
                 return f"--allow-host {host}"
@@ -55,8 +91,8 @@ class SandboxSpec(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields
 
     def what_is_looser(self, other: "SandboxSpec") -> str | None:
         """An option of `other` that allows more hosts or mounts than this one lists."""
-        if self.allow_hosts and other.network:
-            return "--network host"
+        if other.network not in (None, self.network) and (self.allow_hosts or self.network):
+            return f"--network {other.network}"
         for flag, given, has in (
             ("--allow-host", self.allow_hosts, other.allow_hosts),
             ("--mount", self.mounts, other.mounts),
@@ -64,6 +100,10 @@ class SandboxSpec(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields
             if given and (more := set(has) - set(given)):
                 return f"{flag} {min(more)}"
         return None
+
+
+class PackedDockerfile(str):
+    """In place of the path that `dockerfile` takes: the id of the archive that it was packed as."""
 
 
 class Mount(NamedTuple):
@@ -106,7 +146,12 @@ def why_not_in_workspace(asked: SandboxSpec | None, has: SandboxSpec | None) -> 
 
 
 def abilities_for(sandbox: SandboxSpec | None, secrets: Iterable[str]) -> list[str]:
-    needed = [] if sandbox is None else [CAN_PULL if sandbox.image else CAN_SANDBOX]
+    needed = []
+    if sandbox:
+        needed.append(CAN_PULL if sandbox.has_image else CAN_SANDBOX)
+        needed += [HAS_USERS] * (sandbox.real_root and sandbox.has_image)
+        needed += [HAS_PUBLIC_NETWORK] * ("public" in (sandbox.network, sandbox.build_network))
+        needed += [CAN_BUILD] * bool(sandbox.dockerfile)
     return needed + [HAS_SECRET + name for name in secrets]
 
 
@@ -116,14 +161,14 @@ def add_abilities(route: str | None, abilities: Iterable[str]) -> str:
 
 def abilities_in(route: str) -> list[str]:
     names = (pair.partition("=")[0] for pair in route.split("+"))
-    known = CAN_SANDBOX, CAN_PULL, HAS_SECRET
-    return [name for name in names if name.startswith(known)]
+    return [name for name in names if name in FEATURES or name.startswith(HAS_SECRET)]
 
 
 def encode_sandbox(sandbox: SandboxSpec | None) -> str:
     return "" if sandbox is None else msgspec.json.encode(sandbox).decode()
 
 
+@lru_cache(maxsize=256)  # Each job of a workspace brings the same text.
 def decode_sandbox(text: str) -> SandboxSpec | None:
     try:
         return msgspec.json.decode(text, type=SandboxSpec) if text else None
@@ -142,9 +187,21 @@ def parse_image(given: object, what: str) -> str:
 
 
 def parse_network(given: object, what: str) -> str:
-    if given != "host":
-        raise InvalidInput(f"{what}: {show_value(given)} is not a network; there is only host")
-    return "host"
+    if given not in ("public", "host"):
+        raise InvalidInput(f"{what}: {show_value(given)} is not a network (try public or host)")
+    return str(given)
+
+
+def parse_dockerfile(given: object, what: str) -> str:
+    """A path stands for an archive that does not exist, until it has been packed."""
+    return str(given) if isinstance(given, PackedDockerfile) else "0" * 64
+
+
+def parse_user(given: object, what: str) -> str:
+    text = str(given) if type(given) is int and given >= 0 else given
+    if not (isinstance(text, str) and _USER.fullmatch(text) and text.isprintable()):
+        raise InvalidInput(f"{what}: {show_value(given)} is not USER[:GROUP], by name or number")
+    return text
 
 
 def parse_hosts(given: object, what: str) -> list[str]:

@@ -13,12 +13,16 @@ from msgspec import Meta, Struct
 from farhand_protocol.model.errors import InvalidInput
 from farhand_protocol.model.option import Option, parse_switch
 from farhand_protocol.model.sandbox import (
+    Digest,
+    Network,
     SandboxSpec,
+    parse_dockerfile,
     parse_hosts,
     parse_image,
     parse_mounts,
     parse_network,
     parse_secrets,
+    parse_user,
 )
 from farhand_protocol.model.units import (
     KIB,
@@ -51,7 +55,6 @@ _SHOWN = 1000
 TerminalLength = Annotated[int, Meta(ge=1, le=65535)]
 _Seconds = Annotated[float, Meta(ge=0, le=LONGEST)]
 _Size = Annotated[int, Meta(ge=1, le=LARGEST)]
-_Digest = Annotated[str, Meta(pattern=r"^[0-9a-f]{64}\Z")]
 _parse_grace = partial(parse_duration, zero=True)
 
 
@@ -154,7 +157,7 @@ class Spec(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
     hosting: Hosting | None = None
     turn: TurnSpec | None = None
     tree: Annotated[
-        _Digest | None,
+        Digest | None,
         Option(
             "--sync DIR", "Run in a copy of this tree's unignored files.", None, "single", "sync"
         ),
@@ -175,18 +178,38 @@ class Spec(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
         str | None,
         Option("--image REF", "A sandbox with this OCI image as its root.", parse_image, "single"),
     ] = None
+    dockerfile: Annotated[
+        Digest | None,
+        Option("--dockerfile PATH", "A sandbox built from this file.", parse_dockerfile, "single"),
+    ] = None
+    build_network: Annotated[
+        Network | None,
+        Option("--build-network NETWORK", "The build's, if it is not the job's.", parse_network),
+    ] = None
+    run_as: Annotated[
+        str | None,
+        Option("--run-as USER", "Run as this user of the image.", parse_user, "single"),
+    ] = None
+    real_root: Annotated[
+        bool,
+        Option("--real-root", "Never use an image with only one user.", parse_switch, "switch"),
+    ] = False
     allow_hosts: Annotated[
         list[str],
         Option("--allow-host HOST[:PORT]", "A sandbox that reaches this.", parse_hosts, "list"),
     ] = []
     network: Annotated[
-        Literal["host"] | None,
-        Option("--network host", "A sandbox with the worker's network.", parse_network),
+        Network | None,
+        Option("--network public|host", "The internet, or the worker's network.", parse_network),
     ] = None
     mounts: Annotated[
         list[str],
         Option("--mount PATH[:rw]", "A sandbox that also sees this.", parse_mounts, "list"),
     ] = []
+    disk: Annotated[
+        _Size | None,
+        Option("--disk SIZE", "A sandbox that may fill this much disk.", parse_memory),
+    ] = None
     secrets: Annotated[
         list[str],
         Option("--secret NAME", "Set a variable from the worker's file.", parse_secrets, "list"),
@@ -212,21 +235,25 @@ class Spec(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
             raise InvalidInput("with --needs, the directory must be a relative one in its folder")
         if self.collect:
             check_patterns(self.collect, depth_of(self.cwd or "") if self.tree else 0)
-        if self.allow_hosts or self.mounts or self.image is not None:
-            self.asked_sandbox  # noqa: B018  # Making it checks it.
+        self.asked_sandbox  # noqa: B018  # Making it checks it.
 
     @property
     def asked_sandbox(self) -> SandboxSpec | None:
         """Each of a sandbox's options implies `sandbox`."""
-        if (
-            self.sandbox
-            or self.image is not None
-            or self.allow_hosts
-            or self.network
-            or self.mounts
+        has_image = self.image is not None or self.dockerfile is not None
+        has_network = self.allow_hosts or self.network or self.build_network
+        if not (
+            self.sandbox or has_image or has_network or self.mounts or self.disk or self.real_root
         ):
-            return SandboxSpec(self.image, self.allow_hosts, self.network, self.mounts)
-        return None
+            return None
+        return SandboxSpec(
+            *(self.image, self.allow_hosts, self.network, self.mounts),
+            dockerfile=self.dockerfile,
+            build_network=self.build_network,
+            real_root=self.real_root or bool(self.dockerfile or (has_image and self.run_as)),
+            disk=self.disk,
+            in_workdir=has_image and not self.tree,
+        )
 
     @property
     def command(self) -> list[str]:

@@ -63,6 +63,7 @@ class JobStatus(Report, frozen=True, kw_only=True):
     restored: bool = False
     item: str | None = None  # What its batch made it for.
     kept: int = 0  # How many files its worker keeps for a day.
+    image_digest: str | None = None  # What its image's name meant when it first ran.
     gone: str | None = None  # Why only its outcome is left: evicted, expired or deleted.
 
     @property
@@ -97,6 +98,9 @@ class WorkerStatus(Report, frozen=True, kw_only=True):
     images: bool = False
     requires_sandbox: bool = False  # Whether every job gets one.
     sandbox_problem: str | None = None  # Why it does not offer both.
+    sandbox_has: list[str] = []  # The names of the features that its sandboxes have.
+    sandbox_lacks: dict[str, str] = {}  # For others: the cause and its cure.
+    enforces: dict[str, str] = {}  # How it enforces each of a sandbox's limits that it can.
     secrets: list[str] = []
 
 
@@ -111,6 +115,7 @@ class WorkspaceStatus(Report, frozen=True, kw_only=True):
     used_at: datetime
     checkpointed_at: datetime | None = None
     sandbox: dict[str, Any] | None = None  # The options that it was made with.
+    image_digest: str | None = None
     secrets: list[str] = []
     user: str | None = None  # Its owner: whoever created it. None if that was never recorded.
 

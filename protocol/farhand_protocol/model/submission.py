@@ -91,6 +91,7 @@ class Record(Struct, frozen=True, omit_defaults=True):
     keep_context: int = 0
     tree: str | None = None
     upload: str | None = None  # The tree's, which the job ends.
+    context: str | None = None  # The archive of its --dockerfile.
     after: Annotated[
         str | None,
         Option("--after JOB", "Run once this job, or batch=ID, has succeeded.", form="list"),
@@ -112,7 +113,7 @@ class Record(Struct, frozen=True, omit_defaults=True):
         int, Option("--priority N", "Higher goes first. Default: 0.", parse_priority, "integer")
     ] = 0
     cpus: Annotated[
-        float | None, Option("--cpus N", "Cores to set aside for it: 2, 0.5.", parse_cpus)
+        float | None, Option("--cpus N", "Cores to set aside, and a sandbox's limit.", parse_cpus)
     ] = None
     memory: Annotated[
         int | None,

@@ -89,6 +89,8 @@ class WorkspaceFacts(msgspec.Struct):
     needs: str = ""
     user: str | None = None
     sandbox: str = ""
+    context: str = ""
+    image_digest: str = ""
     secrets: str = ""
     setups: str | None = None
     idle_expiry: int = 3_600_000

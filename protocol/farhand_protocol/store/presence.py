@@ -54,7 +54,8 @@ class Description(msgspec.Struct, frozen=True, omit_defaults=True):
     workdir: str  # As JSON.
     abilities: str = ""  # With spaces between them: see model/sandbox.py.
     requires_sandbox: int = 0
-    sandbox_problem: str | None = None
+    sandbox_lacks: str = ""  # As JSON, as is the next. See `WorkerStatus`.
+    enforces: str = ""
     draining: int = 0
     disk: str | None = None  # The id of the folder that holds its workspaces.
     data: str | None = None  # That folder's path, as JSON.

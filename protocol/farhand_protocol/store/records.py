@@ -13,7 +13,7 @@ import msgspec
 from farhand_protocol.model.errors import InvalidInput
 from farhand_protocol.model.names import parse_route
 from farhand_protocol.model.resources import in_user_units, read_amounts
-from farhand_protocol.model.sandbox import CAN_PULL, CAN_SANDBOX, HAS_SECRET
+from farhand_protocol.model.sandbox import CAN_PULL, CAN_SANDBOX, FEATURES, HAS_SECRET
 from farhand_protocol.model.sequences import pairs
 from farhand_protocol.model.states import State
 from farhand_protocol.model.status import (
@@ -42,6 +42,7 @@ class _Job(msgspec.Struct):
     queue: str = ""
     attempt: int = 1
     submitted_at: _Time = 0
+    image_digest: str | None = None
     command: str | None = None
     name: str | None = None
     tags: str | None = None
@@ -137,7 +138,8 @@ class _Worker(msgspec.Struct):
     problem: str | None = None
     abilities: str = ""
     requires_sandbox: bool = False
-    sandbox_problem: str | None = None
+    sandbox_lacks: str = ""
+    enforces: str = ""
 
 
 class _Session(msgspec.Struct):
@@ -219,6 +221,7 @@ def _status(job: _Job) -> JobStatus:
         workspace=job.workspace,
         restored=job.restored,
         kept=job.kept,
+        image_digest=job.image_digest,
         gone=job.gone,
     )
 
@@ -271,7 +274,7 @@ def _complete_from_spec(job: _Job, data: bytes) -> None:
 
 def worker_status(record: bytes) -> WorkerStatus:
     worker = _decode_worker(record)
-    abilities = worker.abilities.split()
+    abilities, lacks = worker.abilities.split(), load_pairs(worker.sandbox_lacks)
     return WorkerStatus(
         id=worker.id,
         name=worker.name,
@@ -295,7 +298,10 @@ def worker_status(record: bytes) -> WorkerStatus:
         sandbox=CAN_SANDBOX in abilities,
         images=CAN_PULL in abilities,
         requires_sandbox=worker.requires_sandbox,
-        sandbox_problem=worker.sandbox_problem,
+        sandbox_problem=lacks.get(FEATURES[CAN_SANDBOX]) or lacks.get(FEATURES[CAN_PULL]),
+        sandbox_has=[name for label, name in FEATURES.items() if label in abilities],
+        sandbox_lacks=lacks,
+        enforces=load_pairs(worker.enforces),
         secrets=[it.removeprefix(HAS_SECRET) for it in abilities if it.startswith(HAS_SECRET)],
     )
 

@@ -33,6 +33,7 @@ from farhand_protocol.store.archives import ArchiveStore
 from farhand_protocol.store.checkpoints import CheckpointStore
 from farhand_protocol.store.dependencies import Dependencies
 from farhand_protocol.store.facts import read_facts, scan
+from farhand_protocol.store.image_digests import ImageDigests
 from farhand_protocol.store.lanes import Lane, read_lanes
 from farhand_protocol.store.presence import AttemptId as AttemptId
 from farhand_protocol.store.presence import Presence
@@ -151,6 +152,7 @@ class WorkerStore:
         self.checkpoints = CheckpointStore(self._bulk)
         self.retention = RetentionStore(self._bulk)
         self.archives = ArchiveStore(self._bulk, FOREVER)
+        self.image_digests = ImageDigests(self._jobs)
         self._answers: deque[tuple[str, str, str]] = deque(maxlen=_KEPT_ANSWERS)
         self._lease.on_reconnect = self._after_reconnect
         self._busy_until = 0.0

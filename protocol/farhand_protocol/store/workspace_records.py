@@ -108,5 +108,5 @@ def removal(space: WorkspaceFacts) -> list[Step]:
     for disk, folder in copies_of(space.copies) + [(space.disk, space.id)] * bool(space.disk):
         steps.append(("HDEL", KEY["left_behind"] + disk, folder))
         steps += ("SADD", KEY["trash"] + disk, folder), ("chores", disk)
-    steps += [("release", space.checkpoint)] * bool(space.checkpoint)
+    steps += [("release", each) for each in (space.checkpoint, space.context) if each]
     return steps + tell_scheduler(space.name, space.holder)

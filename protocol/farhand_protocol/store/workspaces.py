@@ -14,7 +14,13 @@ from farhand_protocol.connection.pipeline import Pipeline
 from farhand_protocol.connection.transport import Argument
 from farhand_protocol.keys import KEY
 from farhand_protocol.model.errors import InvalidInput, RequestRefused
-from farhand_protocol.model.sandbox import CAN_PULL, CAN_SANDBOX
+from farhand_protocol.model.sandbox import (
+    SandboxSpec,
+    abilities_for,
+    add_abilities,
+    decode_sandbox,
+    encode_sandbox,
+)
 from farhand_protocol.model.spec import from_bytes, to_bytes
 from farhand_protocol.model.status import WorkspaceStatus, from_milliseconds
 from farhand_protocol.scheduling.facts import WorkspaceFacts
@@ -74,6 +80,7 @@ class NewWorkspace(msgspec.Struct, frozen=True, omit_defaults=True):
     idle_expiry: int | None = None  # In milliseconds, as is the next.
     move_after: int | None = None
     sandbox: str = ""  # As JSON.
+    context: str = ""  # The archive of its --dockerfile.
     secrets: str = ""  # With spaces between them.
     is_for_job: bool = False  # A job's --sync makes it. This is not stored.
 
@@ -120,10 +127,14 @@ class WorkspaceStore:
         if not fields.pop("is_for_job", False):
             steps.append(("DEL", KEY["former_sandbox"] + name))
         elif former and not wanted.sandbox:  # A job's --sync must not thereby leave its sandbox.
-            ability = CAN_PULL if b'"image":' in former else CAN_SANDBOX
-            fields |= {"sandbox": former, "route": f"{wanted.route}+{ability}=1".lstrip("+")}
+            fields |= _with_former_sandbox(wanted.route, from_bytes(former))
         if source:
             fields = await self._inherit(source, fields)
+        if context := fields.get("context"):
+            if await self._pipeline.call("EXISTS", KEY["archive"] + context):
+                steps.append(("use", context))
+            else:  # A worker that has built it needs none.
+                del fields["context"]
         creation = write(key, fields | {"creating_until": now + 1000 * CREATION_LEASE})
         await transact(self._pipeline, expect("", "HGET", key, "id"), creation, *steps)
         if not (space := await self._await_worker(name)) or first_id(space.id) != own_id:
@@ -143,9 +154,8 @@ class WorkspaceStore:
             raise _source_away(name)
         env = from_bytes(await self._pipeline.call("HGET", key_of(source), "env") or b"")
         fields = {"idle_expiry": source.idle_expiry, "move_after": source.move_after} | own
-        fields |= {
-            it: getattr(source, it) for it in ("queue", "route", "needs", "sandbox", "secrets")
-        }
+        same = "queue", "route", "needs", "sandbox", "context", "image_digest", "secrets"
+        fields |= {it: getattr(source, it) for it in same}
         fields |= {"env": json.dumps(load_pairs(env) | load_pairs(own["env"]))}
         fields |= {
             "setups": f"{source.setups} {own['setups']}",
@@ -279,6 +289,13 @@ class WorkspaceStore:
         return True
 
 
+def _with_former_sandbox(route: str, stored: str) -> dict[str, str]:
+    """The fields that a workspace gets from an earlier one of its name. This one is synced."""
+    sandbox = msgspec.structs.replace(decode_sandbox(stored) or SandboxSpec(), in_workdir=False)
+    route = add_abilities(route, abilities_for(sandbox, ()))
+    return {"sandbox": encode_sandbox(sandbox), "route": route, "context": sandbox.dockerfile or ""}
+
+
 def _source_away(name: str) -> RequestRefused:
     return RequestRefused(f"the worker that has workspace {name} is not online")
 
@@ -292,7 +309,9 @@ def other_queue(name: str, queue: str, asked: str) -> RequestRefused:
 
 def _stored(space: WorkspaceFacts, running: int) -> StoredWorkspace:
     is_away = space.made and space.state == "ready" and not space.worker_id
-    data = load(space.data)
+    data, sandbox = load(space.data), load(space.sandbox)
+    if isinstance(sandbox, dict):
+        sandbox.pop("in_workdir", None)  # It follows from the options, and is none itself.
     unsaved = space.checkpoint_problem and f"its work is not saved: {space.checkpoint_problem}"
     status = WorkspaceStatus(
         name=space.name,
@@ -304,7 +323,8 @@ def _stored(space: WorkspaceFacts, running: int) -> StoredWorkspace:
         running=running,
         used_at=from_milliseconds(space.used_at),
         checkpointed_at=from_milliseconds(saved) if (saved := space.checkpointed_at) else None,
-        sandbox=sandbox if isinstance(sandbox := load(space.sandbox), dict) else None,
+        sandbox=sandbox if isinstance(sandbox, dict) else None,
+        image_digest=space.image_digest or None,
         secrets=space.secrets.split(),
         user=space.user,
     )

@@ -32,11 +32,7 @@ def find_account(user: str) -> Account:
 
 def check_access(account: Account, folder: str) -> None:
     """Call before any thread starts: it changes the user of the whole process for a moment."""
-    own_groups = os.getgroups()
-    try:
-        with rights_of((account.uid, account.gid, account.groups)):
-            is_open = os.access(folder, os.X_OK, effective_ids=True)
-    finally:
-        os.setgroups(own_groups)
+    with rights_of((account.uid, account.gid, account.groups)):
+        is_open = os.access(folder, os.X_OK, effective_ids=True)
     if not is_open:
         raise InvalidInput(f"--run-as: that user may not enter the --workdir {folder!r}")

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from itertools import takewhile
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 
@@ -101,8 +102,20 @@ def _count_listed_gpus() -> int:
     return len(re.findall(rb"(?m)^GPU [0-9]+:", listing.stdout))
 
 
+class Cgroup(NamedTuple):
+    version: int
+    mount: Path
+    inner: Path  # Below `mount`.
+
+
 def _cgroups(controller: str, root: Path) -> Iterator[Path]:
-    """The folders of this process's cgroup and of its ancestors, in both versions of cgroups."""
+    """The folders of this process's cgroup and of its ancestors."""
+    for _, mount, inner in own_cgroups(controller, root):
+        yield from (mount / each for each in (inner, *inner.parents))
+
+
+def own_cgroups(controller: str, root: Path = _ROOT) -> Iterator[Cgroup]:
+    """This process's, in both versions of cgroups."""
     groups = {}
     for names, path in re.findall(r"(?m)^[0-9]+:([^:\n]*):(.*)$", _read(root / "proc/self/cgroup")):
         if not names or controller in names.split(","):
@@ -115,7 +128,7 @@ def _cgroups(controller: str, root: Path) -> Iterator[Path]:
                 inner = groups[kind].relative_to(_unescape(top))
                 mount = root / _unescape(mounted_at).lstrip("/")
                 if ".." not in inner.parts:
-                    yield from (mount / each for each in (inner, *inner.parents))
+                    yield Cgroup(2 if kind == "cgroup2" else 1, mount, inner)
 
 
 def _unescape(path: str) -> str:

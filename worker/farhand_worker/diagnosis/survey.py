@@ -13,6 +13,7 @@ from farhand_worker.diagnosis.files import Files, Sockets, Streams
 from farhand_worker.diagnosis.threads import examine_process
 from farhand_worker.diagnosis.verdict import Kind, Wait
 from farhand_worker.keeper.linux import Family
+from farhand_worker.process.memory import held_by
 
 _KINDS: dict[str, Kind] = {
     psutil.STATUS_RUNNING: Kind.RUNNING,
@@ -69,16 +70,10 @@ class Survey:
         sizes = {}
         for process in self._processes(subject):
             with suppress(psutil.Error):
-                sizes[process] = process.memory_info().rss
-        if (rss := sum(sizes.values())) > limit and len(sizes) > 1:
-            # Forks share pages. Counting each once costs too much to do every time.
-            for process in sizes:
-                with suppress(psutil.AccessDenied, AttributeError):
-                    try:
-                        sizes[process] = process.memory_full_info().pss
-                    except psutil.NoSuchProcess:
-                        sizes[process] = 0
-        return rss, sum(sizes.values()) > limit
+                sizes[process.pid] = process.memory_info().rss
+        if (used := (rss := sum(sizes.values()))) > limit and psutil.LINUX:
+            used = sum(map(sum, held_by(sizes, limit).values()))
+        return rss, used > limit
 
     def pids(self, subject: Subject) -> Iterator[int]:
         """Each before its children."""

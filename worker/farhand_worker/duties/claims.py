@@ -20,7 +20,7 @@ async def claim_jobs(store: WorkerStore, active: ActiveJobs, health: Health) -> 
         if wanted >= 0:  # Even a claim for 0 jobs can bring a session's turn.
             active.claim_answered.clear()
         try:
-            free, problem = active.inventory.free, health.problem
+            free, problem = active.inventory.on_offer, health.problem
             claims, due_in = await store.claim(active.last_claim + 1, wanted, free, problem)
             for claim in claims:
                 active.start(claim)

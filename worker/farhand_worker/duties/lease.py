@@ -94,7 +94,8 @@ async def renew_lease(
             [*sandboxes.abilities, *abilities_for(None, list_secrets(settings.secrets))]
         ),
         requires_sandbox=+settings.require_sandbox,
-        sandbox_problem=sandboxes.problem,
+        sandbox_lacks=json.dumps(sandboxes.lacks) if sandboxes.lacks else "",
+        enforces=json.dumps(sandboxes.enforces) if sandboxes.enforces else "",
         draining=+active.draining.is_set(),
         keep=None if "keep" in settings.defaults else int(settings.keep * 1000),
         most=None if "max_data" in settings.defaults else settings.max_data,

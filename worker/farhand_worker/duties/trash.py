@@ -20,7 +20,7 @@ async def empty_trash(
         for workspace_id in trash:
             is_in_use = any(_uses(each.claim, workspace_id) for each in active.attempts.values())
             await workspaces.stop(workspace_id)  # A job may have opened its sandbox again.
-            if not is_in_use and await asyncio.to_thread(workspaces.delete, workspace_id):
+            if not is_in_use and await workspaces.delete(workspace_id):
                 deleted.append(workspace_id)
         await (asyncio.sleep(_EVERY) if trash else wanted.wait())
 

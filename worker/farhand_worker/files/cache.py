@@ -2,16 +2,15 @@
 
 import asyncio
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import IO, TypeVar
+from typing import IO
 
 from farhand_protocol.model.sequences import pages
 from farhand_protocol.store.archives import CHUNKS_AT_ONCE, ArchiveStore
-
-T = TypeVar("T")
+from farhand_worker.process.cancelling import in_thread
 
 _DISK_BLOCK = 4096
 
@@ -28,10 +27,10 @@ class Cache:
         """Write the tree's compressed chunks in order."""
         for page in pages(await self._archives.digests(tree), CHUNKS_AT_ONCE):
             async with self._lock:
-                found = await _in_thread(partial(self._read, page))
+                found = await in_thread(partial(self._read, page))
                 missing = [digest for digest in page if digest not in found]
                 found |= zip(missing, await self._archives.chunks(missing), strict=True)
-                await _in_thread(partial(self._write, page, found, target))
+                await in_thread(partial(self._write, page, found, target))
 
     async def empty(self) -> None:
         def drop_all() -> None:
@@ -40,7 +39,7 @@ class Cache:
 
         async with self._lock:
             if self._sizes:
-                await _in_thread(drop_all)
+                await in_thread(drop_all)
 
     def _read(self, digests: Sequence[str]) -> dict[str, bytes]:
         found = {}
@@ -70,14 +69,3 @@ class Cache:
         self._room += self._sizes.pop(digest)
         with suppress(OSError):
             (self._folder / digest).unlink()
-
-
-async def _in_thread(function: Callable[[], T]) -> T:
-    """A thread cannot be cancelled, so its lock and its file must be kept until it ends."""
-    future = asyncio.get_running_loop().run_in_executor(None, function)
-    try:
-        return await asyncio.shield(future)
-    finally:
-        while not future.done():
-            with suppress(asyncio.CancelledError):
-                await asyncio.wait([future])

@@ -18,7 +18,7 @@ from farhand_worker.keeper.channel import pack
 from farhand_worker.process.handle import Unstartable
 from farhand_worker.process.pool import KeeperPool
 from farhand_worker.process.rights import launch_server
-from farhand_worker.sandbox.sandbox import Sandbox
+from farhand_worker.sandbox.access import Access
 
 # This one starts no other program, and so never leaves a process behind.
 ARCHIVES = "farhand_worker.files.helper"
@@ -66,7 +66,7 @@ class Helpers:
         self,
         order: dict[str, Any],
         file: IO[bytes],
-        sandbox: Sandbox | None,
+        sandbox: Access | None,
         module: str = ARCHIVES,
         env: dict[bytes, bytes] | None = None,
     ) -> dict[str, Any]:

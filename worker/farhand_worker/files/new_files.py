@@ -21,11 +21,16 @@ def stamp(folder: str) -> int:
     return before
 
 
-def new_files(root: str, since: int) -> Iterator[str]:
-    """The files and links that were made or changed since that `stamp`. No link is followed."""
+def new_files(root: str, since: int, *, closed_too: bool = False) -> Iterator[str]:
+    """The files and links that were made or changed since that `stamp`. No link is followed.
+
+    With `closed_too`, also the folders that this process may not look into.
+    """
     folders = [""]
     while folders:
         below = folders.pop()
+        if closed_too and not os.access(os.path.join(root, below), os.R_OK | os.X_OK):
+            yield below
         with suppress(OSError), os.scandir(os.path.join(root, below)) as entries:
             for entry in entries:
                 name = os.path.join(below, entry.name)

@@ -28,7 +28,7 @@ from farhand_worker.job.launch import Launcher
 from farhand_worker.keeper.channel import Launch
 from farhand_worker.keeper.folders import remove_folder
 from farhand_worker.process.pool import KeeperPool
-from farhand_worker.sandbox.places import FOLDER
+from farhand_worker.sandbox.access import Access
 
 _REMOVALS, _REMOVE_AGAIN_AFTER = 20, 1.0
 
@@ -48,9 +48,9 @@ class FileTransfer:
         self._open_folders = partial(JobFolders, archives, pool, cache_limit)
         self._folders: JobFolders | None = None
 
-    async def unpack_in_sandbox(self, attempt: Attempt, tree: str) -> None:
+    async def unpack_in_sandbox(self, attempt: Attempt, tree: str, folder: str) -> None:
         try:
-            await attempt.prepare(self._unpack(attempt, self._find_folders(), tree, FOLDER))
+            await attempt.prepare(self._unpack(attempt, self._find_folders(), tree, folder))
         except (FarhandError, OSError) as error:
             raise outcomes.CannotStart(outcomes.sync_failed(error), error) from None
 
@@ -135,7 +135,7 @@ class FileTransfer:
         with tempfile.TemporaryFile() as chunks:
             await folders.cache.copy(tree, chunks)
             chunks.seek(0)
-            report = await self.helpers.run({"folder": folder}, chunks, attempt.sandbox)
+            report = await self.helpers.run({"folder": folder}, chunks, _writer(attempt))
         attempt.filled_at = report["stamp"]
         if (links := report["leaving"]) and not attempt.sandbox:
             notice = f"--sync: links lead out of the tree, to the worker's own files: {links}"
@@ -153,7 +153,7 @@ class FileTransfer:
         with tempfile.TemporaryFile() as chunks:
             await self.fetch(archive, chunks)
             order = {"folder": folder, "collected": True}
-            attempt.filled_at = (await self.helpers.run(order, chunks, attempt.sandbox))["stamp"]
+            attempt.filled_at = (await self.helpers.run(order, chunks, _writer(attempt)))["stamp"]
 
     async def _upload(
         self, attempt: Attempt, spec: Spec, launch: Launch, outcome: Outcome
@@ -181,11 +181,11 @@ class FileTransfer:
         try:
             if own and not outcome.uncollected:
                 # A look at times alone spares most jobs the helper's start.
-                if not await asyncio.to_thread(any, new_files(own, since)):
+                if not await asyncio.to_thread(any, new_files(own, since, closed_too=True)):
                     return outcome
                 order |= {
                     "patterns": [],
-                    "copy": FOLDER if attempt.sandbox else own,
+                    "copy": attempt.sandbox.folder if attempt.sandbox else own,
                     "since": since,
                 }
             if not (kept := self._kept):
@@ -205,6 +205,11 @@ class FileTransfer:
             why = f"in {format_size(max(room, 0))} ({limit}), {report['left_out']}"
             return outcomes.not_kept(outcome, why)
         return outcomes.kept_instead(outcome, attempt.id.job) if outcome.uncollected else outcome
+
+
+def _writer(attempt: Attempt) -> Access | None:
+    """An image may have the job's folder, and keep that from the job's user."""
+    return attempt.sandbox and attempt.sandbox.with_root()
 
 
 def _matching(attempt: Attempt, spec: Spec, launch: Launch) -> dict[str, Any]:

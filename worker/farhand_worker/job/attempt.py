@@ -6,10 +6,12 @@ from collections.abc import Coroutine
 from functools import partial
 from math import inf
 
+from msgspec.json import encode
 from msgspec.structs import replace
 
 from farhand_protocol.model.entries import NoticeEntry, Outcome
 from farhand_protocol.model.errors import InvalidInput
+from farhand_protocol.model.probes import Probe
 from farhand_protocol.model.requests import Examine, Kill, Order, Request
 from farhand_protocol.model.spec import Spec
 from farhand_protocol.store.payload import decode_spec
@@ -19,7 +21,7 @@ from farhand_worker.faults.owner import Owner
 from farhand_worker.job import outcomes
 from farhand_worker.job.inventory import NOTHING
 from farhand_worker.job.running import Running
-from farhand_worker.sandbox.sandbox import Sandbox
+from farhand_worker.sandbox.access import Access
 from farhand_worker.streams.output import OutputStream
 
 # A request arrives twice only just after a lost reply, so remembering the latest is enough.
@@ -35,13 +37,14 @@ class Attempt:
     # A folder that goes when the job ends, by the worker's path, and when it had been filled.
     own_folder: str | None = None
     filled_at = 0
-    sandbox: Sandbox | None = None
+    sandbox: Access | None = None
     stop_reason: Outcome | None = None
     restored = False  # Whether its workspace is restored for it.
     _cpu_seconds: float | None = None
     _max_rss = 0
     _failure: Outcome | None = None
     _preparing: asyncio.Task[None] | None = None
+    _doing: str | None = None  # The last notice of the step that prepares it, such as a pull.
     _collecting: asyncio.Task[Outcome] | None = None
     _kill_grace: float | None = None  # The shortest so far; None until it is killed.
     _kill_orders = 0
@@ -120,6 +123,7 @@ class Attempt:
         self._max_rss = max(self._max_rss, max_rss)
 
     def warn(self, message: str) -> None:
+        self._doing = message if self._preparing else None
         self.owner.call(self.output.add_mark, NoticeEntry(message))
 
     def _fail(self, error: Exception) -> None:
@@ -156,7 +160,7 @@ class Attempt:
             if not self.stop_reason:
                 raise
         finally:
-            self._preparing = None
+            self._preparing = self._doing = None
         await self.wait_until_safe()
 
     def confirm(self, safe_until: float) -> None:
@@ -184,6 +188,13 @@ class Attempt:
         if self.execution:
             self.owner.call(self._stop_execution, self.execution, grace)
 
+    def stop_for_limit(self, reason: Outcome) -> None:
+        """A last look at its processes can wait for a limit on memory, but not for a filling disk."""
+        if self.execution and reason.reason == "max_memory":
+            self.owner.call(self.execution.expire, reason, 0)
+        elif self.execution:
+            self.stop(reason, grace=0)
+
     def _stop_execution(self, execution: Running, grace: float | None) -> None:
         try:
             execution.stop(grace)
@@ -197,7 +208,9 @@ class Attempt:
             self._kill(request.grace, is_order=bool(request_id))
             return
         answer = partial(self._answer, request_id, request)
-        if (early := self._early_requests) is not None:
+        if isinstance(request, Examine) and self._doing:
+            answer(self._describe_wait(self._doing))
+        elif (early := self._early_requests) is not None:
             if len(early) < _MOST_REQUESTS or request_id in early:
                 early[request_id] = request
             else:
@@ -212,6 +225,22 @@ class Attempt:
                 answer("ended")
         elif known := self._seen_requests[request_id]:
             answer(known)  # Redis has forgotten it, and its sender is waiting.
+
+    def _describe_wait(self, doing: str) -> str:
+        seconds = (time.time_ns() - self.claimed_at) / 1e9
+        probe = Probe(
+            activity="sleeping",
+            finding=f"it has not started: {doing}",
+            processes=[],
+            process_count=0,
+            cpu_percent=0,
+            rss=0,
+            elapsed=seconds,
+            silent_for=seconds,
+            output_bytes=0,
+            has_all_input=False,
+        )
+        return encode(self.output.without_secrets(probe, "finding")).decode()
 
     def _answer(self, request_id: str, request: Request, answer: str) -> None:
         if isinstance(request, Examine):  # A probe is large, and taking another does no harm.

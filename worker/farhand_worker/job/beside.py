@@ -35,6 +35,7 @@ async def find_surroundings(attempt: Attempt, spec: Spec, attempts: Attempts) ->
         if other.cwd is not None:
             if not spec.operation:  # The job's variables could break the worker's Python.
                 spec = replace(spec, env=other.variables | spec.env, inherited=other.spec.inherited)
+                spec = replace(spec, run_as=spec.run_as or other.spec.run_as)
                 _share_gpus(attempt, other)
             return Surroundings(spec, os.fsdecode(other.cwd), other.booking.gpus, other)
         await asyncio.sleep(_LOOK_EVERY)

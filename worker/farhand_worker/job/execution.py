@@ -4,6 +4,8 @@ import os
 import signal
 from contextlib import ExitStack, suppress
 
+from msgspec.structs import replace
+
 from farhand_protocol.model.entries import Outcome
 from farhand_protocol.model.requests import (
     BreakPipe,
@@ -46,8 +48,7 @@ class Execution(Running):
 
     def __init__(self, attempt: Attempt, spec: Spec, pool: KeeperPool) -> None:
         # An operation's helper starts outside, and enters the sandbox by itself.
-        sandbox = None if spec.operation else attempt.sandbox
-        self._pool: Keepers = sandbox.keepers if sandbox else pool
+        self._pool: Keepers = pool if spec.operation else attempt.sandbox or pool
         self.keeper = self._pool.take()
         super().__init__(spec, attempt.output, attempt.stop, spec.env.values())
         self._attempt = attempt
@@ -90,6 +91,9 @@ class Execution(Running):
                 jobs_ends: list[int] = []
                 try:
                     descriptors = self._open_streams(jobs_ends)
+                    if self._terminal and attempt.sandbox:
+                        await attempt.sandbox.give_terminal(self._terminal.slave)
+                        await attempt.wait_until_safe()
                     running = self.keeper.run(launch, descriptors, attempt.fence, self)
                 finally:
                     for descriptor in jobs_ends:
@@ -110,7 +114,21 @@ class Execution(Running):
                 self._pool.give_back(self.keeper, reusable=reusable)
         if not self.leftovers:
             await self._strays.clear(keeper_died=isinstance(ending, KeeperDied))
-        return outcomes.conclude(ending, launch, attempt.stop_reason)
+        return await self._conclude_under_limits(ending, launch)
+
+    async def _conclude_under_limits(self, ending: Ending, launch: Launch) -> Outcome:
+        attempt = self._attempt
+        try:
+            outcome = outcomes.conclude(ending, launch, attempt.stop_reason)
+        except outcomes.CannotStart:
+            # Its keeper may have been killed for a limit as it entered.
+            if attempt.sandbox and (passed := await attempt.sandbox.judge(outcomes.KEEPER_DIED)):
+                return passed
+            raise
+        is_own_end = outcome.reason in (None, "exit_code", "signal", "keeper_died")
+        if attempt.sandbox and is_own_end and (passed := await attempt.sandbox.judge(outcome)):
+            return outcomes.overrule(replace(outcome, message=None), passed)
+        return outcome
 
     def stop(self, grace: float | None) -> None:
         def tell_keeper() -> None:
@@ -187,7 +205,7 @@ class Execution(Running):
         """Return the job's descriptors in the keeper's order. `jobs_ends` get closed once sent."""
         spec, pipes = self.spec, self._output.pipes
         if spec.tty:
-            devices = self._attempt.sandbox.terminals if self._attempt.sandbox else None
+            devices = access.sandbox.holder.terminals if (access := self._attempt.sandbox) else None
             terminal = Terminal(spec.tty.rows, spec.tty.columns, self._waits, devices)
             self._terminal = terminal
             self._at_end.callback(terminal.close)

@@ -43,11 +43,18 @@ class Inventory:
         self.free = dict(self.offered)
         self.on_release: Callable[[], None] = lambda: None
         self._of_ended_jobs: set[Booking] = set()
+        self.for_workspaces = Counter[str]()  # See lifecycle/reservations.py. `free` has these too.
+
+    @property
+    def on_offer(self) -> Amounts:
+        """What further jobs may book."""
+        return Counter(self.free) - self.for_workspaces if self.for_workspaces else self.free
 
     @property
     def kept(self) -> Amounts:
-        """What is still booked for jobs that have ended, and which Redis therefore cannot count."""
-        return sum((Counter(each.amounts) for each in self._of_ended_jobs), Counter())
+        """What is booked for workspaces and for ended jobs, and which Redis therefore cannot count."""
+        of_workspaces = self.for_workspaces & Counter(self.free)
+        return sum((Counter(each.amounts) for each in self._of_ended_jobs), of_workspaces)
 
     def book(self, needs: Amounts) -> Booking | None:
         """None if that much is not free."""

@@ -12,7 +12,7 @@ from farhand_protocol.store.worker import AttemptId
 from farhand_worker.config.settings import Settings
 from farhand_worker.keeper.channel import Launch
 from farhand_worker.process.rights import launch_helper
-from farhand_worker.sandbox.sandbox import Sandbox
+from farhand_worker.sandbox.access import Access
 
 _IN_MEMORY = "/dev/shm"
 
@@ -69,14 +69,14 @@ class Launcher:
         self,
         module: str,
         arguments: list[bytes],
-        sandbox: Sandbox | None,
+        sandbox: Access | None,
         env: dict[bytes, bytes] | None = None,
     ) -> Launch:
         """One of the worker's modules, with the job's rights, and with `env` or a job's usual."""
         if env is None:
             own = self.environment | self._account_variables
-            env = sandbox.variables if sandbox else own
-        entrance = sandbox.holder.entrance if sandbox else None
+            env = sandbox.helper_variables if sandbox else own
+        entrance = sandbox.entrance if sandbox else None
         return launch_helper(module, arguments, self.environment, self.user, entrance, env)
 
     def prepare(
@@ -85,7 +85,7 @@ class Launcher:
         attempt: AttemptId,
         gpus: tuple[str, ...],
         folder: str | None,
-        sandbox: Sandbox | None = None,
+        sandbox: Access | None = None,
     ) -> Launch:
         """`folder` is the job's own, in place of --workdir. It goes if the worker dies."""
         base = os.fsencode(folder) if folder else self._workdir
@@ -101,7 +101,8 @@ class Launcher:
         env[b"FARHAND_ATTEMPT"] = b"%d" % attempt.number
         env[b"FARHAND_WORKER"] = self._worker_name
         if self._has_gpus:
-            env[b"CUDA_VISIBLE_DEVICES"] = ",".join(gpus).encode()
+            visible = (sandbox and sandbox.visible_gpus) or ",".join(gpus)
+            env[b"CUDA_VISIBLE_DEVICES"] = visible.encode()
         argv = list(map(to_bytes, spec.command))
         shell, base_env, inherited = self._shell, self.environment, spec.inherited
         if sandbox:
@@ -114,7 +115,7 @@ class Launcher:
             env=env,
             cwd=cwd,
             umask=inherited.umask if inherited else None,
-            user=None if sandbox else self.user,  # Its keeper is that user already.
+            user=sandbox.user if sandbox else self.user,
             shell=shell,
             stdin="tty" if spec.tty else "pipe" if spec.stdin else "null",
             grace=spec.grace,

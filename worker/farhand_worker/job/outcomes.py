@@ -24,7 +24,7 @@ HANDED_BACK = "handed_back"
 SHORTAGES = {errno.EAGAIN, errno.EMFILE, errno.ENFILE, errno.ENOMEM}
 _SUCCEEDED, _FAILED = Outcome(State.SUCCEEDED), Outcome(State.FAILED)
 _FENCED = Outcome(State.LOST, "worker_lost", "its worker lost Redis, and killed it for a retry")
-_KEEPER_DIED = Outcome(State.LOST, "keeper_died", "the process that supervised it was killed")
+KEEPER_DIED = Outcome(State.LOST, "keeper_died", "the process that supervised it was killed")
 
 
 class NotRun(Exception):
@@ -39,7 +39,8 @@ class CannotStart(NotRun):
 
     def __init__(self, outcome: Outcome, cause: Exception) -> None:
         super().__init__(outcome)
-        self.is_shortage = is_shortage(cause)
+        # The second is for a sandbox that closed just as the job entered it.
+        self.may_pass = is_shortage(cause) or isinstance(cause, ProcessLookupError)
 
 
 def is_shortage(error: Exception) -> bool:
@@ -98,6 +99,10 @@ def collect_cut_short(outcome: Outcome) -> Outcome:
     return _with_note(replace(outcome, uncollected=1), note)
 
 
+def no_sandbox(error: Exception) -> Outcome:
+    return Outcome(State.FAILED, "no_sandbox", f"it cannot have its sandbox: {_cause(error)}")
+
+
 def sync_failed(error: Exception) -> Outcome:
     return Outcome(State.FAILED, "sync_failed", f"its tree could not be unpacked: {_cause(error)}")
 
@@ -148,7 +153,7 @@ def conclude(ending: Ending, launch: Launch, stop_reason: Outcome | None) -> Out
         case Ended():
             return _ended(ending, stop_reason)
         case KeeperDied():
-            return _KEEPER_DIED
+            return KEEPER_DIED
         case Unstartable():
             return _unstartable(ending, launch)
 
@@ -178,6 +183,8 @@ def _unstartable(failure: Unstartable, launch: Launch) -> Outcome:
     if failure.culprit == "cwd":
         message = f"cannot enter the directory {_quote(launch.cwd)}: {cause}"
         raise CannotStart(Outcome(State.FAILED, "bad_cwd", message), failure.error)
+    if failure.culprit == "sandbox" and failure.errno not in SHORTAGES:
+        raise CannotStart(no_sandbox(failure.error), failure.error)
     if failure.errno in SHORTAGES:
         raise CannotStart(worker_error(failure.error), failure.error)
     program = _quote(launch.argv[0])

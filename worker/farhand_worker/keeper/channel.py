@@ -7,15 +7,16 @@ Worker to keeper:
     ("fence", time)         kill the job when time.monotonic() passes this
     ("hold_input",)         with the write end of a job's stdin: keep it open until "close_input"
     ("discard", count)      after "left", with descriptors: keep them open, read the first `count`
-    ("guard", folder)       in place of a job: remove this when the worker has gone
+    ("guard", folders)      in place of a job: remove these when the worker has gone
     ("enter", fields of an Entrance)    before any job: move into this sandbox
-    ("listen", port)        in place of a job: send a socket that listens on its loopback
+    ("oversee", cgroups), with a user namespace     before any job: become root in that
+    ("step", name, arguments), with descriptors     in place of a job: see steps.py
     ("dismiss",)            exit, and leave the last job's scratch folder to the worker
 
 Keeper to worker:
     ("hello", pid)
     ("entered", pid)        its new pid, as the worker sees it
-    ("listening",), with the socket
+    ("done", result), with descriptors, or ("failed", errno, text)      for each step
     ("started", pid)        only for a command that has a stdin
     ("unstartable", "cwd", "program" or "sandbox", errno)
     ("paused", signal, whether the worker asked for it), ("resumed",)
@@ -34,7 +35,7 @@ User = tuple[int, int, list[int]]  # Its uid, gid and groups.
 
 _HEADER = 4
 _READ_SIZE = 16384
-_ROOM_FOR_DESCRIPTORS = socket.CMSG_LEN(4 * 4)
+_ROOM_FOR_DESCRIPTORS = socket.CMSG_LEN(4 * 128)  # A sandbox has one for each of its mounts.
 # macOS lacks this flag, but there `subprocess` starts every command, and closes descriptors itself.
 _CLOSE_ON_EXEC = int(getattr(socket, "MSG_CMSG_CLOEXEC", 0))
 _MARSHAL_VERSION = 2  # Later ones take time to look for objects that occur twice.

@@ -8,10 +8,11 @@ from contextlib import suppress
 from math import inf
 
 from farhand_worker.keeper.channel import Ended, Launch
-from farhand_worker.keeper.entering import Entrance, continue_in_child, enter
+from farhand_worker.keeper.entering import Entrance, become_overseer, continue_in_child, enter
 from farhand_worker.keeper.linux import become_subreaper
 from farhand_worker.keeper.quick_spawn import Environment
 from farhand_worker.keeper.spawn import BadDirectory, spawn
+from farhand_worker.keeper.steps import STEPS
 from farhand_worker.keeper.supervision import Supervision
 from farhand_worker.keeper.tree import SubreapedTree, Tree
 from farhand_worker.keeper.waiting import Worker
@@ -31,7 +32,7 @@ def serve(connection: socket.socket, *, portable: bool) -> None:
     make_tree = Tree if portable or not become_subreaper() else SubreapedTree
     worker, environment = Worker(connection), Environment({})
     worker.tell("hello", os.getpid())
-    messages, scratch, is_reusable = worker.receiver.messages, None, True
+    messages, scratch, is_reusable = worker.receiver.messages, list[str](), True
     while not worker.is_gone:
         while messages:
             match messages.popleft():
@@ -39,9 +40,9 @@ def serve(connection: socket.socket, *, portable: bool) -> None:
                     launch = Launch._make(fields)
                     if launch.base_env is not None:
                         environment = Environment(launch.base_env)
-                    scratch = launch.scratch
+                    scratch = [launch.scratch] if launch.scratch else []
                     if not is_reusable:
-                        return
+                        return None
                     is_reusable = _run(worker, make_tree, environment, launch, fence)
                 case ("signal" | "pause" | "resume", *_):
                     worker.tell("answer", "ended")
@@ -49,22 +50,37 @@ def serve(connection: socket.socket, *, portable: bool) -> None:
                     worker.hold_input()
                 case ("close_input",):
                     worker.close_input()
-                case ("guard", folder):
-                    scratch = folder
+                case ("guard", folders):
+                    scratch = folders
                 case ("enter", fields):
                     _move_into_sandbox(worker, Entrance(**fields))
-                case ("listen", port):
-                    with socket.socket() as listener:
-                        listener.bind((b"127.0.0.1", port))  # As text it would need a codec.
-                        listener.listen(socket.SOMAXCONN)
-                        worker.hand_over("listening", listener.fileno())
+                case ("oversee", cgroups):
+                    try:
+                        become_overseer(worker.receiver.descriptors.pop(0), cgroups)
+                    except OSError as error:
+                        return worker.tell("unstartable", "sandbox", error.errno)
+                case ("step", name, arguments):
+                    _perform(worker, name, arguments)
                 case ("dismiss",):
-                    return
+                    return None
         if not worker.is_gone:
             worker.wait(inf)
     # Also if its job has just ended: the worker's death may be what ended it.
-    if scratch:
-        _remove(scratch)
+    for folder in scratch:
+        _remove(folder)
+
+
+def _perform(worker: Worker, name: str, arguments: tuple[object, ...]) -> None:
+    descriptors, worker.receiver.descriptors = worker.receiver.descriptors, []
+    try:
+        result, returned = STEPS[name](descriptors, *arguments)
+        descriptors += returned
+        worker.hand_over(("done", result), returned)
+    except OSError as error:
+        worker.tell("failed", error.errno, error.strerror)
+    finally:
+        for descriptor in descriptors:
+            os.close(descriptor)
 
 
 def _move_into_sandbox(worker: Worker, entrance: Entrance) -> None:

@@ -7,7 +7,7 @@ import signal
 import subprocess
 import termios
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from farhand_worker.keeper.channel import Launch, User
 from farhand_worker.keeper.quick_spawn import Environment, Streams, quick_spawn
@@ -31,7 +31,8 @@ def spawn(launch: Launch, environment: Environment, descriptors: list[int]) -> i
         fcntl.ioctl(descriptors[0], termios.TIOCSCTTY, 0)
     if user:
         for descriptor in descriptors:
-            os.fchown(descriptor, user[0], user[1])  # Or the job could not open /dev/stdout.
+            with suppress(PermissionError):  # In a sandbox, the worker has seen to it.
+                os.fchown(descriptor, user[0], user[1])  # Or the job could not open /dev/stdout.
     # Popen's error for a bad directory looks like the one for a missing program.
     try:
         if user:
@@ -101,7 +102,7 @@ def _take_foreground() -> None:
 @contextmanager
 def rights_of(user: User | None) -> Iterator[None]:
     """Act as the job's user, since root could enter folders that are closed to the job."""
-    own_uid, own_gid = os.geteuid(), os.getegid()
+    own_uid, own_gid, own_groups = os.geteuid(), os.getegid(), os.getgroups()
     try:
         if user:
             os.setgroups(user[2])
@@ -112,6 +113,7 @@ def rights_of(user: User | None) -> Iterator[None]:
         if user:
             os.seteuid(own_uid)
             os.setegid(own_gid)
+            os.setgroups(own_groups)
 
 
 def _is_on_path(program: bytes, env: dict[bytes, bytes], user: User | None) -> bool:

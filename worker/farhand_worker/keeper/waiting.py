@@ -8,7 +8,7 @@ import time
 from contextlib import suppress
 from math import inf
 
-from farhand_worker.keeper.channel import Receiver, pack
+from farhand_worker.keeper.channel import Message, Receiver, pack
 
 
 class Worker:
@@ -30,9 +30,9 @@ class Worker:
         except OSError:
             return  # The next wait notices that it has gone.
 
-    def hand_over(self, verb: str, descriptor: int) -> None:
+    def hand_over(self, message: Message, descriptors: list[int]) -> None:
         with suppress(OSError):
-            socket.send_fds(self._connection, [pack((verb,))], [descriptor])
+            socket.send_fds(self._connection, [pack(message)], descriptors)
 
     def hold_input(self) -> None:
         """Keep a job's stdin open, so that the worker's death does not look like its end."""

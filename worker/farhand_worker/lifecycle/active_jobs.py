@@ -33,11 +33,12 @@ class ActiveJobs:
         self.claim_wanted = store.claim_wanted
         self.claim_answered = asyncio.Event()
         self.claim_answered.set()
-        self.inventory.on_release = self.claim_wanted.set
+        self.inventory.on_release = self._note_release
+        dispatcher.reservations.on_slot = self._set_slot
 
     @property
     def free_slots(self) -> int:
-        return self.slots - len(self._in_slots)
+        return max(self.slots - len(self._in_slots), 0)
 
     @property
     def executions(self) -> list[Running]:
@@ -91,6 +92,14 @@ class ActiveJobs:
         """Whether it has any job that does not merely host a session."""
         return not all(attempt.hosts_session for attempt in self.attempts.values())
 
+    def _note_release(self) -> None:
+        self._dispatcher.reservations.review()
+        self.claim_wanted.set()
+
+    def _set_slot(self, attempt: Attempt, takes_it: bool) -> None:
+        (self._in_slots.add if takes_it else self._in_slots.discard)(attempt.id)
+        self.claim_wanted.set()
+
     async def _run(self, attempt: Attempt) -> None:
         def release() -> None:
             # Before the outcome is sent, so that the next claim shares its round trip.
@@ -99,6 +108,7 @@ class ActiveJobs:
             if booking is not NOTHING:
                 let_go = self.inventory.end_job if attempt.claim.needs else self.inventory.leave
                 let_go(booking, attempt.survivors)
+                self._dispatcher.reservations.review()
             self.claim_wanted.set()
 
         try:

@@ -16,8 +16,9 @@ from farhand_worker.job.attempt import Attempt, Attempts
 from farhand_worker.job.execution import Execution
 from farhand_worker.job.health import Health
 from farhand_worker.job.inventory import Inventory
-from farhand_worker.lifecycle.isolation import check_fits_workspace
+from farhand_worker.lifecycle.isolation import check_fits_workspace, give_image
 from farhand_worker.lifecycle.preparation import Preparer
+from farhand_worker.lifecycle.reservations import Reservations
 from farhand_worker.process.pool import KeeperPool
 from farhand_worker.sessions.session import HostedSession
 from farhand_worker.sessions.turns import take_turn
@@ -41,6 +42,9 @@ class Dispatcher:
     attempts: Attempts = field(default_factory=dict)
     sessions: dict[str, HostedSession] = field(default_factory=dict)  # By the id of the host's job.
     on_outcome: Callable[[Outcome, float], None] = lambda outcome, seconds: None
+
+    def __post_init__(self) -> None:
+        self.reservations = Reservations(self.inventory)
 
     def add_session(self, host: Attempt) -> None:
         """Call at the claim, since a turn's task may start before that of its host."""
@@ -92,7 +96,7 @@ class Dispatcher:
             if problem := await health.confirm_fault():
                 hand_back = health.may_hand_back(attempt.id.job)
                 return outcomes.worker_broken(problem, hand_back=hand_back)
-            if not failure.is_shortage or (pause := next(pauses, None)) is None:
+            if not failure.may_pass or (pause := next(pauses, None)) is None:
                 return failure.outcome
             await asyncio.sleep(pause)
 
@@ -111,13 +115,21 @@ class Dispatcher:
             return outcomes.bad_spec("an operation needs a workspace, or a job to run beside")
         if workspace and home:
             check_fits_workspace(workspace, spec, self.preparer.sandboxes)
+            await give_image(attempt, spec, home, self.preparer.sandboxes)
             if workspace.has_moved:
                 await self.workspaces.restorer.restore_files(attempt, spec, workspace, home)
+            await self.workspaces.fill_from_image(attempt, workspace, home)
             await self.workspaces.tools.roll_back_killed_sync(home)
         session = self._find_session(attempt, spec)
         if session and spec.turn:
             return await take_turn(session, attempt, spec)
         async with AsyncExitStack() as steps:
+            limits = workspace and workspace.asked_sandbox
+            is_command = not (spec.operation or spec.verbatim)
+            if workspace and limits and (limits.cpus or limits.memory) and is_command:
+                await steps.enter_async_context(
+                    self.reservations.holding(attempt, workspace, limits)
+                )
             spec, launch = await self.preparer.prepare(attempt, spec, home, self.attempts, steps)
             if self.inventory.offered.get("gpus") and "CUDA_VISIBLE_DEVICES" in spec.env:
                 attempt.warn(
@@ -129,6 +141,7 @@ class Dispatcher:
             outcome = await execution.run(launch)
             if workspace and workspace.id and execution.leftovers:
                 self.workspaces.background.keep(workspace.id, execution.leftovers)
+                self.reservations.keep_for(workspace.id, execution.leftovers)
                 self.workspaces.saver.had_background.add(workspace.name)
                 if self.inventory.keep_for(attempt.booking, execution.leftovers):
                     attempt.warn(

@@ -1,19 +1,24 @@
 """The steps that give a job its sandbox and its secrets. Each raises NotRun if it cannot."""
 
-from contextlib import AbstractAsyncContextManager, AsyncExitStack
+from collections.abc import Iterator
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 
 from farhand_protocol.model.entries import Outcome
 from farhand_protocol.model.errors import FarhandError
+from farhand_protocol.model.resources import CORE
 from farhand_protocol.model.sandbox import why_not_in_workspace
 from farhand_protocol.model.spec import Spec
 from farhand_protocol.model.states import State
+from farhand_protocol.store.transactions import Fence
 from farhand_protocol.store.worker import WorkspaceClaim
 from farhand_worker.config.secret_files import read_secrets
 from farhand_worker.job import outcomes
 from farhand_worker.job.attempt import Attempt
-from farhand_worker.sandbox.sandbox import Sandbox
+from farhand_worker.sandbox.access import Access
 from farhand_worker.sandbox.sandboxes import Sandboxes
+from farhand_worker.sandbox.tenant import Tenant
 from farhand_worker.streams.masking import Masker
 from farhand_worker.workspaces.home import Home
 from farhand_worker.workspaces.launching import fork_source, needs_tools
@@ -29,16 +34,33 @@ async def give_sandbox(
 ) -> None:
     """Sets `attempt.sandbox`, which it may use until `steps` is closed."""
 
-    async def enter(opening: AbstractAsyncContextManager[Sandbox | None]) -> None:
+    async def enter(opening: AbstractAsyncContextManager[Access | None]) -> None:
         attempt.sandbox = await steps.enter_async_context(opening)
 
-    try:
+    attempt.sandbox = None
+    with _or_no_sandbox():
         if opening := _choose(attempt, spec, home, beside, sandboxes):
             await attempt.prepare(enter(opening))
-    except (FarhandError, OSError) as error:
-        cause = (isinstance(error, OSError) and error.strerror) or error
-        outcome = Outcome(State.FAILED, "no_sandbox", f"it cannot have its sandbox: {cause}")
-        raise outcomes.CannotStart(outcome, error) from None
+        elif spec.run_as:
+            raise FarhandError("--run-as needs an image")
+    if attempt.sandbox and not (spec.hosting or spec.verbatim or spec.operation):
+        # Nobody reads the notices of those.
+        while attempt.sandbox.sandbox.untold:
+            attempt.warn(f"before it began, {attempt.sandbox.sandbox.untold.pop(0)}")
+
+
+async def give_image(attempt: Attempt, spec: Spec, home: Home, sandboxes: Sandboxes) -> None:
+    """Call before anything writes a workspace's folder, whose owner depends on its image."""
+    claim = attempt.claim.workspace
+    chosen = claim and sandboxes.choose(claim.asked_sandbox, claim.id)
+    if chosen and chosen.has_image and not sandboxes.is_filled(home.root.name):
+
+        async def prepare() -> None:
+            tenant = _tenant(attempt, spec, None)
+            await sandboxes.prepare_image(chosen, home.files, tenant, fork_source(spec))
+
+        with _or_no_sandbox():
+            await attempt.prepare(prepare())
 
 
 def check_fits_workspace(claim: WorkspaceClaim, spec: Spec, sandboxes: Sandboxes) -> None:
@@ -62,24 +84,55 @@ def give_secrets(attempt: Attempt, spec: Spec, beside: Attempt | None, folder: P
     attempt.output.masker = Masker(attempt.secrets.values(), is_terminal=bool(spec.tty))
 
 
+@contextmanager
+def _or_no_sandbox() -> Iterator[None]:
+    try:
+        yield
+    except (FarhandError, OSError) as error:
+        raise outcomes.CannotStart(outcomes.no_sandbox(error), error) from None
+
+
 def _choose(
     attempt: Attempt, spec: Spec, home: Home | None, beside: Attempt | None, sandboxes: Sandboxes
-) -> AbstractAsyncContextManager[Sandbox | None] | None:
+) -> AbstractAsyncContextManager[Access | None] | None:
     if beside:
-        has = beside.sandbox.spec if beside.sandbox else None
-        if problem := why_not_in_workspace(sandboxes.choose(spec.asked_sandbox, None), has):
+        sandbox = beside.sandbox and beside.sandbox.sandbox
+        asked = sandboxes.choose(spec.asked_sandbox, None)
+        if problem := why_not_in_workspace(asked, sandbox.spec if sandbox else None):
             raise FarhandError(f"job {spec.beside} {problem}")
-        if beside.sandbox and not beside.sandbox.holder.is_open:
+        if sandbox and not sandbox.holder.is_open:
             raise FarhandError(f"job {spec.beside}, which it was to run beside, has ended")
-        return beside.sandbox.used_by(attempt.warn) if beside.sandbox else None
+        return sandboxes.join(sandbox, _tenant(attempt, spec, beside)) if sandbox else None
     if (claim := attempt.claim.workspace) and home:
         if not (chosen := sandboxes.choose(claim.asked_sandbox, claim.id)):
             return None
         if needs_tools(spec):
             sandboxes.check(chosen)
             return sandboxes.for_tools(home.root, fork_source(spec))
-        return sandboxes.for_workspace(chosen, home.files, claim.idle_expiry / 1000, attempt.warn)
-    chosen = sandboxes.choose(spec.asked_sandbox, None)
-    if chosen and (seat := attempt.claim.seat) and seat.folder:
-        return sandboxes.for_session(chosen, seat.folder, attempt.warn)
-    return sandboxes.for_job(chosen, attempt.warn) if chosen else None
+        idle_expiry, tenant = claim.idle_expiry / 1000, _tenant(attempt, spec, None)
+        return sandboxes.for_workspace(chosen, home.files, idle_expiry, tenant)
+    if not (chosen := sandboxes.choose(spec.asked_sandbox, None)):
+        return None
+    if (seat := attempt.claim.seat) and seat.folder:
+        return sandboxes.for_session(chosen, seat.folder, _tenant(attempt, spec, None))
+    return sandboxes.for_job(chosen, _tenant(attempt, spec, None))
+
+
+def _tenant(attempt: Attempt, spec: Spec, beside: Attempt | None) -> Tenant:
+    store, claim = attempt.store, attempt.claim.workspace
+    if claim and claim.id:
+        pin = partial(store.image_digests.of_workspace, claim.name, claim.id)
+    else:
+        pin = partial(
+            store.image_digests.of_job, Fence(attempt.id.job, store.worker_id, attempt.id.number)
+        )
+    return Tenant(
+        attempt.warn,
+        attempt.stop_for_limit,
+        pin,
+        run_as=spec.run_as,
+        real_root=spec.real_root,
+        memory=spec.max_memory,
+        cpus=attempt.claim.needs.get("cpus", 0) / CORE or None,
+        gpus=(beside or attempt).booking.gpus,
+    )

@@ -17,8 +17,7 @@ from farhand_worker.job.launch import Launcher
 from farhand_worker.job.variables import choose_terminal, expand
 from farhand_worker.keeper.channel import Launch
 from farhand_worker.lifecycle.isolation import give_sandbox, give_secrets
-from farhand_worker.sandbox.folders import FILES
-from farhand_worker.sandbox.places import FOLDER, WORKSPACES
+from farhand_worker.sandbox.places import WORKSPACES
 from farhand_worker.sandbox.sandboxes import Sandboxes
 from farhand_worker.workspaces.checkpoints.restoring import Restorer
 from farhand_worker.workspaces.home import Home
@@ -52,15 +51,17 @@ class Preparer:
             return spec, launch_operation(self.launcher, spec, root, sandbox)
 
         if sandbox and not beside:
-            folder = FOLDER
+            folder = sandbox.folder
         has_files = bool(spec.tree or spec.files_of)
         if has_files and not (spec.hosting or home or beside):
             if not sandbox:
                 folder = await steps.enter_async_context(self.files.unpacked(attempt, spec.tree))
             elif spec.tree:
-                await self.files.unpack_in_sandbox(attempt, spec.tree)
+                await self.files.unpack_in_sandbox(attempt, spec.tree, sandbox.folder)
         if not (spec.hosting or home or beside):
-            attempt.own_folder = str(sandbox.folder / FILES) if sandbox else folder
+            attempt.own_folder = str(sandbox.sandbox.inside.files) if sandbox else folder
+            if sandbox and not attempt.filled_at:  # The image's own files are older.
+                attempt.filled_at = sandbox.sandbox.inside.older_than
         if spec.expand_env:
             bare = self.launcher.prepare(replace(spec, env={}), attempt.id, gpus, folder, sandbox)
             of_workspace = attempt.claim.workspace.variables if attempt.claim.workspace else {}
@@ -85,13 +86,13 @@ class Preparer:
         self, attempt: Attempt, spec: Spec, launch: Launch, claim: WorkspaceClaim, home: Home
     ) -> Launch:
         """The folder outlives the job, and the job's own variables outweigh the workspace's."""
-        sandbox = attempt.sandbox
-        if claim.has_moved and not spec.verbatim:
+        if claim.has_moved and not spec.verbatim and self.restorer.needs_set_up(home):
+            sandbox = attempt.sandbox and await attempt.sandbox.as_usual_user()
             plain = Spec(["true"], inherited=spec.inherited)
-            folder = FOLDER if sandbox else home.files
+            folder = sandbox.folder if sandbox else home.files
             like = self.launcher.prepare(plain, attempt.id, (), str(folder), sandbox)
             like = like._replace(env=claim.variables | like.env | attempt.secrets)
-            await self.restorer.set_up_again(attempt, claim, home, like)
+            await self.restorer.set_up_again(attempt, claim, home, like, sandbox)
         env = launch.env if spec.verbatim else claim.variables | launch.env
         launch = launch._replace(scratch=None, env=env, background=not spec.hosting)
         if spec.hosting and spec.hosting.dialect == "claude":
@@ -108,7 +109,7 @@ def _expand(attempt: Attempt, spec: Spec, usual: dict[bytes, bytes]) -> Spec:
 
 
 def _fit_terminal(attempt: Attempt, wanted: str, launch: Launch) -> None:
-    root = f"/proc/{attempt.sandbox.holder.entrance.holder}/root" if attempt.sandbox else ""
+    root = f"/proc/{attempt.sandbox.entrance.holder}/root" if attempt.sandbox else ""
     if (chosen := choose_terminal(wanted, launch.base_env | launch.env, root)) != wanted:
         attempt.warn(f"its worker does not know the terminal {wanted!r:.60}, so TERM is {chosen}")
         launch.env[b"TERM"] = chosen.encode()

@@ -7,9 +7,9 @@ import signal
 import socket
 from array import array
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from farhand_worker.faults.owner import NOBODY, current_owner
 from farhand_worker.keeper.channel import Ended, Launch, Message, Receiver, pack
@@ -31,6 +31,13 @@ class KeeperDied(NamedTuple):
 
 
 Ending = Ended | Unstartable | KeeperDied
+
+
+class Done(NamedTuple):
+    """What a step has returned. The descriptors are the receiver's to close."""
+
+    result: Any
+    descriptors: list[int]
 
 
 class Observer(Protocol):
@@ -62,6 +69,7 @@ class Keeper:
         # If its job has left processes in the background: done when they have gone.
         self.background: asyncio.Future[Ending] | None = None
         self._observer: Observer | None = None
+        self._steps: deque[asyncio.Future[Done]] = deque()
         self._owner = NOBODY
         # The keeper outlives its first job, so faults in this reader must not go to that job.
         NOBODY.call(self._loop.add_reader, connection.fileno(), self._receive)
@@ -81,16 +89,30 @@ class Keeper:
     @property
     def is_reusable(self) -> bool:
         """Whether it is alive, and free of its last job and of all that came with it."""
-        if self._ending is None:
-            return self.alive
+        if self._ending is None or self._steps:
+            return self.alive and not self._steps
         if not self._ending.done() or self._ending.cancelled():
             return False
         ending = self._ending.result()
         return self.alive and (not isinstance(ending, Ended) or ending.reusable)
 
-    def guard(self, folder: str) -> None:
-        """In place of a job: remove this folder when the worker has gone."""
-        self._write(pack(("guard", folder)))
+    def guard(self, *folders: str) -> None:
+        """In place of a job: remove these folders when the worker has gone."""
+        self._write(pack(("guard", folders)))
+
+    def oversee(self, namespace: int, cgroups: list[str]) -> None:
+        """Before any job: have it join these cgroups, and become root in this user namespace."""
+        self._send(("oversee", cgroups), [namespace])
+
+    def perform(
+        self, step: str, *arguments: object, descriptors: Sequence[int] = ()
+    ) -> asyncio.Future[Done]:
+        """In place of a job: one of `keeper/steps.py`. The future raises OSError."""
+        if not self.alive:
+            raise OSError(errno.ESRCH, "its keeper has died")
+        self._send(("step", step, arguments), list(descriptors))
+        self._steps.append(done := self._loop.create_future())
+        return done
 
     def discard(self, outputs: list[int], also_open: list[int]) -> None:
         """Have it read these from now on, so that their writers neither block nor get EPIPE."""
@@ -133,6 +155,8 @@ class Keeper:
             self._loop.remove_reader(self._connection.fileno())
             self._loop.remove_writer(self._connection.fileno())
             self._connection.close()
+            while self._steps:
+                self._fail_step(errno.ESRCH if self.pid else errno.EAGAIN, "its keeper has died")
 
     def _send(self, message: Message, descriptors: list[int]) -> None:
         data, attached = pack(message), (_SOCKET, _RIGHTS, array("i", descriptors))
@@ -161,17 +185,19 @@ class Keeper:
             self._loop.remove_writer(self._connection.fileno())
 
     def _receive(self) -> None:
-        try:
-            self._receiver.read()
-        except BlockingIOError:
-            return
-        except EOFError:
-            self.close()
-            self._on_death(self)
-            # A keeper says hello before it reads a job. Without that, its fork has failed.
-            self._end(KeeperDied() if self.pid else Unstartable("keeper", errno.EAGAIN))
-        while messages := self._receiver.messages:
-            self._owner.call(self._handle, messages.popleft())
+        # Until nothing is left: if a keeper dies with messages unread, uvloop calls only once more.
+        while self.alive:
+            try:
+                self._receiver.read()
+            except BlockingIOError:
+                return
+            except EOFError:
+                self.close()
+                self._on_death(self)
+                # A keeper says hello before it reads a job. Without that, its fork has failed.
+                self._end(KeeperDied() if self.pid else Unstartable("keeper", errno.EAGAIN))
+            while messages := self._receiver.messages:
+                self._owner.call(self._handle, messages.popleft())
 
     def _handle(self, message: Message) -> None:
         match message:
@@ -189,11 +215,28 @@ class Keeper:
                 self._observer.on_pause(number, requested)
             case ("resumed",) if self._observer:
                 self._observer.on_resume()
-            case ("unstartable", *details):
-                self._end(Unstartable(*details))
+            case ("unstartable", culprit, number):
+                self._end(Unstartable(culprit, number))
+                self._fail_step(number, os.strerror(number))
             case ("left", fields):
                 self._end(Ended._make(fields))
                 self._ending = self.background = self._loop.create_future()
+            case ("done", result):
+                self._end_step(result)
+            case ("failed", number, text):
+                self._fail_step(number, text)
+
+    def _end_step(self, result: object) -> None:
+        descriptors, self._receiver.descriptors = self._receiver.descriptors, []
+        if self._steps and not (done := self._steps.popleft()).cancelled():
+            done.set_result(Done(result, descriptors))
+        else:
+            for descriptor in descriptors:
+                os.close(descriptor)
+
+    def _fail_step(self, number: int, text: str) -> None:
+        if self._steps and not (done := self._steps.popleft()).cancelled():
+            done.set_exception(OSError(number, text))
 
     def _end(self, ending: Ending) -> None:
         self._observer, self._owner = None, NOBODY

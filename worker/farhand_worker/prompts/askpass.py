@@ -15,7 +15,7 @@ from farhand_protocol.model.spec import from_bytes
 from farhand_protocol.store.worker import WorkerStore
 from farhand_worker.prompts.askpass_helper import GRANTED, VARIABLE
 from farhand_worker.prompts.questions import NobodyThere, ask
-from farhand_worker.sandbox.sandbox import Sandbox
+from farhand_worker.sandbox.access import Access
 
 _LONGEST_PROMPT = 1000
 # What askpass_helper.py does, for where the worker's Python is out of sight.
@@ -47,11 +47,11 @@ class AskpassServer:
         self._lock = asyncio.Lock()
         self.prompt: str | None = None
 
-    async def open(self, parts: ExitStack, sandbox: Sandbox | None) -> dict[bytes, bytes]:
+    async def open(self, parts: ExitStack, sandbox: Access | None) -> dict[bytes, bytes]:
         """Serve until `parts` is closed. Returns the variables that lead a job's programs here."""
         if sandbox:
             program = sandbox.offer_program("askpass", _IN_SANDBOX)
-            server = await sandbox.keepers.listen(0)
+            server = await sandbox.sandbox.keepers.listen(0)
         else:
             server, program = socket.create_server(("127.0.0.1", 0)), _find_program()
         serving = asyncio.create_task(self._serve(server))

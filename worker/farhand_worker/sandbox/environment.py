@@ -6,34 +6,39 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from farhand_protocol.model.sandbox import Mount, SandboxSpec
-from farhand_protocol.model.spec import to_bytes
-from farhand_worker.sandbox.images.cache import Image
-from farhand_worker.sandbox.places import HOME
+from farhand_worker.process.commands import STANDARD_PATH
+from farhand_worker.sandbox.places import FROM_WORKER, HOME, HOST_NAME
 
-_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+PLAIN_VARIABLES = {"LANG": "C.UTF-8", "USER": "sandbox", "LOGNAME": "sandbox"}
+PLAIN_VARIABLES |= {"HOME": HOME, "PATH": STANDARD_PATH}
 
-
-def base_variables(
-    spec: SandboxSpec, image: Image | None, for_proxy: Mapping[str, str]
-) -> dict[bytes, bytes]:
-    user = "root" if image else "sandbox"
-    # So that a program that the worker finds by name is found here too, once it is mounted.
-    mounted = [
-        folder
-        for folder in os.get_exec_path()
-        if any(Path(folder).is_relative_to(Mount.read(each).path) for each in spec.mounts)
-    ]
-    variables = {"LANG": "C.UTF-8", "USER": user, "LOGNAME": user, "PATH": _PATH}
-    variables |= image.env if image else {}
-    variables["PATH"] = ":".join([f"{HOME}/.local/bin", *mounted, variables["PATH"]])
-    variables |= {"HOME": HOME, **for_proxy}
-    return {to_bytes(name): to_bytes(value) for name, value in variables.items()}
+# Without other users, apt cannot give up root for downloads, and tar cannot restore owners.
+APT_SETTINGS = "apt.conf", 'APT::Sandbox::User "root";\n'
+_FOR_ONE_USER = {"APT_CONFIG": f"{FROM_WORKER}/{APT_SETTINGS[0]}", "TAR_OPTIONS": "--no-same-owner"}
 
 
-def find_shell(image: Image | None) -> bytes:
-    if image is None:
-        return os.fsencode(shutil.which("bash", path=_PATH) or "/bin/sh")
-    places = ("/bin/bash", "/usr/bin/bash", "/usr/local/bin/bash")
-    # Not through a link that would lead to the worker's own files.
-    found = (it for it in places if Path(f"{image.root}{it}").resolve().is_relative_to(image.root))
-    return next((it for it in found if os.path.exists(f"{image.root}{it}")), "/bin/sh").encode()
+def path_with_local(path: str) -> str:
+    return f"{HOME}/.local/bin:{path}"
+
+
+def plain_variables(spec: SandboxSpec) -> dict[str, str]:
+    return PLAIN_VARIABLES | {"PATH": path_with_local(_with_mounts(STANDARD_PATH, spec))}
+
+
+def image_variables(spec: SandboxSpec, env: Mapping[str, str], *, has_root: bool) -> dict[str, str]:
+    """As under Docker. Unless the image sets HOME, each job gets its user's."""
+    # Claude Code lets root skip its permission prompts only where IS_SANDBOX is set.
+    variables = {"PATH": STANDARD_PATH, "HOSTNAME": HOST_NAME, "IS_SANDBOX": "1"}
+    variables |= {**({} if has_root else _FOR_ONE_USER), **env}
+    return variables | {"PATH": _with_mounts(variables["PATH"], spec)}
+
+
+def workers_shell() -> str:
+    return shutil.which("bash", path=STANDARD_PATH) or "/bin/sh"
+
+
+def _with_mounts(path: str, spec: SandboxSpec) -> str:
+    """So that a program that the worker finds by name is found here too, once it is mounted."""
+    mounts = [Mount.read(each).path for each in spec.mounts]
+    mounted = (it for it in os.get_exec_path() if any(map(Path(it).is_relative_to, mounts)))
+    return ":".join([*mounted, path])

@@ -6,31 +6,36 @@ No job sees such a folder itself, only its parts, so none can put a link in a pa
 import hashlib
 import os
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 
 from farhand_protocol.model.names import new_id
 from farhand_worker.keeper.channel import User
 from farhand_worker.keeper.folders import remove_folder
+from farhand_worker.process.cancelling import in_thread
 from farhand_worker.process.handle import Keeper
-from farhand_worker.process.pool import KeeperPool
+from farhand_worker.sandbox.namespaces.outer import OuterNamespace
 
 FILES = "files"  # Where a job without a workspace runs.
 HOME, TMP = "home", "tmp"
 FROM_WORKER = "run"  # What the worker gives its jobs to read.
 UPPER, WORK = "upper", "work"  # What has been written over its image, and overlayfs's own.
 IMAGE_KEY = "image"  # A file. The cache keeps the image that it names.
+MACHINE = "machine.json"  # How the sandbox uses that image: see machine.py.
+FILLED = "filled"  # A file. The workspace's folder has been given the image's files.
 _LAST_IMAGE = "last-image"  # A file, for a session. A digest of the --image that it last had.
 
 
 class SandboxFolders:
-    def __init__(self, disk: Path, pool: KeeperPool, user: User | None) -> None:
+    outer: OuterNamespace | None = None  # It can delete whatever a job has written.
+
+    def __init__(self, disk: Path, user: User | None) -> None:
         self.images = disk / ".images"
+        # Only one worker at a time has a disk, so each cgroup of this name is that worker's own.
+        self.cgroup_name = f"farhand-{hashlib.sha256((disk / 'id').read_bytes()).hexdigest()[:12]}"
         self._of_workspaces = disk / ".sandboxes"
         # A new name each time, since the keeper of an earlier worker may still be removing its own.
         self._of_jobs = disk / f".jobs-{new_id()}"
-        self._pool = pool
         self._user = user
         self._guard: Keeper | None = None
 
@@ -44,46 +49,63 @@ class SandboxFolders:
             self._fill(folder)
         return folder
 
-    def make_for_session(self, name: str, image: str | None) -> Path:
-        """It lies among those of workspaces, and is deleted in the same way."""
+    def make_for_session(self, name: str, image: str | None) -> tuple[Path, bool]:
+        """With whether it last had another image. It is kept and deleted as a workspace's is."""
         self.make_part(folder := self.make_for_workspace(name), FILES)
         # What was written over one image does not fit another, so it is put aside until it does.
         wanted = hashlib.sha256((image or "").encode()).hexdigest()[:16]
-        if (last := folder / _LAST_IMAGE).exists() and (had := last.read_text()) != wanted:
-            for part in (IMAGE_KEY, UPPER):
+        had = last.read_text() if (last := folder / _LAST_IMAGE).exists() else wanted
+        if had != wanted:
+            for part in (IMAGE_KEY, MACHINE, UPPER):
                 with suppress(FileNotFoundError):
                     (folder / part).rename(folder / f"{part}.{had}")
                 with suppress(FileNotFoundError):
                     (folder / f"{part}.{wanted}").rename(folder / part)
         last.write_text(wanted)
-        return folder
+        return folder, had != wanted
+
+    def guard(self, *others: Path) -> None:
+        """Have the jobs' folders removed when the worker has gone, and these others too."""
+        if self.outer and not (self._guard and self._guard.alive):
+            self._guard = self.outer.new_overseer()
+            self._guard.guard(*map(str, (self._of_jobs, *others)))
 
     def make_for_job(self) -> Path:
-        if not (self._guard and self._guard.alive):
-            self._guard = self._pool.take()
-            self._guard.guard(str(self._of_jobs))
-        return self._make_for_job()
-
-    @contextmanager
-    def for_trial(self) -> Iterator[Path]:
-        """Without a guard, so that a worker that gets no such job has no keeper for them."""
-        try:
-            yield self._make_for_job()
-        finally:
-            remove_folder(str(self._of_jobs))
+        self._of_jobs.mkdir(0o700, exist_ok=True)
+        folder = Path(tempfile.mkdtemp(prefix="job-", dir=self._of_jobs))
+        self.make_part(folder, FILES)
+        self._fill(folder)
+        return folder
 
     def make_part(self, folder: Path, name: str, mode: int = 0o755) -> Path:
-        (part := folder / name).mkdir(exist_ok=True)
-        part.chmod(mode)
-        if self._user:
-            os.chown(part, *self._user[:2])
-        return part
+        with suppress(FileExistsError):
+            (folder / name).mkdir()
+            (folder / name).chmod(mode)
+            if self._user:
+                os.chown(folder / name, *self._user[:2])
+        return folder / name
 
-    def delete(self, workspace_id: str) -> bool:
-        if not (self._of_workspaces.exists() and workspace_id in os.listdir(self._of_workspaces)):
-            return True
-        remove_folder(str(folder := self.of_workspace(workspace_id)))
-        return not folder.exists()
+    def is_unused(self, folder: Path, files: Path) -> bool:
+        """Whether no job has written anything yet."""
+        with suppress(OSError):
+            written = (
+                it for it in (files, folder / UPPER, folder / HOME, folder / TMP) if it.exists()
+            )
+            return not any(map(os.listdir, written))
+        return False
+
+    async def remove(self, folder: Path) -> bool:
+        """Any folder of this disk. Returns whether it has gone."""
+        if self.outer and os.path.lexists(folder):
+            await self.outer.remove(folder)
+        if os.path.lexists(folder):
+            with suppress(RuntimeError):  # There may be no thread to be had.
+                await in_thread(remove_folder, str(folder))
+        return not os.path.lexists(folder)
+
+    async def remove_of_workspace(self, workspace_id: str) -> bool:
+        is_there = self._of_workspaces.exists() and workspace_id in os.listdir(self._of_workspaces)
+        return not is_there or await self.remove(self.of_workspace(workspace_id))
 
     def image_keys(self) -> set[str]:
         keys = set()
@@ -93,18 +115,10 @@ class SandboxFolders:
                     keys.add(path.read_text())
         return keys
 
-    def remove_abandoned(self) -> None:
-        """Of workers that died together with their keepers. It blocks."""
-        for folder in self._of_jobs.parent.glob(".jobs-*"):
-            if folder != self._of_jobs:
-                remove_folder(str(folder))
-
-    def _make_for_job(self) -> Path:
-        self._of_jobs.mkdir(0o700, exist_ok=True)
-        folder = Path(tempfile.mkdtemp(prefix="job-", dir=self._of_jobs))
-        self.make_part(folder, FILES)
-        self._fill(folder)
-        return folder
+    async def remove_of_jobs(self) -> None:
+        """Call while none runs. Also those of workers that died together with their keepers."""
+        for folder in list(self._of_jobs.parent.glob(".jobs-*")):
+            await self.remove(folder)
 
     def _fill(self, folder: Path) -> None:
         self.make_part(folder, HOME, 0o700)

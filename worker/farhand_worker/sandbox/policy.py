@@ -3,13 +3,17 @@
 import os
 import pwd
 import stat
+from contextlib import suppress
 from pathlib import Path
+
+from msgspec.structs import replace
 
 from farhand_protocol.model.errors import FarhandError
 from farhand_protocol.model.sandbox import Mount, SandboxSpec
 from farhand_worker.config.settings import Settings, state_folder
 from farhand_worker.keeper.channel import User
 from farhand_worker.sandbox.images.refs import Layout, read_ref
+from farhand_worker.sandbox.namespaces.users import Users
 
 _NOBODY = 65534
 
@@ -29,8 +33,9 @@ def sandbox_user(settings: Settings) -> User | None:
 
 def check_allowed(spec: SandboxSpec, settings: Settings) -> None:
     if settings.require_sandbox:
-        most = SandboxSpec(spec.image, spec.allow_hosts, mounts=settings.mounts)
-        if excess := spec.what_exceeds(most):
+        most = replace(spec, network=None if spec.allow_hosts else "public", mounts=settings.mounts)
+        excess = "--build-network host" if spec.build_network == "host" else spec.what_exceeds(most)
+        if excess:
             listed = f" (it allows {', '.join(settings.mounts)})" if settings.mounts else ""
             raise FarhandError(
                 f"worker {settings.name} has --require-sandbox, and refuses {excess}"
@@ -55,6 +60,24 @@ def check_mount(mount: Mount, real: str, settings: Settings) -> None:
         if not Path(real).is_relative_to(folder):
             raise FarhandError(f"--mount {mount.path}: a link leads out of {folder}")
     _check_reachable(mount, real, settings)
+
+
+def find_private_mount(spec: SandboxSpec, user: Users) -> str | None:
+    """One that gives this user more than it gives others, as which an image's users all count."""
+    for mount in map(Mount.read, spec.mounts):
+        with suppress(OSError):  # Opening the sandbox will name the fault.
+            found = os.stat(mount.path)
+            shift = 6 if found.st_uid == user.uid else 3 if _has_group(user, found.st_gid) else 0
+            needed = 0o7 if mount.is_writable or stat.S_ISCHR(found.st_mode) else 0o5
+            if (found.st_mode >> shift) & needed & ~found.st_mode:
+                return mount.path
+    return None
+
+
+def _has_group(user: Users, gid: int) -> bool:
+    with suppress(KeyError):
+        return gid in os.getgrouplist(pwd.getpwuid(user.uid).pw_name, user.gid)
+    return gid == user.gid
 
 
 def local_state(settings: Settings) -> list[str]:

@@ -2,26 +2,29 @@
 
 import asyncio
 import os
-import subprocess
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from functools import partial
 from pathlib import Path
 from weakref import WeakValueDictionary
 
+from msgspec.structs import replace
+
 from farhand_protocol.model.errors import FarhandError, InvalidInput
-from farhand_protocol.model.sandbox import CAN_PULL, CAN_SANDBOX, SandboxSpec
+from farhand_protocol.model.sandbox import CAN_PULL, CAN_SANDBOX, FEATURES, SandboxSpec
 from farhand_worker.config.logs import log
 from farhand_worker.config.settings import Settings
 from farhand_worker.faults.owner import NOBODY
-from farhand_worker.keeper.folders import remove_folder
 from farhand_worker.process.pool import KeeperPool
-from farhand_worker.sandbox.builder import Builder
-from farhand_worker.sandbox.folders import FILES, SandboxFolders
-from farhand_worker.sandbox.images.cache import missing_tools
+from farhand_worker.sandbox.access import Access
+from farhand_worker.sandbox.builder import Site
+from farhand_worker.sandbox.folders import FILES, FILLED, SandboxFolders
+from farhand_worker.sandbox.images.building import Contexts
+from farhand_worker.sandbox.machine import Machine, read_machine
 from farhand_worker.sandbox.policy import check_allowed, sandbox_user
-from farhand_worker.sandbox.sandbox import Notify, Sandbox
-from farhand_worker.sandbox.trial import explain_refusal, find_bubblewrap, try_command
+from farhand_worker.sandbox.sandbox import Sandbox
+from farhand_worker.sandbox.startup import Parts, find_parts
+from farhand_worker.sandbox.tenant import Tenant
 
 _LOOK_AGAIN_AFTER = 1.0
 # Tells Redis that every session here has a sandbox, whose folder must be deleted with it.
@@ -31,40 +34,37 @@ _ONLY_SANDBOXES = "~only_sandboxes"
 class Sandboxes:
     """Its methods raise FarhandError or OSError if a sandbox cannot be had."""
 
-    def __init__(
-        self, settings: Settings, pool: KeeperPool, disk: Path | None, env: dict[bytes, bytes]
-    ) -> None:
+    def __init__(self, settings: Settings, pool: KeeperPool, disk: Path | None) -> None:
         self._settings = settings
         self._pool = pool
-        self._env = env
         self.user = sandbox_user(settings)
         self.abilities: list[str] = []
-        self.problem: str | None = None  # Why it offers no sandbox, or no image.
-        self._folders = SandboxFolders(disk, pool, self.user) if disk else None
-        self._builder: Builder | None = None
+        self.lacks: dict[str, str] = {}  # See `WorkerStatus`, also for the next.
+        self.enforces: dict[str, str] = {}
+        self.folders = SandboxFolders(disk, self.user) if disk else None
+        self._found: Parts | None = None
         self.open: dict[str, Sandbox] = {}  # By the workspace's id.
         self._of_sessions = WeakValueDictionary[str, Sandbox]()  # By the name of the folder.
         self._locks = WeakValueDictionary[str, asyncio.Lock]()
         self._idle_timers: dict[str, asyncio.TimerHandle] = {}
 
-    async def try_out(self, redis_socket: str | None) -> None:
-        """Call once, before the worker offers anything."""
+    async def try_out(
+        self, redis_socket: str | None, env: dict[bytes, bytes], contexts: Contexts
+    ) -> None:
+        """Call once, before the worker offers anything. `env` is the worker's own."""
         try:
-            self._builder = await self._find_builder(redis_socket)
-        except (FarhandError, OSError, subprocess.SubprocessError) as error:
+            self._found = await find_parts(
+                self._settings, self._pool, self.folders, redis_socket, env, contexts
+            )
+        except (FarhandError, OSError) as error:
             if self._settings.require_sandbox:
                 raise InvalidInput(f"--require-sandbox: {error}") from None
-            self.problem = str(error)
-            log.info("it offers no sandboxes: %s", self.problem)
+            self.lacks = {FEATURES[CAN_SANDBOX]: str(error)}
+            log.info("it offers no sandboxes: %s", error)
             return
-        self.abilities = [CAN_SANDBOX]
-        if self._settings.require_sandbox:
-            self.abilities.append(_ONLY_SANDBOXES)
-        if missing := missing_tools():
-            self.problem = f"install {' and '.join(missing)}, and start the worker again"
-            log.info("it offers no images: %s", self.problem)
-        else:
-            self.abilities.append(CAN_PULL)
+        features = self._found.features
+        self.abilities = features.abilities + [_ONLY_SANDBOXES] * self._settings.require_sandbox
+        self.lacks, self.enforces = features.lacks, features.enforces
 
     def choose(self, asked: SandboxSpec | None, workspace_id: str | None) -> SandboxSpec | None:
         """The sandbox that a job or a workspace gets here."""
@@ -81,72 +81,106 @@ class Sandboxes:
 
     def mark(self, workspace_id: str) -> None:
         """From now on nothing touches this workspace from outside a sandbox."""
-        if self._folders:
-            self._folders.make_for_workspace(workspace_id)
+        if self.folders:
+            self.folders.make_for_workspace(workspace_id)
+
+    def is_filled(self, workspace_id: str) -> bool:
+        """Whether its folder has been given the files that its image has there."""
+        return bool(self.folders and (self.folders.of_workspace(workspace_id) / FILLED).exists())
+
+    async def prepare_image(
+        self, spec: SandboxSpec, files: Path, tenant: Tenant, source_id: str | None
+    ) -> Machine:
+        """For a workspace, before anything writes its folder. A fork has its source's."""
+        parts = self._parts(spec)
+        folder = parts.folders.make_for_workspace(files.parent.name)
+        if source := self._find_source(files.parent, source_id):
+            await parts.machines.inherit(source, folder, files)
+        return await parts.machines.prepare(spec, folder, files, tenant)
 
     @asynccontextmanager
-    async def for_job(self, spec: SandboxSpec, notify: Notify) -> AsyncIterator[Sandbox]:
-        builder, folders = self._parts(spec)
-        folder = folders.make_for_job()
+    async def for_job(self, spec: SandboxSpec, tenant: Tenant) -> AsyncIterator[Access]:
+        parts = self._parts(spec)
+        parts.folders.guard(*parts.features.cgroups.folders)
+        folder = parts.folders.make_for_job()
         try:
-            image = await builder.fetch_image(spec, folder, notify)
-            sandbox = await builder.open_for_jobs(spec, folder, folder / FILES, image)
+            sandbox = await self._open(
+                _with_limits(spec, tenant), folder, folder / FILES, tenant, is_throwaway=True
+            )
         except BaseException:
-            remove_folder(str(folder))
+            await parts.folders.remove(folder)
             raise
-        sandbox.on_unused = partial(_close_and_remove, sandbox)
-        async with sandbox.used_by(notify):
-            yield sandbox
+
+        async def close_and_remove() -> None:
+            await sandbox.close()
+            await parts.folders.remove(folder)
+
+        sandbox.on_unused = close_and_remove
+        async with Access.to(sandbox, tenant) as access:
+            yield access
 
     @asynccontextmanager
     async def for_session(
-        self, spec: SandboxSpec, name: str, notify: Notify
-    ) -> AsyncIterator[Sandbox]:
+        self, spec: SandboxSpec, name: str, tenant: Tenant
+    ) -> AsyncIterator[Access]:
         """For the process of a session without a workspace. Its files stay for the next one."""
-        builder, folders = self._parts(spec)
+        parts = self._parts(spec)
         # An `exec` may have kept the last one open, and an overlay must not be mounted twice.
         if last := self._of_sessions.pop(name, None):
             await last.close()
         is_new = not self._has_folder(name)
-        folder = folders.make_for_session(name, spec.image)
-        image = await builder.fetch_image(spec, folder, notify)
-        sandbox = await builder.open_for_jobs(spec, folder, folder / FILES, image)
+        folder, has_changed = parts.folders.make_for_session(name, spec.image or spec.dockerfile)
+        sandbox = await self._open(_with_limits(spec, tenant), folder, folder / FILES, tenant)
         self._of_sessions[name], sandbox.began_empty = sandbox, is_new
-        async with sandbox.used_by(notify):
-            yield sandbox
+        async with Access.to(sandbox, tenant) as access:
+            if has_changed:  # Its files stay, and the new image has another user.
+                owner = parts.machines.owner_of(read_machine(folder))
+                await parts.features.widest.hand_over(folder / FILES, *owner)
+            yield access
 
     @asynccontextmanager
     async def for_workspace(
-        self, spec: SandboxSpec, files: Path, idle_expiry: float, notify: Notify
-    ) -> AsyncIterator[Sandbox]:
-        builder, folders = self._parts(spec)
-        workspace_id = files.parent.name
+        self, spec: SandboxSpec, files: Path, idle_expiry: float, tenant: Tenant
+    ) -> AsyncIterator[Access]:
+        folders, workspace_id = self._parts(spec).folders, files.parent.name
         if not (sandbox := self._find_open(workspace_id)):
-            folder = folders.make_for_workspace(workspace_id)
-            image = await builder.fetch_image(spec, folder, notify)
             async with self._lock(workspace_id):
                 if not (sandbox := self._find_open(workspace_id)):
-                    if dead := self.open.pop(workspace_id, None):
+                    if dead := self.open.get(workspace_id):
+                        await dead.watch.look()  # A limit may be what has ended it.
                         await dead.close()
-                    sandbox = await builder.open_for_jobs(spec, folder, files, image)
+                    sandbox = await self._open(
+                        spec, folders.make_for_workspace(workspace_id), files, tenant
+                    )
+                    sandbox.is_shared, sandbox.untold = True, dead.untold if dead else []
                     sandbox.on_unused = partial(self._close_later, workspace_id, idle_expiry)
                     self.open[workspace_id] = sandbox
-        async with sandbox.used_by(notify):
-            yield sandbox
+        async with self.join(sandbox, tenant) as access:
+            yield access
+
+    def join(self, sandbox: Sandbox, tenant: Tenant) -> AbstractAsyncContextManager[Access]:
+        """For a job that shares it with others, and so has its own limits within the sandbox's."""
+        parts = self._parts(sandbox.spec)
+        if tenant.memory or tenant.cpus:
+            parts.folders.guard(*parts.features.cgroups.folders)
+            parts.features.cgroups.make()
+        return Access.to(sandbox, tenant, parts.features.cgroups)
 
     @asynccontextmanager
     async def for_tools(
         self, root: Path, source_id: str | None = None
-    ) -> AsyncIterator[Sandbox | None]:
+    ) -> AsyncIterator[Access | None]:
         """For the workspace with this folder, or None if that has no sandbox."""
         if self.choose(None, root.name) is None:
             yield None
             return
-        builder, _ = self._parts(SandboxSpec())
+        parts = self._parts(SandboxSpec())
         root.stat()  # A removed workspace must not get a folder again.
-        sandbox = await builder.open_for_tools(root, source_id)
-        async with sandbox.used_by(lambda _: None):
-            yield sandbox
+        folder = parts.folders.make_for_workspace(root.name)
+        site = _site(parts, folder, root / "files", read_machine(folder))
+        sandbox = await parts.builder.open_for_tools(site, self._find_source(root, source_id))
+        async with Access.to(sandbox, Tenant()) as access:
+            yield access
 
     async def close(self, workspace_id: str) -> None:
         """Unless it is in use. Its files stay."""
@@ -157,39 +191,57 @@ class Sandboxes:
                     timer.cancel()
                 await self.open.pop(workspace_id).close()
 
-    def delete(self, workspace_id: str) -> bool:
-        """It blocks. Returns whether its folder has gone."""
-        return self._folders is None or self._folders.delete(workspace_id)
-
-    async def _find_builder(self, redis_socket: str | None) -> Builder:
-        program, settings = find_bubblewrap(), self._settings
-        if self._pool.is_portable:
-            raise FarhandError("sandboxes need /proc, and FARHAND_PORTABLE_PROCESSES unset")
-        if not (folders := self._folders):
-            raise FarhandError("sandboxes need a --data folder that the worker can write")
-        await asyncio.to_thread(folders.remove_abandoned)
-        own = [settings.data, settings.secrets]
-        if redis_socket:  # The local cluster has a second one beside it.
-            own += [Path(redis_socket), *Path(redis_socket).parent.glob("*.sock")]
-        hidden = [os.path.realpath(each) for each in own if each]
-        builder = Builder(program, settings, self._pool, folders, hidden, self._env)
+    async def _open(
+        self,
+        spec: SandboxSpec,
+        folder: Path,
+        files: Path,
+        tenant: Tenant,
+        *,
+        is_throwaway: bool = False,
+    ) -> Sandbox:
+        parts = self._parts(spec)
+        machine = (
+            await parts.machines.prepare(spec, folder, files, tenant) if spec.has_image else None
+        )
+        if spec.memory or spec.cpus:
+            parts.folders.guard(*parts.features.cgroups.folders)
+        site = _site(parts, folder, files, machine)
+        is_empty = is_throwaway or parts.folders.is_unused(folder, files)
+        sandbox = await parts.builder.open_for_jobs(spec, site, is_throwaway=is_throwaway)
         try:
-            with folders.for_trial() as folder:
-                sandbox = await builder.open_for_jobs(SandboxSpec(), folder, folder / FILES, None)
-                async with sandbox.used_by(lambda _: None):
-                    await try_command(sandbox)
-        except FarhandError as error:
-            raise FarhandError(explain_refusal(error)) from None
-        return builder
+            if spec.disk:
+                sandbox.watch.limits.append(limit := sandbox.disk_limit(spec.disk, files))
+                if not is_empty:
+                    await limit.accept_present_use()
+        except BaseException:
+            await sandbox.close()
+            raise
+        return sandbox
 
-    def _parts(self, spec: SandboxSpec) -> tuple[Builder, SandboxFolders]:
+    def _parts(self, spec: SandboxSpec) -> Parts:
         check_allowed(spec, self._settings)
-        if not (self._builder and self._folders):
-            raise FarhandError(f"worker {self._settings.name} offers none: {self.problem}")
-        return self._builder, self._folders
+        needed = CAN_PULL if self._found and spec.has_image else CAN_SANDBOX
+        if not self._found or needed not in self.abilities:
+            lacking = FEATURES[needed]
+            raise FarhandError(
+                f"worker {self._settings.name} offers no {lacking}: {self.lacks.get(lacking)}"
+            )
+        return self._found
+
+    def _find_source(self, root: Path, source_id: str | None) -> Path | None:
+        """The folder of the sandbox of a workspace that lies beside the one with this folder."""
+        if (
+            self.folders
+            and source_id
+            and source_id[0] != "."
+            and source_id in os.listdir(root.parent)
+        ):
+            return self.folders.of_workspace(source_id)
+        return None
 
     def _has_folder(self, workspace_id: str | None) -> bool:
-        folders = self._folders
+        folders = self.folders
         return bool(workspace_id and folders and folders.of_workspace(workspace_id).exists())
 
     def _find_open(self, workspace_id: str) -> Sandbox | None:
@@ -215,7 +267,17 @@ class Sandboxes:
         )
 
 
-async def _close_and_remove(sandbox: Sandbox) -> None:
-    await sandbox.close()
-    with suppress(RuntimeError):  # With no thread to be had, it goes when the worker does.
-        await asyncio.to_thread(remove_folder, str(sandbox.folder))
+def _with_limits(spec: SandboxSpec, tenant: Tenant) -> SandboxSpec:
+    """For a sandbox that is one job's own."""
+    return replace(spec, memory=tenant.memory, cpus=tenant.cpus)
+
+
+def _site(parts: Parts, folder: Path, files: Path, machine: Machine | None) -> Site:
+    image = machine and parts.images.root_of(machine.key)
+    return Site(
+        folder,
+        files,
+        parts.machines.outer_of(machine),
+        machine,
+        image if image and image.exists() else None,
+    )

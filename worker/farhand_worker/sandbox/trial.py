@@ -1,83 +1,119 @@
-"""Finds out whether sandboxes work on this machine, and says what would make them."""
+"""Tries each feature of sandboxes as a worker starts, so that it offers only what works."""
 
+import asyncio
 import os
-import re
-import shutil
-import subprocess
-import sys
-import time
-from contextlib import ExitStack
+from collections.abc import Awaitable, Callable
 
 from farhand_protocol.model.errors import FarhandError
-from farhand_worker.keeper.channel import Ended, Launch
-from farhand_worker.process.handle import Unstartable
-from farhand_worker.sandbox.sandbox import Sandbox
+from farhand_protocol.model.sandbox import (
+    CAN_BUILD,
+    CAN_PULL,
+    CAN_SANDBOX,
+    FEATURES,
+    HAS_PUBLIC_NETWORK,
+    HAS_USERS,
+    SandboxSpec,
+)
+from farhand_protocol.model.units import MIB
+from farhand_worker.config.logs import log
+from farhand_worker.process.commands import CommandFailed, run_command
+from farhand_worker.process.pool import KeeperPool
+from farhand_worker.sandbox import cures
+from farhand_worker.sandbox.builder import Builder, Site
+from farhand_worker.sandbox.features import Features
+from farhand_worker.sandbox.folders import FILES, SandboxFolders
+from farhand_worker.sandbox.limits.cgroups import Group
+from farhand_worker.sandbox.namespaces.outer import OuterNamespace
+from farhand_worker.sandbox.namespaces.users import find_range
+from farhand_worker.sandbox.network.public import PublicNetwork
 
-# Earlier ones follow an image's links out of the sandbox while they build it.
-_LEAST_BUBBLEWRAP = 0, 12
-# From this one on, Linux counts processes for each user namespace.
-_LEAST_LINUX = 5, 14
-_TIMEOUT = 10
-_CHECK = [b"/bin/sh", b"-c", b"test -d /proc/1 && test ! -d /proc/1/root"]
+_TIMEOUT = 30
+_CHECK = ["/bin/sh", "-c", "test -d /proc/1 && test ! -d /proc/1/root"]
 
 
-def find_bubblewrap() -> str:
-    if sys.platform != "linux" or _version_in(os.uname().release) < _LEAST_LINUX:
-        raise FarhandError("sandboxes need Linux 5.14 or later")
-    cure = "install bubblewrap 0.12 or later, and start the worker again"
-    if not (program := shutil.which("bwrap")):
-        raise FarhandError(f"bwrap is not on its PATH; {cure}")
-    printed = subprocess.run([program, "--version"], capture_output=True, timeout=_TIMEOUT).stdout
-    if _version_in(version := printed.decode(errors="replace").strip()) < _LEAST_BUBBLEWRAP:
-        raise FarhandError(f"{version:.60} is too old; {cure}")
-    return os.path.abspath(program)
+class Trial:
+    def __init__(
+        self, features: Features, builder: Builder, folders: SandboxFolders, pool: KeeperPool
+    ) -> None:
+        self._features = features
+        self._builder = builder
+        self._folders = folders
+        self._pool = pool
 
+    async def run(self) -> None:
+        """Fills in the features. Raises FarhandError if there can be no sandbox at all."""
+        features = self._features
+        try:
+            await features.one_user.open()
+            await self._try_limited()
+        except (FarhandError, OSError) as error:
+            raise FarhandError(cures.explain_refusal(error)) from None
+        causes: dict[str, str | None] = {CAN_SANDBOX: None}
+        trials = {CAN_PULL: self._try_images, HAS_USERS: self._try_users}
+        trials |= {HAS_PUBLIC_NETWORK: self._try_network, CAN_BUILD: self._try_builds}
+        causes |= zip(trials, await asyncio.gather(*map(_why_not, trials.values())), strict=True)
+        for needed, label in ((CAN_PULL, HAS_USERS), (HAS_USERS, CAN_BUILD)):
+            causes[label] = causes[label] or (causes[needed] and f"it lacks {FEATURES[needed]}")
+        features.abilities = [label for label, cause in causes.items() if not cause]
+        features.lacks = {FEATURES[label]: cause for label, cause in causes.items() if cause}
+        if "cpu" not in features.cgroups.controllers:
+            features.lacks["cgroup"] = cures.NO_CGROUP
+        for name, cause in features.lacks.items():
+            log.info("it offers no %s: %s", name, cause)
 
-async def try_command(sandbox: Sandbox) -> None:
-    with ExitStack() as parts:
-        parts.callback(sandbox.keepers.give_back, keeper := sandbox.keepers.take(), reusable=False)
-        reader, writer = os.pipe()
-        parts.callback(os.close, reader)
-        parts.callback(os.close, writer)
-        ending = await keeper.run(
-            Launch(_CHECK, {}, {}), [writer], time.monotonic() + _TIMEOUT, None
+    async def _try_limited(self) -> None:
+        features = self._features
+        try:
+            await self._try(SandboxSpec(memory=1024 * MIB), features.one_user)
+        except (FarhandError, OSError):
+            if not features.cgroups.controllers:
+                raise
+            features.cgroups.remove_now()
+            features.cgroups = Group({})  # It may make groups, but move no process into one.
+            await self._try(SandboxSpec(), features.one_user)
+
+    async def _try_images(self) -> None:
+        cures.find_programs("skopeo", "umoci")
+
+    async def _try_users(self) -> None:
+        if os.geteuid() != 0:
+            cures.find_programs("newuidmap")
+        await (outer := OuterNamespace(find_range(), self._pool)).open()
+        await self._try(SandboxSpec(), outer)
+        self._features.all_users = outer
+
+    async def _try_network(self) -> None:
+        network = PublicNetwork(*cures.find_programs("slirp4netns", "nft"))
+        if not os.access("/dev/net/tun", os.R_OK | os.W_OK):
+            raise FarhandError(cures.NO_TUN)
+        self._features.public_network = network
+        try:
+            await self._try(SandboxSpec(network="public"), self._features.one_user)
+        except BaseException:
+            self._features.public_network = None
+            raise
+
+    async def _try_builds(self) -> None:
+        [umoci] = cures.find_programs("umoci")
+        self._features.builders = await cures.find_recent("buildah", self._pool), umoci
+
+    async def _try(self, spec: SandboxSpec, outer: OuterNamespace) -> None:
+        folder = self._folders.make_for_job()
+        sandbox = await self._builder.open_for_jobs(
+            spec, Site(folder, folder / FILES, outer), is_throwaway=True
         )
-    match ending:
-        case Ended(status=0):
-            return
-        case Unstartable():
-            raise FarhandError(f"no command can start in one: {ending.error.strerror}")
-    raise FarhandError("a trial command could look into its first process")
+        try:
+            await run_command(sandbox.keepers, _CHECK, {})
+        except CommandFailed:
+            raise FarhandError("a trial command could look into its first process") from None
+        finally:
+            await sandbox.close()
 
 
-def explain_refusal(error: FarhandError) -> str:
-    """The cause of a failed trial, and its cure."""
-    # Bubblewrap goes on to blame the kernel, also where it is a container that forbids this.
-    cause = str(error).partition(", likely because")[0].rstrip(".")
-    return f"{cause}; {_find_cure()}"
-
-
-def _find_cure() -> str:
-    sysctl = None
-    if _setting("kernel/apparmor_restrict_unprivileged_userns") == "1":
-        sysctl = "set the sysctl kernel.apparmor_restrict_unprivileged_userns=0"
-    elif _setting("kernel/unprivileged_userns_clone") == "0":
-        sysctl = "set the sysctl kernel.unprivileged_userns_clone=1"
-    if os.path.exists("/.dockerenv") or os.path.exists("/run/.containerenv"):
-        options = "seccomp=unconfined, apparmor=unconfined and systempaths=unconfined"
-        on_host = f", and on its host {sysctl}" if sysctl else ""
-        return f"give its container the security options {options}{on_host}"
-    general = "allow it user namespaces (the sysctl user.max_user_namespaces; RestrictNamespaces=)"
-    return sysctl or general
-
-
-def _setting(name: str) -> str | None:
+async def _why_not(trial: Callable[[], Awaitable[None]]) -> str | None:
     try:
-        with open(f"/proc/sys/{name}") as file:
-            return file.read().strip()
-    except OSError:
-        return None
-
-
-def _version_in(text: str) -> tuple[int, ...]:
-    return tuple(map(int, re.findall("[0-9]+", text)[:2]))
+        async with asyncio.timeout(_TIMEOUT):
+            await trial()
+    except (FarhandError, OSError) as error:
+        return getattr(error, "strerror", None) or str(error) or "its trial hangs"
+    return None

@@ -8,7 +8,7 @@ from pathlib import Path
 from farhand_worker.job.launch import Launcher
 from farhand_worker.keeper.folders import remove_folder
 from farhand_worker.sandbox import folders, places
-from farhand_worker.sandbox.sandbox import Sandbox
+from farhand_worker.sandbox.access import Access
 
 
 class Scratch:
@@ -47,14 +47,14 @@ class Scratch:
 class SandboxScratch(Scratch):
     """The shell cannot write in the folder, or it could have the worker follow a link."""
 
-    def __init__(self, sandbox: Sandbox) -> None:
-        self.give_to_job = sandbox.give_to_job
+    def __init__(self, access: Access) -> None:
+        self.give_to_job, sandbox = access.give_to_job, access.sandbox
         self.folder = tempfile.mkdtemp(prefix="shell-", dir=sandbox.folder / folders.FROM_WORKER)
         os.chmod(self.folder, 0o711)
         name = os.path.basename(self.folder)
         self.seen_folder = f"{places.FROM_WORKER}/{name}"
         self._state = sandbox.folder / folders.TMP / f".farhand-{name}"
-        self.seen_state = f"/tmp/{self._state.name}"
+        self.seen_state = f"{places.SHARED}/{self._state.name}"
 
     def restore(self) -> bool:
         return True

@@ -42,6 +42,7 @@ _ENDINGS = {
     "worker_shutdown": "was stopped with its worker",
     "worker_lost": "was lost with its worker",
     "max_memory": "used too much memory",
+    "max_disk": "used too much disk",
     "exit_code": "exited",
     "signal": "was ended by a signal",
     "killed": "was killed",

@@ -1,7 +1,5 @@
 """Starts the kind of turn that a session takes."""
 
-from contextlib import nullcontext
-
 from farhand_protocol.model.entries import Outcome
 from farhand_protocol.model.spec import Spec
 from farhand_worker.job import outcomes
@@ -39,8 +37,12 @@ async def take_turn(session: HostedSession, attempt: Attempt, spec: Spec) -> Out
         turn: Turn = ShellTurn(session, attempt, spec, earlier)
     else:
         turn = AgentTurn(session, attempt, spec)
-    sandbox, seat = session.attempt.sandbox, attempt.claim.seat
-    if is_first and sandbox and sandbox.began_empty and seat and seat.had_context:
-        attempt.warn("its sandbox starts empty: this worker has none of its earlier files")
-    with sandbox.telling(attempt.warn) if sandbox else nullcontext():
+    if not (access := session.attempt.sandbox):
         return await turn.run()
+    sandbox, seat = access.sandbox, attempt.claim.seat
+    if is_first and sandbox.began_empty and seat and seat.had_context:
+        attempt.warn("its sandbox starts empty: this worker has none of its earlier files")
+    with sandbox.telling(attempt.warn):
+        outcome = await turn.run()
+        await sandbox.watch.look()  # So that this turn is the one that is told.
+    return outcome

@@ -11,6 +11,7 @@ from farhand_protocol.model.syncing import Repository
 from farhand_worker.workspaces.home import Home
 
 FILE, EXECUTABLE, LINK = 0o100644, 0o100755, 0o120000
+FROM_IMAGE = b"image"  # The stamp of a file that no sync brought, and so none deletes.
 
 
 class Entry(msgspec.Struct, frozen=True, array_like=True):

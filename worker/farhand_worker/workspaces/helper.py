@@ -25,11 +25,11 @@ def main() -> None:
         operation = import_module(f"farhand_worker.workspaces.operations.{name}")
     except ModuleNotFoundError:
         sys.exit(f"its worker is too old for the operation {name}")
-    home = Home(Path(root)) if root else SandboxHome()
     if is_alone := getattr(operation, "ALONE", False):  # It reads or changes the baseline.
         from farhand_worker.workspaces.syncing.journal import lock_whole  # Slow to import.
     try:
         take_jobs_rights()
+        home = Home(Path(root)) if root else SandboxHome()
         if is_alone:
             lock_whole(home, fcntl.LOCK_EX)
         operation.run(home, Channel(), **json.loads(keywords))

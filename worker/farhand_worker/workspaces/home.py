@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from farhand_worker.sandbox.places import FOLDER
+from farhand_worker.sandbox.places import SHARED, jobs_folder
 
 
 class Home:
@@ -27,7 +27,7 @@ class SandboxHome(Home):
     """What there is of it in the sandbox of its jobs."""
 
     def __init__(self) -> None:
-        super().__init__(Path("/tmp"))
-        self.files = Path(FOLDER)
-        self.drafts = None  # No file can be renamed out of /tmp: see drafts.py.
-        self.scripts = self.root / ".farhand-scripts"
+        super().__init__(Path(SHARED))
+        self.files = Path(jobs_folder())
+        self.drafts = None  # No file can be renamed out of its root: see drafts.py.
+        self.scripts = self.root  # Every user of an image may write there.

@@ -7,7 +7,7 @@ from contextlib import suppress
 from farhand_protocol.model.spec import Spec, to_bytes
 from farhand_worker.job.launch import Launcher
 from farhand_worker.keeper.channel import Launch
-from farhand_worker.sandbox.sandbox import Sandbox
+from farhand_worker.sandbox.access import Access
 
 _HELPER = "farhand_worker.workspaces.helper"
 # These see what a job sees. The others need the worker's programs, or the workspace's records.
@@ -29,7 +29,7 @@ def fork_source(spec: Spec) -> str | None:
     return None
 
 
-def launch_operation(launcher: Launcher, spec: Spec, root: str, sandbox: Sandbox | None) -> Launch:
+def launch_operation(launcher: Launcher, spec: Spec, root: str, sandbox: Access | None) -> Launch:
     arguments = [os.fsencode(root), *map(to_bytes, spec.command[1:])]
     launch = launcher.helper(_HELPER, arguments, sandbox)
     return launch._replace(stdin="pipe" if spec.stdin else "null", grace=spec.grace)

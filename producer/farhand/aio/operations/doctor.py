@@ -8,7 +8,7 @@ from functools import partial
 from typing import Literal
 
 from farhand.results.fit import Demand, is_addressed, why_unfit
-from farhand.results.text import show_list
+from farhand.results.text import show_enforced, show_list
 from farhand_protocol import __version__
 from farhand_protocol.model.errors import FarhandError
 from farhand_protocol.model.states import State
@@ -64,7 +64,7 @@ async def examine(store: ClientStore) -> list[Check]:
         findings["scheduler"] = "error", "no worker is the scheduler, so jobs wait; see their logs"
     if workers:
         findings["versions"] = _versions(workers)
-        findings["sandboxes"] = _sandboxes(workers)
+        findings |= _sandboxes(workers)
     if spaces:
         findings["workspaces"] = _workspaces([each.status for each in spaces])
     if not shutil.which("git"):
@@ -153,18 +153,29 @@ def _versions(workers: list[WorkerStatus]) -> _Finding:
     )
 
 
-def _sandboxes(workers: list[WorkerStatus]) -> _Finding:
-    """Never a warning, since a fleet need not use them. `queues` shows the jobs that wait."""
-    causes: dict[str, list[str]] = {}
-    for each in workers:
-        if not each.images:
-            lacking = "images" if each.sandbox else "sandbox"
-            causes.setdefault(f"no {lacking} on {{}}: {each.sandbox_problem}", []).append(each.name)
-    notes = [
-        text.replace("{}", show_list(names[:_MOST_NAMED]), 1) for text, names in causes.items()
-    ]
+def _sandboxes(workers: list[WorkerStatus]) -> dict[str, _Finding]:
+    """A row for sandboxes, one for their limits, and one for each feature that a worker lacks."""
     count = f"{sum(each.sandbox for each in workers)} of {len(workers)} workers offer them"
-    return "ok", "; ".join([count, *notes[:_MOST_NAMED]])
+    findings: dict[str, _Finding] = {"sandboxes": ("ok", count)}
+    for feature in dict.fromkeys(name for each in workers for name in each.sandbox_lacks):
+        causes = _by_text({it.name: it.sandbox_lacks.get(feature) for it in workers})
+        message = "; ".join(f"no {feature} on {names}: {cause}" for cause, names in causes)
+        if feature == "sandbox":
+            findings["sandboxes"] = "warning", f"{count}; {message}"
+        else:
+            findings[feature] = "warning", message
+    if ways := _by_text({it.name: show_enforced(it.enforces) for it in workers}):
+        findings["sandbox limits"] = "ok", "; ".join(f"{names}: {how}" for how, names in ways)
+    return findings
+
+
+def _by_text(texts: dict[str, str | None]) -> list[tuple[str, str]]:
+    """Each text, with the names that have it."""
+    names: dict[str, list[str]] = {}
+    for name, text in texts.items():
+        if text:
+            names.setdefault(text, []).append(name)
+    return [(text, show_list(each[:_MOST_NAMED])) for text, each in names.items()][:_MOST_NAMED]
 
 
 def _workspaces(spaces: list[WorkspaceStatus]) -> _Finding:

@@ -53,7 +53,7 @@ async def run_unlisted(
 
 @asynccontextmanager
 async def operation(
-    backend: Backend, workspace: str, name: str, **keywords: object
+    backend: Backend, workspace: str, name: str, run_as: str | None = None, **keywords: object
 ) -> AsyncIterator["Channel"]:
     """Run the worker's `workspaces/operations/<name>.py`. The keywords must be small, and JSON.
 
@@ -61,7 +61,7 @@ async def operation(
     """
     argv = ["workspace", name, json.dumps(keywords)]
     job = without_slot(backend, workspace, argv, {"stdin": True})
-    data = encode_spec(Spec(argv, stdin=True, operation=True, grace=1), HARD_LIMIT)
+    data = encode_spec(Spec(argv, stdin=True, operation=True, grace=1, run_as=run_as), HARD_LIMIT)
     # If this client dies, the operation must not wait for it for ever with the workspace locked.
     lease = Scope(backend, max(backend.limits.hold_timeout, 1))
     try:

@@ -5,7 +5,10 @@ from collections.abc import AsyncIterator, Collection, Mapping, Sequence
 from contextlib import aclosing, asynccontextmanager, suppress
 from typing import Any, NamedTuple
 
+from msgspec.structs import replace
+
 from farhand.aio.backend import Backend
+from farhand.aio.operations.dockerfile import sending_dockerfile
 from farhand.aio.operations.references import local_path
 from farhand.aio.workspaces.channel import log_notice, operation, run_unlisted, without_slot
 from farhand.aio.workspaces.existing import refuse_other_options
@@ -24,8 +27,15 @@ from farhand.submission.keywords import parse_needs, parse_sandbox
 from farhand.submission.options import as_list, check_variables, current_user
 from farhand_protocol.model.errors import FarhandError, InvalidInput, RequestRefused
 from farhand_protocol.model.names import check_identifier, format_route, new_id
-from farhand_protocol.model.resources import format_amounts, from_user_units
+from farhand_protocol.model.resources import (
+    format_amounts,
+    from_user_units,
+    in_user_units,
+    read_amounts,
+)
 from farhand_protocol.model.sandbox import (
+    PackedDockerfile,
+    SandboxSpec,
     abilities_for,
     add_abilities,
     encode_sandbox,
@@ -60,7 +70,7 @@ class Recipe(NamedTuple):
     move_after: Duration | None = None
     source: str | None = None
     needs: Mapping[str, float] = {}  # Of the job that it is made for, which its worker must offer.
-    isolation: Mapping[str, object] = {}  # The keywords of `SandboxOptions`.
+    isolation: Mapping[str, object] = {}  # The keywords of `WorkspaceOptions`.
     is_for_job: bool = False  # A job's --sync makes it, and it does not keep that job's secrets.
     must_be_ready: bool = False  # One that has failed is refused, even if nothing else is asked.
 
@@ -72,14 +82,32 @@ class Recipe(NamedTuple):
         return recipe._replace(needs=parse_needs(options), isolation=options, is_for_job=True)
 
 
+class _Isolation(NamedTuple):
+    sandbox: SandboxSpec | None
+    secrets: list[str]
+
+    @classmethod
+    def of(cls, recipe: Recipe, packed: PackedDockerfile | None = None) -> "_Isolation":
+        # A job's --cpus and --memory limit that job, and not the workspace that it makes.
+        limits = {} if recipe.is_for_job else parse_needs(recipe.isolation)
+        given = {**recipe.isolation, **({"dockerfile": packed} if packed else {})}
+        sandbox, secrets = parse_sandbox(given | {"sandbox": True} if limits else given)
+        if sandbox:
+            in_workdir = sandbox.in_workdir and recipe.sync is None
+            sandbox = replace(sandbox, **limits, in_workdir=in_workdir)
+        return cls(sandbox, secrets)
+
+
 async def get_or_create(
     backend: Backend, name: str, recipe: Recipe, on_output: OnOutput | None = None
 ) -> bool:
     """Returns whether it is new. `on_output` gets the output of its set-up."""
     check_identifier(name, "workspace")
     _check(recipe)
-    token, wanted = new_id()[:8], _record_for(recipe)
-    while not (created := await _create(backend, name, token, recipe, wanted)):
+    async with sending_dockerfile(backend, recipe.isolation) as packed:
+        isolation = _Isolation.of(recipe, packed)
+        token, wanted = new_id()[:8], _record_for(recipe, isolation)
+    while not (created := await _create(backend, name, token, recipe, wanted, isolation)):
         if recipe.source:
             if await remove_if_abandoned(backend, await backend.store.workspaces.find(name)):
                 continue
@@ -89,7 +117,7 @@ async def get_or_create(
             return False
     try:
         async with _renewing(backend, name, token):
-            await _fill(backend, name, recipe, created)
+            await _fill(backend, name, recipe, created, isolation.sandbox)
             command = None if recipe.setup is None else await keep(backend, name, recipe.setup)
     except BaseException:
         await _undo(backend, name, token)
@@ -119,8 +147,8 @@ async def check_workspaces(
             raise other_queue(name, found[name].queue, queue)
 
 
-def _record_for(recipe: Recipe) -> NewWorkspace:
-    sandbox, secrets = parse_sandbox(recipe.isolation)
+def _record_for(recipe: Recipe, isolation: _Isolation) -> NewWorkspace:
+    sandbox, secrets = isolation
     kept = [] if recipe.is_for_job else secrets
     idle_expiry, move_after = (
         None if given is None else parse_milliseconds(given, what)
@@ -132,25 +160,32 @@ def _record_for(recipe: Recipe) -> NewWorkspace:
         env=encode_variables(Spec(["true"], env=check_variables(recipe.env or {})).env),
         setups="" if recipe.setup is None else digest_of(recipe.setup),
         route=add_abilities(format_route(recipe.on or {}), abilities_for(sandbox, kept)),
-        needs=format_amounts(from_user_units(recipe.needs)),
+        needs=format_amounts(from_user_units(recipe.needs or parse_needs(recipe.isolation))),
         idle_expiry=idle_expiry,
         move_after=move_after,
         sandbox=encode_sandbox(sandbox),
+        context=(sandbox and sandbox.dockerfile) or "",
         secrets=" ".join(kept),
         is_for_job=recipe.is_for_job,
     )
 
 
 async def _create(
-    backend: Backend, name: str, token: str, recipe: Recipe, wanted: NewWorkspace
+    backend: Backend,
+    name: str,
+    token: str,
+    recipe: Recipe,
+    wanted: NewWorkspace,
+    isolation: _Isolation,
 ) -> Created | None:
-    abilities = abilities_for(*parse_sandbox(recipe.isolation))
+    abilities = abilities_for(*isolation)
     try:
         return await backend.store.workspaces.create(
             name, token, wanted, recipe.source, add_abilities(None, abilities)
         )
     except NoWorker:
-        demand = Demand(wanted.queue, recipe.on or {}, recipe.needs, (), None, abilities)
+        needs = in_user_units(read_amounts(wanted.needs))
+        demand = Demand(wanted.queue, recipe.on or {}, needs, (), None, abilities)
         workers = await backend.store.workers()
     if any(could_take(demand, each) for each in workers):
         cause = "those that fit are not taking jobs, or keep none (see `farhand workers`)"
@@ -185,8 +220,10 @@ def _check(recipe: Recipe) -> None:
         check_identifier(recipe.source, "workspace")
         if recipe.sync is not None or recipe.queue is not None or recipe.on:
             raise InvalidInput("a fork takes no --sync, -q or --on: it has those of its source")
-        if any(parse_sandbox(recipe.isolation)):
-            raise InvalidInput("a fork has the sandbox and the secrets of its source, and no other")
+        if any(_Isolation.of(recipe)):
+            raise InvalidInput(
+                "a fork has the sandbox, limits and secrets of its source, and no other"
+            )
 
 
 async def _await_creation(
@@ -227,18 +264,20 @@ async def _renewing(backend: Backend, name: str, token: str) -> AsyncIterator[No
         renewal.cancel()
 
 
-async def _fill(backend: Backend, name: str, recipe: Recipe, created: Created) -> None:
+async def _fill(
+    backend: Backend, name: str, recipe: Recipe, created: Created, sandbox: SandboxSpec | None
+) -> None:
     if created.source_id and recipe.source:
         # One that has just moved has no folder before a job. Retention sees the use too.
         await _use(backend, recipe.source, "cannot be forked")
         async with operation(backend, name, "fork", source=created.source_id):
             pass
-    await sync_again(backend, name, recipe)
-    sandbox, _ = parse_sandbox(recipe.isolation)
-    # This pulls the image, and finds out whether the worker has and allows the rest. A set-up
-    # does both as it starts, and goes on if this client dies during the pull.
-    if sandbox and (sandbox.image or sandbox.mounts or sandbox.network) and recipe.setup is None:
+    # This gets the image, and finds out whether the worker has and allows the rest. A set-up does
+    # both as it starts, and goes on if this client dies meanwhile.
+    may_fail = sandbox and (sandbox.has_image or sandbox.mounts or sandbox.network)
+    if may_fail and (recipe.setup is None or recipe.sync is not None):
         await _use(backend, name, "cannot be made")
+    await sync_again(backend, name, recipe)
 
 
 async def _undo(backend: Backend, name: str, token: str) -> None:

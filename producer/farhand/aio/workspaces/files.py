@@ -5,13 +5,14 @@ import errno
 import os
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractAsyncContextManager, contextmanager
 from io import BytesIO
+from typing import NamedTuple
 
 from farhand.aio.backend import Backend
 from farhand.aio.job import input_bytes
 from farhand.aio.operations.references import local_path
-from farhand.aio.workspaces.channel import operation
+from farhand.aio.workspaces.channel import Channel, operation
 from farhand.aio.workspaces.file_errors import as_os_errors, file_error
 from farhand.aio.workspaces.shortcuts import try_read, try_write
 from farhand_protocol.model.errors import FarhandError, InvalidInput
@@ -21,73 +22,82 @@ from farhand_protocol.model.units import Size, format_size, parse_size
 _LONGEST_PATH = 4095
 
 
-async def read_file(backend: Backend, workspace: str, given: Word, max_size: Size | None) -> bytes:
+class FilePlace(NamedTuple):
+    """A workspace, and the user as whom its files are read and written."""
+
+    backend: Backend
+    workspace: str
+    run_as: str | None
+
+    def operation(self, name: str, **keywords: object) -> AbstractAsyncContextManager[Channel]:
+        return operation(self.backend, self.workspace, name, self.run_as, **keywords)
+
+
+async def read_file(place: FilePlace, given: Word, max_size: Size | None) -> bytes:
     limit = None if max_size is None else parse_size(max_size, "max_size")
-    path = await _inner_path(backend, workspace, given)
+    path = await _inner_path(place, given)
 
     def check_size(size: int) -> None:
         if limit is not None and size > limit:
-            message = f"workspace {workspace}: {path!r} has more than {format_size(limit)}"
+            message = f"workspace {place.workspace}: {path!r} has more than {format_size(limit)}"
             raise file_error(errno.EFBIG, message)
 
-    whole = await try_read(backend, workspace, path, None if limit is None else limit + 1)
+    whole = await try_read(*place, path, None if limit is None else limit + 1)
     if whole is not None:
         check_size(len(whole))
         return whole
     # This follows a link that stays inside, and otherwise says what is wrong.
     content = BytesIO()
-    with as_os_errors(workspace):
-        async with operation(backend, workspace, "read", path=path) as channel:
+    with as_os_errors(place.workspace):
+        async with place.operation("read", path=path) as channel:
             while isinstance(piece := await channel.receive(), bytes):
                 content.write(piece)
                 check_size(content.tell())
     return content.getvalue()
 
 
-async def write_file(backend: Backend, workspace: str, given: Word, data: bytes | str) -> None:
-    path, content = await _inner_path(backend, workspace, given), input_bytes(data)
+async def write_file(place: FilePlace, given: Word, data: bytes | str) -> None:
+    path, content = await _inner_path(place, given), input_bytes(data)
     if path.endswith("/"):
         raise InvalidInput(f"{path!r:.200} names a folder, not a file")
-    if not await try_write(backend, workspace, path, content):
-        with as_os_errors(workspace):
-            async with operation(backend, workspace, "write", path=path) as channel:
+    if not await try_write(*place, path, content):
+        with as_os_errors(place.workspace):
+            async with place.operation("write", path=path) as channel:
                 await channel.send_file(BytesIO(content))
 
 
-async def list_folder(backend: Backend, workspace: str, given: Word) -> list[str]:
-    path = await _inner_path(backend, workspace, given)
-    with as_os_errors(workspace):
-        async with operation(backend, workspace, "list_folder", path=path) as channel:
+async def list_folder(place: FilePlace, given: Word) -> list[str]:
+    path = await _inner_path(place, given)
+    with as_os_errors(place.workspace):
+        async with place.operation("list_folder", path=path) as channel:
             names = await channel.receive()
     if not isinstance(names, bytes):
-        raise _damaged(workspace)
+        raise _damaged(place.workspace)
     return sorted(os.fsdecode(name) for name in names.split(b"\0") if name)
 
 
-async def upload(backend: Backend, workspace: str, local: Word, remote: Word) -> None:
+async def upload(place: FilePlace, local: Word, remote: Word) -> None:
     from farhand_protocol.archive.copying import mode_to_send, name_of, read_pieces
 
-    source, path = local_path(local, "the source"), await _inner_path(backend, workspace, remote)
+    source, path = local_path(local, "the source"), await _inner_path(place, remote)
     with _reporting("read", source):
         mode, pieces = mode_to_send(source), read_pieces(source)
         name = from_word(name_of(source), "the source")
-        async with operation(
-            backend, workspace, "upload", path=path, source_name=name, mode=mode
-        ) as channel:
+        async with place.operation("upload", path=path, source_name=name, mode=mode) as channel:
             while (piece := await asyncio.to_thread(next, pieces, None)) is not None:
                 await channel.send(piece)
             await channel.send(None)
 
 
-async def download(backend: Backend, workspace: str, remote: Word, local: Word) -> None:
+async def download(place: FilePlace, remote: Word, local: Word) -> None:
     from farhand_protocol.archive.copying import choose_target, name_of, replacing, write_folder
 
-    path, target = await _inner_path(backend, workspace, remote), local_path(local, "the target")
+    path, target = await _inner_path(place, remote), local_path(local, "the target")
     name = name_of(os.fsdecode(to_bytes(path)))
     with _reporting("write", target):
-        async with operation(backend, workspace, "download", path=path) as channel:
+        async with place.operation("download", path=path) as channel:
             if not isinstance(mode := await channel.receive(), int | None):
-                raise _damaged(workspace)
+                raise _damaged(place.workspace)
             target = choose_target(target, name, is_folder=mode is None)
             if mode is not None:
                 with replacing(target, mode & 0o777) as file:
@@ -98,13 +108,13 @@ async def download(backend: Backend, workspace: str, remote: Word, local: Word) 
                 await asyncio.to_thread(write_folder, archive, target)
 
 
-async def _inner_path(backend: Backend, workspace: str, given: Word) -> str:
+async def _inner_path(place: FilePlace, given: Word) -> str:
     path = from_word(given, "the path") or "."
     if "\0" in path or len(to_bytes(path)) > _LONGEST_PATH:
         raise InvalidInput(f"{path!r:.60} is not a path")
     if os.path.normpath(path).partition("/")[0] in ("", ".."):
         # In a sandbox any path is safe, and means what it does to a job there.
-        found = await backend.store.workspaces.read(workspace)
+        found = await place.backend.store.workspaces.read(place.workspace)
         if found and found[0].status.sandbox is not None:
             return path
         raise InvalidInput(

@@ -47,20 +47,30 @@ fi && mv -f "./$0" "$file" || { rm -f "./$0"; exit 1; }
 )
 
 
-async def try_read(backend: Backend, workspace: str, path: str, most: int | None) -> bytes | None:
+async def try_read(
+    backend: Backend, workspace: str, user: str | None, path: str, most: int | None
+) -> bytes | None:
     """Up to `most` bytes of the file."""
-    return await _run(backend, workspace, _READ, "read", path, b"%d" % most if most else b"")
+    return await _run(backend, workspace, user, _READ, "read", path, b"%d" % most if most else b"")
 
 
-async def try_write(backend: Backend, workspace: str, path: str, data: bytes) -> bool:
+async def try_write(
+    backend: Backend, workspace: str, user: str | None, path: str, data: bytes
+) -> bool:
     if len(data) > _LARGEST_WRITE or b"\0" in data:
         return False
     draft = f".farhand-{os.urandom(6).hex()}"
-    return await _run(backend, workspace, _WRITE, draft, path, data) is not None
+    return await _run(backend, workspace, user, _WRITE, draft, path, data) is not None
 
 
 async def _run(
-    backend: Backend, workspace: str, script: str, name: str, path: str, given: bytes
+    backend: Backend,
+    workspace: str,
+    user: str | None,
+    script: str,
+    name: str,
+    path: str,
+    given: bytes,
 ) -> bytes | None:
     *folders, file = to_bytes(path).split(b"/")
     if b".." in folders:
@@ -68,7 +78,7 @@ async def _run(
     start = "/" if os.path.isabs(path) else "."
     words: list[str | bytes] = ["/bin/sh", "-c", script, name, start, file, given]
     words += filter(None, folders)
-    spec = Spec([from_word(word, "the path") for word in words], verbatim=True)
+    spec = Spec([from_word(word, "the path") for word in words], verbatim=True, run_as=user)
     shown = without_slot(backend, workspace, ["workspace", "file", path], {})
     submission = replace(shown, data=encode_spec(spec, HARD_LIMIT))
     async with run_unlisted(backend, submission, waits_at_once=True) as job:

@@ -75,7 +75,8 @@ _JOB_OPTIONS = {
     "When it starts": "--after --after-any --needs --delay --priority --front --limit",
     "When it ends": "--timeout --idle-timeout --queue-timeout --idle-expiry --max-memory --grace "
     "--retries",
-    "Sandbox": "--sandbox --image --allow-host --network --mount",
+    "Sandbox": "--sandbox --image --dockerfile --build-network --run-as --real-root --allow-host "
+    "--network --mount --disk",
     "Finding it again": "--name --tag --idempotency-key",
     "General": _GENERAL,
 }

@@ -29,9 +29,12 @@ def workers(as_json: bool) -> None:
     if as_json:
         return emit_json([each.to_dict() for each in found])
     header = ["NAME", "HOST", "STATE", "JOBS", "SESSIONS", "QUEUES", "LABELS", "RESOURCES"]
+    header.append("ENFORCES")
     if any(each.problem for each in found) and not os.isatty(STDOUT):
         return emit_table([*header, "PROBLEM"], ((*_row(each), each.problem) for each in found))
-    emit_table(header, map(_row, found), spare=("HOST", "SESSIONS", "RESOURCES", "LABELS"))
+    emit_table(
+        header, map(_row, found), spare=("ENFORCES", "HOST", "SESSIONS", "RESOURCES", "LABELS")
+    )
     for each in found:
         if each.problem:
             emit_paragraph(f"{each.name}: {each.problem}")
@@ -49,6 +52,7 @@ def _row(each: "farhand.WorkerStatus") -> tuple[object, ...]:
         queues,
         show_pairs(each.labels),
         show_load(each.in_use, each.offered),
+        ",".join(each.enforces),
     )
 
 

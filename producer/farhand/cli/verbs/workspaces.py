@@ -29,11 +29,12 @@ from farhand.cli.render.screen import (
     show_age,
     write_all,
 )
-from farhand.submission.keywords import OPTIONS, SandboxOptions
+from farhand.results.text import format_size
+from farhand.submission.keywords import OPTIONS, WorkspaceOptions
 
 # As for scp, a slash before the first colon makes it a local path.
 _REMOTE = re.compile(r"([^/:]+):(.*)", re.DOTALL)
-_SANDBOX = SandboxOptions.__optional_keys__
+_SANDBOX = WorkspaceOptions.__optional_keys__
 
 
 @click.group(
@@ -124,13 +125,12 @@ def show(name: str, as_json: bool) -> None:
 def _as_flags(sandbox: dict[str, Any] | None) -> str | None:
     if sandbox is None:
         return None
-    flags = [
-        f"{OPTIONS[keyword].usage.split()[0]} {value}"
-        for keyword, given in sandbox.items()
-        for value in (given if isinstance(given, list) else [given])
-        if keyword in OPTIONS
-    ]
-    return " ".join(["--sandbox", *flags])
+    words = ["--sandbox"]
+    for keyword, given in sandbox.items():
+        for value in (given if isinstance(given, list) else [given]) if keyword in OPTIONS else ():
+            shown = format_size(value) if keyword in ("memory", "disk") else str(value)
+            words += [OPTIONS[keyword].flag, *[shown] * (value is not True)]
+    return " ".join(words)
 
 
 @verb("farhand workspace sync base")

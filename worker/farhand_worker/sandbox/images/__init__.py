@@ -1,1 +1,1 @@
-"""Pulls container images, and keeps them unpacked on disk."""
+"""Pulls and builds container images, and keeps them unpacked on disk."""

@@ -5,12 +5,10 @@ once it is whole, and loses it by a rename before it is removed. Any other folde
 """
 
 import asyncio
-import hashlib
 import os
-import shutil
 import uuid
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -19,202 +17,180 @@ from typing import NamedTuple
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from farhand_protocol.model.errors import FarhandError
 from farhand_protocol.model.units import format_size
 from farhand_worker.faults.owner import NOBODY
-from farhand_worker.process.pool import KeeperPool
-from farhand_worker.sandbox.images.files import (
-    flush,
-    hand_over,
-    in_thread,
-    measure,
-    outlast,
-    remove,
-)
-from farhand_worker.sandbox.images.pulling import ROOT, Pull
-from farhand_worker.sandbox.images.refs import Layout, read_ref
+from farhand_worker.process.cancelling import in_thread, outlast
+from farhand_worker.sandbox.namespaces.outer import OuterNamespace
+from farhand_worker.sandbox.tenant import Notify
 
+ROOT = "root"
+KEY_LENGTH = 32
+TAGS = "tags.json"  # The one file among the folders: see images.py.
 _RECORD = "image.json"  # Its time of change is the image's last use.
-_KEY_LENGTH = 32
+_LINES_KEPT = 1000  # For a job that joins late, or has fallen behind.
 
 
-class Image(NamedTuple):
-    root: Path
-    env: dict[str, str]
-
-
-class _Record(Struct, frozen=True):
+class Record(Struct, frozen=True, omit_defaults=True):
     key: str
-    ref: str
+    ref: str  # Its name, or for a build the archive of its Dockerfile.
     size: int
     env: dict[str, str]
+    user: str = ""
+    workdir: str = ""
+    digest: str = ""  # For a build, each base as `NAME@DIGEST`, with spaces between them.
+
+
+class Draft(NamedTuple):
+    """An empty folder, in which an image is to be made. Its files go to `ROOT`."""
+
+    folder: Path
+    say: Notify
+    check_size: Callable[[int], None]  # It raises if an image of that size cannot be kept.
+    measure: Callable[[], Awaitable[int]]
+
+
+Make = Callable[[Draft], Awaitable[Record]]
 
 
 @dataclass
-class _SharedPull:
-    task: asyncio.Task[_Record | Exception] = field(init=False)
+class _Making:
+    task: asyncio.Task[Record | Exception] = field(init=False)
     lines: list[str] = field(default_factory=list)
-    waiters: set[asyncio.Event] = field(default_factory=set)
+    listeners: dict[asyncio.Event, Notify] = field(default_factory=dict)
 
     def say(self, line: str) -> None:
-        self.lines.append(line)
-        self.wake()
+        self.lines = [*self.lines[-_LINES_KEPT:], line]
+        for notify in self.listeners.values():
+            notify(line)
 
-    def wake(self, _: object = None) -> None:
-        for waiter in self.waiters:
-            waiter.set()
-
-
-def missing_tools() -> list[str]:
-    return [name for name in ("skopeo", "umoci") if not shutil.which(name)]
+    def wake(self, _: object) -> None:
+        for ended in self.listeners:
+            ended.set()
 
 
-class Images:
+class Cache:
     def __init__(
-        self,
-        folder: Path,
-        limit: int,
-        pool: KeeperPool,
-        env: dict[bytes, bytes],
-        owner: tuple[int, int] | None,
-        in_use: Callable[[], set[str]],
+        self, folder: Path, limit: int, outer: OuterNamespace, in_use: Callable[[], set[str]]
     ) -> None:
-        """`owner` gets all the files. The keys that `in_use` gives are never dropped."""
-        self._folder = folder.absolute()
+        """`outer` can delete any image. The keys that `in_use` gives are never dropped."""
+        self.folder = folder.absolute()
         self._limit = limit
-        self._pool = pool
-        self._env = env
-        self._owner = owner
+        self._outer = outer
         self._in_use = in_use
-        self._records: OrderedDict[str, _Record] = OrderedDict()  # The longest unused comes first.
-        self._is_loaded = False
-        self._pulls: dict[str, _SharedPull] = {}
+        self.records: OrderedDict[str, Record] = OrderedDict()  # The longest unused comes first.
+        self._is_loaded = self._is_trimmed = False
+        self._making: dict[str, _Making] = {}
         self._lock = asyncio.Lock()  # Held while a folder gets or loses a key as its name.
 
-    def key_of(self, ref: str) -> str:
-        digest = hashlib.sha256(ascii((ref, self._owner)).encode())
-        if isinstance(source := read_ref(ref), Layout):
-            with suppress(OSError, ValueError):  # The pull will say what is wrong.
-                digest.update(source.read("index.json"))
-        return digest.hexdigest()[:_KEY_LENGTH]
+    async def load(self) -> None:
+        if not self._is_loaded:
+            async with self._lock:
+                if not self._is_loaded:
+                    records, leftovers = await in_thread(self._scan)
+                    self.records.update((each.key, each) for each in records)
+                    if leftovers:
+                        await self._outer.remove(*leftovers)
+                    self._is_loaded = True
 
-    async def get(self, ref: str, key: str, progress: Callable[[str], None]) -> Image:
-        try:
-            if not self._is_loaded:
-                await self._load(key)
-            record = await self._find(key) or await self._join_pull(ref, key, progress)
-        except (FarhandError, OSError) as error:
-            raise FarhandError(f"cannot pull the image {ref}: {error}") from None
-        return Image(self._folder / key / ROOT, dict(record.env))
+    async def get(self, key: str, make: Make, progress: Notify) -> Record:
+        """Jobs that want the same image share its making, which ends with the last of them."""
+        await self.load()
+        if not self._is_trimmed:  # The limit may be lower than it was.
+            self._is_trimmed = True
+            async with self._lock:
+                await self._trim(key)
+        return self._find(key) or await self._join(key, make, progress)
 
-    async def _load(self, wanted: str) -> None:
-        async with self._lock:
-            if not self._is_loaded:
-                self._records.update((each.key, each) for each in await in_thread(self._scan))
-                self._is_loaded = True
-                await self._trim(wanted)  # The limit may be lower than it was.
-
-    def _scan(self) -> list[_Record]:
-        self._folder.mkdir(0o700, parents=True, exist_ok=True)
-        found = []
-        for path in list(self._folder.iterdir()):
+    def _scan(self) -> tuple[list[Record], list[Path]]:
+        self.folder.mkdir(0o700, parents=True, exist_ok=True)
+        found, leftovers = [], []
+        for path in list(self.folder.iterdir()):
             try:
-                record = msgspec.json.decode((path / _RECORD).read_bytes(), type=_Record)
+                record = msgspec.json.decode((path / _RECORD).read_bytes(), type=Record)
             except (FileNotFoundError, NotADirectoryError, msgspec.DecodeError):
                 record = None
             if record and record.key == path.name:
                 found.append(((path / _RECORD).stat().st_mtime_ns, record))
-            else:
-                remove(path)
-        return [record for _, record in sorted(found, key=lambda pair: pair[0])]
+            elif path.name != TAGS:
+                leftovers.append(path)
+        return [record for _, record in sorted(found, key=lambda pair: pair[0])], leftovers
 
-    async def _find(self, key: str) -> _Record | None:
-        if key in self._records:
-            self._records.move_to_end(key)
-            if not await in_thread(_note_use, self._folder / key):
-                self._records.pop(key, None)
-        return self._records.get(key)
+    def _find(self, key: str) -> Record | None:
+        if key in self.records:
+            self.records.move_to_end(key)
+            with suppress(OSError):
+                os.utime(self.folder / key / _RECORD)
+            if not (self.folder / key / ROOT).is_dir():
+                del self.records[key]
+        return self.records.get(key)
 
-    async def _join_pull(self, ref: str, key: str, progress: Callable[[str], None]) -> _Record:
-        if not (pull := self._pulls.get(key)) or pull.task.done():
-            pull = self._pulls[key] = _SharedPull()
+    async def _join(self, key: str, make: Make, progress: Notify) -> Record:
+        if not (making := self._making.get(key)) or making.task.done():
+            making = self._making[key] = _Making()
             # It may outlive the job that asked first, so its faults must not go to that job.
-            NOBODY.call(self._start, pull, ref, key)
-        pull.waiters.add(news := asyncio.Event())
-        told = 0
+            NOBODY.call(self._start, making, key, make)
+        making.listeners[ended := asyncio.Event()] = progress
         try:
-            while True:
-                news.clear()
-                for line in pull.lines[told:]:
-                    told += 1
-                    progress(line)
-                if pull.task.done():
-                    break
-                await news.wait()
+            for line in making.lines:
+                progress(line)
+            await ended.wait()
         finally:
-            pull.waiters.remove(news)
-            if not pull.waiters:
-                if self._pulls.get(key) is pull:
-                    del self._pulls[key]
-                pull.task.cancel()
-                await outlast(pull.task)
-        if isinstance(result := pull.task.result(), Exception):
+            del making.listeners[ended]
+            if not making.listeners:
+                if self._making.get(key) is making:
+                    del self._making[key]
+                making.task.cancel()
+                await outlast(making.task)
+        if isinstance(result := making.task.result(), Exception):
             raise result
         return result
 
-    def _start(self, pull: _SharedPull, ref: str, key: str) -> None:
-        async def run() -> _Record | Exception:
+    def _start(self, making: _Making, key: str, make: Make) -> None:
+        async def run() -> Record | Exception:
             try:
-                return await self._pull(ref, key, lambda line: pull.say(f"image {ref}: {line}"))
+                return await self._make(key, make, making.say)
             except Exception as error:
                 return error  # For each waiter to raise.
 
-        pull.task = asyncio.create_task(run())
-        pull.task.add_done_callback(pull.wake)
+        making.task = asyncio.create_task(run())
+        making.task.add_done_callback(making.wake)
 
-    async def _pull(self, ref: str, key: str, say: Callable[[str], None]) -> _Record:
-        say("pulling")
+    async def _make(self, key: str, make: Make, say: Notify) -> Record:
         folder = self._spare_path()
+        measure = partial(self._outer.measure, folder)
         try:
-            await in_thread(self._make, folder)
-            check_size = partial(self._check_size, key)
-            env = await Pull(ref, folder, self._pool, self._env, say, check_size).run()
-            await in_thread(hand_over, folder / ROOT, self._owner)
-            record = _Record(key, ref, (await in_thread(measure, folder)).size, env)
+            self.folder.mkdir(0o700, parents=True, exist_ok=True)  # Somebody may have removed it.
+            folder.mkdir()
+            record = await make(Draft(folder, say, partial(self._check_size, key), measure))
+            record = replace(record, key=key, size=await measure())
             await in_thread((folder / _RECORD).write_bytes, msgspec.json.encode(record))
-            await in_thread(flush, folder)
+            # Or a power cut could leave an image that looks whole, with empty files.
+            await self._outer.run("sync", "-f", folder)
             # Not cancelled half-way, or the records would not match the folders.
             await outlast(admission := asyncio.create_task(self._admit(folder, record)))
-            if refusal := admission.result():
-                raise refusal
+            admission.result()
         finally:
-            await in_thread(remove, folder)
+            await self._outer.remove(folder)
         say(f"ready, {format_size(record.size)} on disk")
-        return self._records.get(key, record)
+        return self.records.get(key, record)
 
-    def _make(self, folder: Path) -> None:
-        self._folder.mkdir(0o700, parents=True, exist_ok=True)  # Somebody may have removed it.
-        folder.mkdir()
-        folder.chmod(0o711)
-
-    async def _admit(self, folder: Path, record: _Record) -> Exception | None:
+    async def _admit(self, folder: Path, record: Record) -> None:
         async with self._lock:
-            if record.key in self._records:  # From a pull that was cancelled as it ended.
-                return None
-            try:
+            if (
+                record.key not in self.records
+            ):  # Or it is from a making that was cancelled as it ended.
                 self._check_size(record.key, record.size)
-                await in_thread(self._drop, record.key)  # What is left of a damaged one.
-                await in_thread(folder.rename, self._folder / record.key)
-                self._records[record.key] = record
+                await self._drop(record.key)  # What is left of a damaged one.
+                folder.rename(self.folder / record.key)
+                self.records[record.key] = record
                 await self._trim(record.key)
-            except (FarhandError, OSError) as error:
-                return error
-        return None
 
     def _check_size(self, key: str, size: int) -> None:
         others = self._in_use() - {key}
-        held = sum(each.size for each in self._records.values() if each.key in others)
+        held = sum(each.size for each in self.records.values() if each.key in others)
         if size + held > self._limit:
             taken = f", of which images in use take {format_size(held)}" if held else ""
             raise FarhandError(
@@ -223,24 +199,17 @@ class Images:
             )
 
     async def _trim(self, keep: str) -> None:
-        while sum(record.size for record in self._records.values()) > self._limit:
+        while sum(record.size for record in self.records.values()) > self._limit:
             held = self._in_use() | {keep}  # Each time, since jobs start while one is removed.
-            if not (key := next((each for each in self._records if each not in held), None)):
+            if not (key := next((each for each in self.records if each not in held), None)):
                 return
-            del self._records[key]
-            await in_thread(self._drop, key)
+            del self.records[key]
+            await self._drop(key)
 
-    def _drop(self, key: str) -> None:
+    async def _drop(self, key: str) -> None:
         with suppress(FileNotFoundError):
-            remove((self._folder / key).rename(self._spare_path()))
+            await self._outer.remove((self.folder / key).rename(self._spare_path()))
 
     def _spare_path(self) -> Path:
         # As long as a key, so that no path in it passes the system's limit by a rename.
-        return self._folder / f"part-{uuid.uuid4().hex}"[:_KEY_LENGTH]
-
-
-def _note_use(folder: Path) -> bool:
-    """Return whether the image is still there."""
-    with suppress(OSError):
-        os.utime(folder / _RECORD)
-    return (folder / ROOT).is_dir()
+        return self.folder / f"part-{uuid.uuid4().hex}"[:KEY_LENGTH]

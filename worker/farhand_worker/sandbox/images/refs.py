@@ -36,6 +36,9 @@ class Remote(NamedTuple):
         # With this in front, no name can pass for a flag or for another transport.
         return f"docker://{self.name}{self.version}"
 
+    def at(self, digest: str) -> "Remote":
+        return Remote(self.name, f"@{digest}")
+
     @property
     def is_on_loopback(self) -> bool:
         registry, slash, _ = self.name.partition("/")

@@ -7,7 +7,7 @@ from pathlib import Path
 from farhand_protocol.changes.export import SUBMODULE, Change, Work
 from farhand_protocol.changes.git import Git, as_lines
 from farhand_protocol.changes.trees import clean_commands, parse_changes
-from farhand_worker.sandbox.places import FOLDER
+from farhand_worker.sandbox.places import jobs_folder
 from farhand_worker.workspaces.baseline import Manifest
 from farhand_worker.workspaces.changes.comparison import old_version
 from farhand_worker.workspaces.changes.listing import open_repository
@@ -62,8 +62,8 @@ def _changed_worktrees(repository: Git, home: Home, changes: Iterable[bytes]) ->
     ]
     for record in records:
         folder = Path(os.path.normpath(record.parent / os.fsdecode(record.read_bytes().strip())))
-        if (folder := folder.parent).is_relative_to(FOLDER):  # As a sandboxed job saw it.
-            folder = home.files / folder.relative_to(FOLDER)
+        if (folder := folder.parent).is_relative_to(jobs_folder()):  # As a sandboxed job saw it.
+            folder = home.files / folder.relative_to(jobs_folder())
         name = os.fsencode(os.path.relpath(folder, home.files))
         is_seen = any(path.startswith(name + b"/") for path in changes)
         if folder.is_relative_to(home.root) and folder.is_dir() and not is_seen:

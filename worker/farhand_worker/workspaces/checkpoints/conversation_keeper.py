@@ -12,10 +12,13 @@ from weakref import WeakValueDictionary
 import msgspec
 
 from farhand_protocol.model.errors import FarhandError
+from farhand_protocol.model.names import new_id
 from farhand_worker.config.secret_files import read_secrets
+from farhand_worker.sandbox.access import Access
+from farhand_worker.sandbox.places import SHARED, WRITTEN
 from farhand_worker.workspaces.checkpoints.conversations import Transcripts, is_among_files
 from farhand_worker.workspaces.home import Home
-from farhand_worker.workspaces.tools import Tools
+from farhand_worker.workspaces.tools import CHECKPOINT_HELPER, Tools
 
 # Beside the workspaces' folders. A job could write in those, and so choose which secrets are read.
 _NOTES = ".conversations"
@@ -39,7 +42,11 @@ class ConversationKeeper:
         self._locks = WeakValueDictionary[str, asyncio.Lock]()
 
     async def add(
-        self, home: Home, transcripts: set[Transcripts], secrets: dict[bytes, bytes]
+        self,
+        home: Home,
+        transcripts: set[Transcripts],
+        secrets: dict[bytes, bytes],
+        access: Access | None,
     ) -> None:
         """For an agent that is about to start. It gets the conversations that it lacks."""
         # A copy that is under way does not know the new secrets. And a slow one could replace a
@@ -54,7 +61,26 @@ class ConversationKeeper:
                 (home.conversations / name).exists() or is_among_files(folder, home)
                 for folder, name in transcripts
             ):
-                await self._tools.run_step("bring_conversations", home, transcripts=[*transcripts])
+                await self._bring(home, transcripts, access)
+
+    async def _bring(
+        self, home: Home, transcripts: set[Transcripts], access: Access | None
+    ) -> None:
+        """An overlay that is mounted may be written only through that mount, which tools lack."""
+        over_image = {each for each in transcripts if Path(each.folder).is_relative_to(WRITTEN)}
+        passing = f".farhand-{new_id()}"
+        places = [
+            *transcripts - over_image,
+            *((f"/tmp/{passing}/{it.name}", it.name) for it in over_image),
+        ]
+        await self._tools.run_step("bring_conversations", home, transcripts=places)
+        if access and over_image:
+            order = {"step": "pass_conversations", "home": f"{SHARED}/{passing}"}
+            targets = [(it.folder.removeprefix(WRITTEN), it.name) for it in over_image]
+            with tempfile.TemporaryFile() as file:
+                await self._tools.files.helpers.run(
+                    order | {"transcripts": targets}, file, access.with_root(), CHECKPOINT_HELPER
+                )
 
     async def copy(self, home: Home) -> None:
         """Brings the masked copies up to date."""

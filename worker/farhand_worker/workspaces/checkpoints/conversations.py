@@ -6,32 +6,39 @@ import shutil
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from farhand_worker.keeper.channel import Launch
-from farhand_worker.sandbox.places import FOLDER
+from farhand_worker.sandbox.places import FOLDER, WRITTEN
 from farhand_worker.streams.masking import Masker
 from farhand_worker.workspaces.checkpoints.transcripts import write_masked
 from farhand_worker.workspaces.home import Home
+
+if TYPE_CHECKING:
+    from farhand_worker.sandbox.sandbox import Inside
 
 DRAFT = ".farhand-"
 _MARK = b"# Transcripts may hold secrets, so Farhand saves only a masked copy of this folder.\n*\n"
 
 
 class Transcripts(NamedTuple):
-    """Where Claude has them, and the name of their copy in the workspace."""
+    """Where the worker's tools see them, and the name of their copy in the workspace."""
 
     folder: str
     name: str
 
 
-def find_transcripts(launch: Launch, home: Home, *, in_sandbox: bool) -> set[Transcripts]:
+def find_transcripts(launch: Launch, home: Home, inside: "Inside | None") -> set[Transcripts]:
     """Those of its directory, and of the others in the workspace: a session may have changed it."""
     env, cwd = launch.base_env | launch.env, os.fsdecode(launch.cwd)
-    cwd = os.path.normpath(cwd) if in_sandbox else os.path.realpath(cwd)
-    top = FOLDER if in_sandbox else os.path.realpath(home.files)
+    cwd = os.path.normpath(cwd) if inside else os.path.realpath(cwd)
+    top = inside.folder if inside else os.path.realpath(home.files)
     config = env.get(b"CLAUDE_CONFIG_DIR") or env.get(b"HOME", b"") + b"/.claude"
     projects, files = os.path.join(cwd, os.fsdecode(config), "projects"), home.files.name
+    if inside and Path(projects := os.path.normpath(projects)).is_relative_to(top):
+        projects = FOLDER + projects.removeprefix(top)
+    elif inside and inside.is_home_written:
+        projects = WRITTEN + projects
     own = _as_name(os.path.normpath(f"{files}/{os.path.relpath(cwd, top)}"))
     folders = {own: _as_name(cwd)}
     with suppress(OSError):

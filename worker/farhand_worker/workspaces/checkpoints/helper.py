@@ -88,12 +88,23 @@ def _bring_conversations(home: Home, order: dict[str, Any]) -> Report:
     return {}
 
 
+def _pass_conversations(home: Home, order: dict[str, Any]) -> Report:
+    """In the jobs' own sandbox, from the folder in which `_bring_conversations` has left them."""
+    try:
+        for folder, name in order["transcripts"]:
+            copy_newer(home.root / name, Path(folder))
+    finally:
+        remove_folder(str(home.root))
+    return {}
+
+
 _STEPS = {
     "save": _save,
     "restore": _restore,
     "set_up": _set_up,
     "keep_conversations": _keep_conversations,
     "bring_conversations": _bring_conversations,
+    "pass_conversations": _pass_conversations,
 }
 
 

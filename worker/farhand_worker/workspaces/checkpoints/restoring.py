@@ -15,6 +15,7 @@ from farhand_protocol.store.worker import WorkspaceClaim
 from farhand_worker.job import outcomes
 from farhand_worker.job.attempt import Attempt
 from farhand_worker.keeper.channel import Launch
+from farhand_worker.sandbox.access import Access
 from farhand_worker.workspaces.checkpoints.conversation_keeper import ConversationKeeper
 from farhand_worker.workspaces.checkpoints.conversations import find_transcripts
 from farhand_worker.workspaces.home import Home
@@ -42,19 +43,29 @@ class Restorer:
                 home.reported.mkdir()
                 attempt.restored = True
 
+    def needs_set_up(self, home: Home) -> bool:
+        return home.setup.exists() and not os.path.lexists(home.set_up)
+
     async def set_up_again(
-        self, attempt: Attempt, claim: WorkspaceClaim, home: Home, like: Launch
+        self,
+        attempt: Attempt,
+        claim: WorkspaceClaim,
+        home: Home,
+        like: Launch,
+        access: Access | None,
     ) -> None:
         """In the folder and with the variables of `like`."""
-        if home.setup.exists() and not os.path.lexists(home.set_up):
-            await _prepare(attempt, claim, self._set_up(attempt, home, like))
+        await _prepare(attempt, claim, self._set_up(home, like, access))
 
     async def bring_conversations(
         self, attempt: Attempt, claim: WorkspaceClaim, home: Home, launch: Launch
     ) -> None:
         """Call before Claude starts. From then on its conversations are saved too."""
-        found = find_transcripts(launch, home, in_sandbox=bool(attempt.sandbox))
-        await _prepare(attempt, claim, self._conversations.add(home, found, attempt.secrets))
+        access = attempt.sandbox
+        found = find_transcripts(launch, home, access.sandbox.inside if access else None)
+        await _prepare(
+            attempt, claim, self._conversations.add(home, found, attempt.secrets, access)
+        )
 
     async def _unpack(self, claim: WorkspaceClaim, home: Home) -> None:
         async with self._locks.setdefault(f"files {claim.id}", asyncio.Lock()):
@@ -63,7 +74,7 @@ class Restorer:
                     await self._tools.files.fetch(claim.checkpoint, chunks)
                     await self._tools.run_step("restore", home, chunks)
 
-    async def _set_up(self, attempt: Attempt, home: Home, like: Launch) -> None:
+    async def _set_up(self, home: Home, like: Launch, access: Access | None) -> None:
         async with self._locks.setdefault(f"set-up {home.root.name}", asyncio.Lock()):
             if os.path.lexists(home.set_up):
                 return
@@ -73,7 +84,7 @@ class Restorer:
             flags = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
             with open(os.open(home.setup, flags), "rb") as text:
                 await self._tools.files.helpers.run(
-                    order, text, attempt.sandbox, CHECKPOINT_HELPER, like.base_env | like.env
+                    order, text, access, CHECKPOINT_HELPER, like.base_env | like.env
                 )
             home.set_up.mkdir()
 

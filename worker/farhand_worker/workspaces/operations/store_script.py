@@ -12,7 +12,7 @@ from farhand_worker.workspaces.paths import enter
 def run(home: Home, channel: Channel, script: str, once: bool) -> None:
     """Sends the short text that runs it."""
     enter(home)
-    path = str(home.scripts / script)
+    path = str(home.scripts / f".farhand-{script}")
     with replacing(path, 0o600) as file:
         if once:  # On the text's first line, so that its line numbers hold.
             file.write(os.fsencode(f"command -p rm -f {shlex.quote(path)}; "))

@@ -20,7 +20,7 @@ from farhand_protocol.model.syncing import (
     is_inside,
     is_reliable,
 )
-from farhand_worker.workspaces.baseline import Manifest, read_manifest, write_manifest
+from farhand_worker.workspaces.baseline import FROM_IMAGE, Manifest, read_manifest, write_manifest
 from farhand_worker.workspaces.channel import Channel
 from farhand_worker.workspaces.home import Home
 from farhand_worker.workspaces.syncing.applied import read_applied
@@ -47,7 +47,9 @@ def run(home: Home, channel: Channel, title: str, force: bool = False) -> None:
         for path, stamp in offer.files.items()
         if not ((entry := base.files.get(path)) and entry.stamp == stamp and is_reliable(stamp))
     }
-    missing = base.files.keys() - offer.files.keys()
+    missing = {
+        path for path, it in base.files.items() if it.stamp != FROM_IMAGE
+    } - offer.files.keys()
     _check(home, base, offer, [*wanted, *(offer.folders.keys() - base.folders)], title, force)
     manifest = _without_files(base, offer)
     checkout = _stale_checkout(root, base, manifest, set(wanted))

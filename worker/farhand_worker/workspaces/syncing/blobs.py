@@ -7,6 +7,7 @@ import stat
 import zlib
 from collections.abc import Iterable, Iterator, Mapping, Set
 from contextlib import suppress
+from functools import partial
 from typing import IO, NamedTuple
 
 import zstandard
@@ -79,6 +80,24 @@ def store_objects(home: Home, arrivals: Iterable[Arrival], changes: Transaction)
         if not os.path.exists(path := _object_path(objects, arrival.entry.blob)):
             changes.make_folder(os.path.dirname(path))
             changes.put(arrival.loose, path)
+
+
+def store_file(home: Home, path: bytes) -> tuple[int, str] | None:
+    """Put a file or a link straight into the baseline. Returns its mode and its blob."""
+    objects = bytes(home.baseline / "objects")
+    with suppress(FileNotFoundError):
+        os.unlink(draft := objects + b"/draft")
+    if os.path.islink(path):
+        mode, blob = LINK, _write_object(draft, len(target := os.readlink(path)), [target])
+    elif os.path.isfile(path):
+        with open(path, "rb") as file:
+            found, pieces = os.fstat(file.fileno()), iter(partial(file.read, MIB), b"")
+            mode, blob = _git_mode(found.st_mode), _write_object(draft, found.st_size, pieces)
+    else:
+        return None
+    os.makedirs(os.path.dirname(stored := _object_path(objects, blob)), exist_ok=True)
+    os.rename(draft, stored)
+    return mode, blob
 
 
 def copy_object(

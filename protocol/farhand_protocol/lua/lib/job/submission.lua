@@ -34,8 +34,11 @@ function Submission.refuse(record, given)
     end
   end
   given.space = record.workspace and Workspace.read(record.workspace)
-  return record.workspace and Workspace.refuse(record, given.space)
+  refusal = record.workspace and Workspace.refuse(record, given.space)
+    or record.context and call('EXISTS', KEY.archive .. record.context) == 0 and {'no_tree', ''}
     or record.tree and not Archives.use(record.tree) and {'no_tree', ''}
+  if record.context and not refusal then Archives.use(record.context) end
+  return refusal
 end
 
 function Submission.store(id, record, given)

@@ -66,9 +66,14 @@ function Workspace.join(record, job_id, space)
   local route = record.route or ''
   if not space then
     space = {name = record.workspace}
+    local abilities = {}  -- Those of its sandbox. The job's labels and secrets are its own.
+    for label in route:gmatch('~%a+=1') do
+      if label ~= '~id=1' then abilities[#abilities + 1] = label end
+    end
+    if record.context then Archives.use(record.context) end
     Workspace.save(space, {id = space.name .. '-' .. redis.sha1hex(job_id):sub(1, 8), setups = '',
       state = 'ready', queue = record.queue, user = record.user, sandbox = record.sandbox,
-      route = route:match('~sandbox=1') or route:match('~images=1')})
+      context = record.context, route = table.concat(abilities, '+')})
     call('SADD', KEY.workspaces, space.name)
   end
   Workspace.save(space, {used_at = NOW})  -- Retention must not remove it under a new job.

@@ -10,11 +10,11 @@ import h11
 
 from farhand_protocol.model.sandbox import HostRule
 from farhand_worker.faults.owner import NOBODY
-from farhand_worker.sandbox.proxy import allowed_hosts, messages
-from farhand_worker.sandbox.proxy.allowed_hosts import Target
-from farhand_worker.sandbox.proxy.lookup import Resolver
-from farhand_worker.sandbox.proxy.messages import HttpPeer, ProxyError
-from farhand_worker.sandbox.proxy.sockets import ProxySocket
+from farhand_worker.sandbox.network import allowed_hosts, messages
+from farhand_worker.sandbox.network.allowed_hosts import Target
+from farhand_worker.sandbox.network.lookup import Resolver
+from farhand_worker.sandbox.network.messages import HttpPeer, ProxyError
+from farhand_worker.sandbox.network.sockets import ProxySocket
 
 MOST_CONNECTIONS = 256  # Others wait in the listener's backlog.
 REACH_SECONDS = 30  # For the lookup and all attempts to connect.

@@ -5,6 +5,7 @@ from ipaddress import IPv4Address, IPv6Address, IPv6Network, ip_address, ip_netw
 from typing import NamedTuple
 
 from farhand_protocol.model.sandbox import HostRule
+from farhand_worker.sandbox.places import HOST_NAME
 
 Address = IPv4Address | IPv6Address
 
@@ -87,11 +88,15 @@ def explain_not_global(target: Target, address: str) -> str:
 def proxy_variables(port: int, rules: Sequence[HostRule]) -> dict[str, str]:
     """A loopback host is the sandbox's own, unless a rule names it: then it is the worker's."""
     named = {_normalize(rule.host) for rule in rules}
-    direct = ",".join(host for host in ("localhost", *LOOPBACK) if host not in named)
+    own = [host for host in ("localhost", *LOOPBACK, "0.0.0.0", HOST_NAME) if host not in named]
     url = f"http://127.0.0.1:{port}"
-    variables = {"http_proxy": url, "https_proxy": url, "no_proxy": direct}
+    variables = {"http_proxy": url, "https_proxy": url, "no_proxy": ",".join(own)}
     variables |= {name.upper(): value for name, value in variables.items()}
-    return variables | {"NODE_USE_ENV_PROXY": "1"}  # Without it, Node ignores the others.
+    # Node and Java ignore those, and Maven ignores Java's own settings unless it is told.
+    java = [f"-D{it}.proxyHost=127.0.0.1 -D{it}.proxyPort={port}" for it in ("http", "https")]
+    java.append("-Dhttp.nonProxyHosts=" + "|".join(f"[{it}]" if ":" in it else it for it in own))
+    java.append("-Daether.connector.http.useSystemProperties=true")
+    return variables | {"NODE_USE_ENV_PROXY": "1", "JAVA_TOOL_OPTIONS": " ".join(java)}
 
 
 def _flag_for(target: Target) -> str:

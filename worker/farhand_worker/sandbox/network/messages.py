@@ -10,8 +10,8 @@ from http import HTTPStatus
 
 import h11
 
-from farhand_worker.sandbox.proxy.allowed_hosts import Target
-from farhand_worker.sandbox.proxy.sockets import ProxySocket
+from farhand_worker.sandbox.network.allowed_hosts import Target
+from farhand_worker.sandbox.network.sockets import ProxySocket
 
 HEAD_SECONDS = 30
 MOST_HEAD_BYTES = 32 * 1024

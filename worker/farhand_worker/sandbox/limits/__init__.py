@@ -1,0 +1,1 @@
+"""The limits on a whole sandbox: memory, cores and disk."""
