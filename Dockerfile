@@ -3,10 +3,10 @@ FROM ${PYTHON_IMAGE}
 
 # A workspace that is synced from a repository is a git checkout. The rest is for sandboxes and
 # their images.
-RUN command -v git && command -v bwrap && command -v skopeo && command -v umoci || { \
+RUN for program in git bwrap skopeo umoci slirp4netns nft buildah; do command -v $program || { \
         apt-get update && apt-get install --yes --no-install-recommends \
-            git bubblewrap skopeo umoci ca-certificates \
-        && rm -rf /var/lib/apt/lists/*; }
+            git bubblewrap skopeo umoci slirp4netns nftables buildah ca-certificates \
+        && rm -rf /var/lib/apt/lists/*; exit; }; done
 
 # The user is given by number, so that an orchestrator can tell that it is not root.
 RUN useradd --uid 10001 --user-group --create-home farhand

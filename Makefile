@@ -2,13 +2,14 @@ PYTHON ?= python3
 VENV := .venv
 BENCH := .tools/bench
 INTEGRATIONS := .tools/integrations
+MACHINES := .tools/machines
 PINS := tests/integrations/constraints.txt
 # What the scripts installed without root lies in .tools. Its bwrap must hide an older one.
 export PATH := $(CURDIR)/$(VENV)/bin:$(CURDIR)/.tools/sandbox/bin:$(PATH):$(CURDIR)/.tools/redis/bin
 # Or every process of the tests and benchmarks would compile the sources anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow test-compose test-integrations chaos fuzz bench lint format wheel-check redis releases debian-image
+.PHONY: demo test test-slow test-compose test-integrations test-machines chaos fuzz bench lint format wheel-check redis releases debian-image machine-image
 
 demo: $(VENV)/.runtime redis
 	@scripts/ensure-git
@@ -26,10 +27,17 @@ test-compose:
 	@$(MAKE) --no-print-directory --silent -j 2 $(VENV)/.dev debian-image
 	$(VENV)/bin/pytest -ra tests/compose $(ARGS)
 
-test-integrations: $(INTEGRATIONS)/.ready redis
+test-integrations: $(INTEGRATIONS)/.ready redis machine-image
 	@scripts/ensure-sandbox-tools --tests || echo "The tests that need them will fail." >&2
 	$(INTEGRATIONS)/bin/mypy --config-file tests/integrations/mypy.ini
 	$(INTEGRATIONS)/bin/pytest -n 2 tests/integrations $(ARGS)
+
+# Sandboxes beside Docker, under Harbor, and with cgroup v2 in an emulator.
+test-machines: $(VENV)/.dev $(MACHINES)/.ready redis machine-image
+	@scripts/ensure-sandbox-tools --tests || echo "The tests that need them will fail." >&2
+	@scripts/ensure-emulator
+	$(MACHINES)/bin/mypy --config-file tests/machines/mypy.ini
+	$(VENV)/bin/pytest -n 2 --dist loadgroup tests/machines $(ARGS)
 
 chaos: $(VENV)/.dev redis
 	@scripts/ensure-sandbox-tools
@@ -68,6 +76,9 @@ releases: | $(VENV)/bin/pip
 debian-image: | $(VENV)/bin/pip
 	@if docker version >/dev/null 2>&1; then scripts/build-debian-image >/dev/null; fi
 
+machine-image: | $(VENV)/bin/pip
+	@scripts/build-machine-image >/dev/null
+
 $(VENV)/bin/pip:
 	@scripts/make-venv $(PYTHON) $(VENV)
 
@@ -85,6 +96,14 @@ $(INTEGRATIONS)/.ready: pyproject.toml $(PINS)
 	$(INTEGRATIONS)/bin/pip install --quiet -c $(PINS) uv
 	$(INTEGRATIONS)/bin/uv pip install --quiet --system-certs --python $(INTEGRATIONS) -c $(PINS) \
 		--group integrations -e '.[inspect,mini-swe-agent,deepagents,openai-agents]'
+	@touch $@
+
+# Harbor needs Python 3.12, which may be later than the one that Farhand is tested on.
+$(MACHINES)/.ready: pyproject.toml tests/machines/constraints.txt
+	@scripts/make-venv $$(scripts/find-python 3.12) $(MACHINES)
+	$(MACHINES)/bin/pip install --quiet -c tests/machines/constraints.txt uv
+	$(MACHINES)/bin/uv pip install --quiet --system-certs --python $(MACHINES) \
+		-c tests/machines/constraints.txt -e '.[harbor]' mypy
 	@touch $@
 
 # The peers' pins conflict with ours, so they get an environment of their own.

@@ -91,20 +91,23 @@ services:
     command:
       - worker
       - --require-sandbox
+      - --run-as=farhand
       - --slots=${FARHAND_SLOTS:-4}
       - --data=/var/lib/farhand
       - --lease=${FARHAND_LEASE:-30s}
       - --drain-timeout=${FARHAND_DRAIN_TIMEOUT:-5m}
-    # Sandboxes keep its jobs from it, so it needs neither root nor a capability.
-    user: farhand
-    cap_add: []
+    # With SETFCAP too, root can give an image a range of uids. No job has any of these.
+    cap_add: [SETUID, SETGID, KILL, CHOWN, DAC_OVERRIDE, FOWNER, SYS_PTRACE, SETFCAP]
+    # For --network public.
+    devices: [/dev/net/tun]
     # Docker's defaults keep bubblewrap from making namespaces (seccomp), from mounting in them
-    # (AppArmor) and from mounting /proc (systempaths).
+    # (AppArmor) and from mounting /proc (systempaths). no-new-privileges would break sudo in images.
     security_opt:
-      - no-new-privileges:true
       - seccomp=unconfined
       - apparmor=unconfined
       - systempaths=unconfined
+      # From Docker 28 on, FARHAND_CGROUPS=writable-cgroups=true lets it enforce limits with cgroups.
+      - ${FARHAND_CGROUPS:-label=disable}
     volumes:
       # Not the other workers' volume, where a job without a sandbox could reach these workspaces.
       - sandbox-worker-data:/var/lib/farhand

@@ -25,7 +25,7 @@ _MOST_PARENTS = 1000
 async def gather_inputs(backend: Backend, options: JobOptions) -> AsyncIterator[Inputs]:
     """Files are sent as the block ends, so that a job refused there has changed nothing."""
     async with sending_dockerfile(backend, options) as packed, _gather(backend, options) as inputs:
-        yield inputs._replace(dockerfile=packed) if packed else inputs
+        yield inputs._replace(dockerfile=str(packed)) if packed else inputs
 
 
 @asynccontextmanager

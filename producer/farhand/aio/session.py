@@ -206,7 +206,9 @@ class AsyncSession(AsyncHandle):
         if options.get("fresh"):
             raise InvalidInput("--steer adds to the running turn, so it cannot be --fresh")
         # For its checks, which must not depend on whether a turn happens to run.
-        build_turn(self._definition, self._process(self._definition), text, options, self._backend.limits)
+        build_turn(
+            self._definition, self._process(self._definition), text, options, self._backend.limits
+        )
         job_id = await steering.steer(self._backend, self.key, text)
         return AsyncJob(self._backend, job_id) if job_id else None
 

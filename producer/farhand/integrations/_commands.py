@@ -1,8 +1,10 @@
 """How the integrations run a command, and read its end as a shell would report it."""
 
+import json
+import re
 from typing import NamedTuple
 
-from farhand import JobFailed, JobOptions, Result
+from farhand import AsyncWorkspace, JobFailed, JobOptions, Result
 
 # An agent waits out the grace after each timeout, and has the output before Redis is asked for it.
 JOB_OPTIONS: JobOptions = {"grace": 2, "max_output": "1M"}
@@ -10,6 +12,8 @@ JOB_OPTIONS: JobOptions = {"grace": 2, "max_output": "1M"}
 TAIL = 10 * 1024 * 1024
 LEFT_OUT = "[the start of the output is left out]\n"
 
+_IMAGE_SETTINGS = "/dev/.farhand/image.json"
+_ONLY_WAITS = re.compile(r"(\S*sh -c )?(tail -f /dev/null|sleep infinity)")
 _NOT_STARTED = {"not_found": 127, "cannot_execute": 126, "bad_cwd": 1}
 
 
@@ -33,3 +37,19 @@ def read_end(result: Result[bytes]) -> Ended:
     if code is None or result.reason not in (None, "exit_code", "signal", "max_memory", "max_disk"):
         raise JobFailed(result)
     return Ended(code if code >= 0 else 128 - code, result.stdout, result.stderr)
+
+
+async def start_entrypoint(
+    space: AsyncWorkspace,
+    entrypoint: list[str] | None,
+    command: list[str] | None,
+    options: JobOptions,
+) -> None:
+    """Run in the background what a container's first process would. None means the image's own."""
+    image = json.loads(await space.read(_IMAGE_SETTINGS))
+    if entrypoint is None:
+        entrypoint = image.get("entrypoint", [])
+        command = image.get("command") if command is None else command
+    if (argv := [*entrypoint, *(command or ())]) and not _ONLY_WAITS.fullmatch(" ".join(argv)):
+        detached = ["/bin/sh", "-c", '"$@" >/dev/null 2>&1 &', "sh", *argv]
+        await space.run(detached, slot=False, check=True, **options)

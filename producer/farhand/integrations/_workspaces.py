@@ -34,8 +34,14 @@ class WorkspaceOptions(BaseModel):
 
     sandbox: bool = True
     image: str | None = None
+    dockerfile: Path | tuple[Path, Path] | None = None
+    build_network: Literal["public", "host"] | None = None
+    real_root: bool | None = None  # By default with any image, or an agent could score too low.
+    memory: int | str | None = None
+    cpus: float | None = None
+    disk: int | str | None = None
     allow_hosts: str | tuple[str, ...] | None = None
-    network: Literal["host"] | None = None
+    network: Literal["public", "host"] | None = None
     mounts: Path | tuple[Path, ...] | None = None
     secrets: str | tuple[str, ...] | None = None
     queue: str | None = None
@@ -52,9 +58,14 @@ class WorkspaceOptions(BaseModel):
     def __hash__(self) -> int:
         return hash((self.image, self.queue, self.sync))
 
+    @property
+    def has_image(self) -> bool:
+        return bool(self.image or self.dockerfile)
+
     def keywords(self) -> dict[str, Any]:
         given = {name: getattr(self, name) for name in WorkspaceOptions.model_fields}
         given["on"] = given.pop("labels")
+        given["real_root"] = self.has_image if self.real_root is None else self.real_root
         return given
 
 

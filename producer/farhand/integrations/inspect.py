@@ -5,6 +5,7 @@ import errno
 import hashlib
 import os
 import re
+import shlex
 import socket
 import tomllib
 from collections.abc import Coroutine
@@ -13,7 +14,9 @@ from typing import Any, Literal, TypeVar, overload
 
 import anyio
 import psutil
+import yaml
 from inspect_ai.util import (
+    ComposeConfig,
     ExecResult,
     OutputLimitExceededError,
     SandboxConnection,
@@ -23,11 +26,14 @@ from inspect_ai.util import (
     SandboxTimeoutError,
     SandboxUnavailableError,
     SandboxUserUnsupportedError,
+    is_compose_yaml,
+    is_dockerfile,
     sandboxenv,
 )
 
-from farhand import AsyncClient, AsyncWorkspace, FarhandError, InvalidInput
-from farhand.integrations._commands import JOB_OPTIONS, read_end
+from farhand import AsyncClient, AsyncWorkspace, FarhandError, InvalidInput, JobFailed, JobOptions
+from farhand.integrations._commands import JOB_OPTIONS, read_end, start_entrypoint
+from farhand.integrations._compose import Service, read_compose
 from farhand.integrations._workspaces import WorkspaceOptions, discard, new_name
 from farhand.submission.options import current_user
 
@@ -36,6 +42,14 @@ __all__ = ["FarhandConfig", "FarhandSandboxEnvironment"]
 T = TypeVar("T")
 
 _PREFIX = "inspect"
+_FOR_DOCKER = (
+    "compose.yaml",
+    "compose.yml",
+    "docker-compose.yaml",
+    "docker-compose.yml",
+    "Dockerfile",
+)
+_HEALTHY_WITHIN, _CHECK_HEALTH_EVERY = 120, 0.5
 _NAME = re.compile(rf"{_PREFIX}-[0-9a-f]{{12}}(?:-([0-9a-f]{{6}}))?")
 
 
@@ -60,14 +74,18 @@ _evals: dict[asyncio.AbstractEventLoop, _Eval] = {}
 
 @sandboxenv(name="farhand")
 class FarhandSandboxEnvironment(SandboxEnvironment):
-    def __init__(self, workspace: AsyncWorkspace, config: FarhandConfig) -> None:
+    def __init__(
+        self, workspace: AsyncWorkspace, config: FarhandConfig, service: Service | None = None
+    ) -> None:
         super().__init__()
         self.workspace = workspace
-        self._own_user = ["root", "0"] if config.image else None
+        self._has_image = config.has_image
+        self._service = service or Service()
+        self._own_user: list[str] | None = None
 
     @classmethod
     def config_files(cls) -> list[str]:
-        return ["farhand.toml"]
+        return ["farhand.toml", *_FOR_DOCKER]
 
     @classmethod
     def config_deserialize(cls, config: dict[str, Any]) -> FarhandConfig:
@@ -75,22 +93,25 @@ class FarhandSandboxEnvironment(SandboxEnvironment):
 
     @classmethod
     async def task_init(cls, task_name: str, config: SandboxEnvironmentConfigType | None) -> None:
-        _load(config)
+        _load(config, {})
 
     @classmethod
     async def sample_init(
         cls, task_name: str, config: SandboxEnvironmentConfigType | None, metadata: dict[str, str]
     ) -> dict[str, SandboxEnvironment]:
-        options, run = _load(config), _current_eval()
+        (options, service), run = _load(config, metadata), _current_eval()
         name = f"{new_name(_PREFIX)}-{_mark(os.getpid())}"
         run.names.add(name)
         try:
             space = await _cancel_once(run.fleet.workspace(name, **options.keywords()))
+            environment = cls(space, options, service)
+            if service:
+                await _cancel_once(environment._start_service())
         except BaseException:
             with anyio.CancelScope(shield=True):
                 await run.remove(name)
             raise
-        return {"default": cls(space, options)}
+        return {"default": environment}
 
     @classmethod
     async def sample_cleanup(
@@ -134,19 +155,21 @@ class FarhandSandboxEnvironment(SandboxEnvironment):
         timeout_retry: bool = True,
         concurrency: bool = True,
     ) -> ExecResult[str]:
-        await self._check_user(user)
+        options = JOB_OPTIONS | {"cwd": self._path(cwd), "env": env, "timeout": timeout or None}
         running = self.workspace.run(
             cmd,
             input=input,
             tail=SandboxEnvironmentLimits.MAX_EXEC_OUTPUT_SIZE,
             slot=concurrency,
-            **JOB_OPTIONS | {"cwd": cwd, "env": env, "timeout": timeout or None},
+            **options | {"run_as": await self._run_as(user)},
         )
         try:
             ended = read_end(result := await _cancel_once(running))
         except InvalidInput:
             raise
         except FarhandError as error:
+            if isinstance(error, JobFailed) and error.result.reason == "no_user":
+                raise SandboxUserUnsupportedError(str(error.result.status.message)) from error
             raise SandboxUnavailableError(str(error)) from error
         if ended.code is None:
             message = f"Command timed out after {timeout} seconds"
@@ -159,10 +182,12 @@ class FarhandSandboxEnvironment(SandboxEnvironment):
     async def write_file(
         self, file: str, contents: str | bytes, *, user: str | None = None
     ) -> None:
-        await self._check_user(user)
+        run_as = await self._checked(user)
         if file.endswith("/"):
             raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), file)
-        await _on_file(file, self.workspace.write(file, contents))
+        await _on_file(
+            file, self.workspace.write(self._path(file) or file, contents, run_as=run_as)
+        )
 
     @overload
     async def read_file(
@@ -175,25 +200,53 @@ class FarhandSandboxEnvironment(SandboxEnvironment):
     async def read_file(
         self, file: str, text: bool = True, *, user: str | None = None
     ) -> str | bytes:
-        await self._check_user(user)
-        limit = SandboxEnvironmentLimits.MAX_READ_FILE_SIZE
-        content = await _on_file(file, self.workspace.read(file, max_size=limit))
+        run_as, limit = await self._checked(user), SandboxEnvironmentLimits.MAX_READ_FILE_SIZE
+        content = await _on_file(
+            file, self.workspace.read(self._path(file) or file, max_size=limit, run_as=run_as)
+        )
         return content.decode() if text else content
 
     async def connection(self, *, user: str | None = None) -> SandboxConnection:
-        await self._check_user(user)
-        command = f"farhand exec -w {self.workspace.name} -it bash -l"
+        flag = f" --run-as {shlex.quote(run_as)}" if (run_as := await self._checked(user)) else ""
+        command = f"farhand exec -w {self.workspace.name}{flag} -it bash -l"
         return SandboxConnection(type="farhand", command=command)
 
-    async def _check_user(self, user: str | None) -> None:
-        if user is None:
+    async def _start_service(self) -> None:
+        service = self._service
+        options: JobOptions = {"cwd": service.cwd, "run_as": service.user}
+        if service.cwd:
+            await self.workspace.run(["mkdir", "-p", service.cwd], slot=False, run_as="0")
+        await start_entrypoint(self.workspace, service.entrypoint, service.command, options)
+        with anyio.move_on_after(_HEALTHY_WITHIN):
+            while (
+                service.health and not (await self.exec(service.health, concurrency=False)).success
+            ):
+                await anyio.sleep(_CHECK_HEALTH_EVERY)
             return
+        raise SandboxUnavailableError(f"its service is not healthy after {_HEALTHY_WITHIN}s")
+
+    def _path(self, given: str | None) -> str | None:
+        """From the service's `working_dir`, if it has one."""
+        return os.path.join(self._service.cwd, given or "") if self._service.cwd else given
+
+    async def _checked(self, user: str | None) -> str | None:
+        """For a call that would not tell a missing user from other faults."""
+        if user is not None and self._has_image:
+            await self.exec(["/bin/sh", "-c", ":"], user=user, concurrency=False)
+        return await self._run_as(user)
+
+    async def _run_as(self, user: str | None) -> str | None:
+        if user is None or self._has_image:
+            return user or self._service.user
         if self._own_user is None:
             found = await self.exec(["/bin/sh", "-c", "id -un; id -u"], concurrency=False)
             self._own_user = found.stdout.split()
         if user not in self._own_user:
             own = " or ".join(self._own_user)
-            raise SandboxUserUnsupportedError(f"a Farhand sandbox has one user, {own}, not {user}")
+            raise SandboxUserUnsupportedError(
+                f"without an image it has one user, {own}, not {user}"
+            )
+        return None
 
 
 def _mark(pid: int) -> str:
@@ -221,16 +274,51 @@ def _current_eval() -> _Eval:
     return _evals[loop]
 
 
-def _load(config: SandboxEnvironmentConfigType | None) -> FarhandConfig:
+def _load(
+    config: SandboxEnvironmentConfigType | None, metadata: dict[str, str]
+) -> tuple[FarhandConfig, Service | None]:
+    """With the service that Docker would start, for a Dockerfile or a Compose file."""
     if config is None or isinstance(config, FarhandConfig):
-        return config or FarhandConfig()
-    if not (isinstance(config, str) and config.endswith(".toml")):
-        raise InvalidInput(f"farhand takes a FarhandConfig or a .toml file, not {config!r:.200}")
+        return config or FarhandConfig(), None
+    variables = {f"SAMPLE_METADATA_{name.upper()}": str(value) for name, value in metadata.items()}
     try:
-        loaded = FarhandConfig(**tomllib.loads(Path(config).read_text()))
-    except (OSError, ValueError) as error:
-        raise InvalidInput(f"cannot use {config}: {error}") from None
-    return loaded.model_copy(update={"sync": loaded.sync and Path(config).parent / loaded.sync})
+        if isinstance(config, ComposeConfig):
+            compose = config.model_dump(by_alias=True, exclude_none=True)
+            options, service = read_compose(compose, Path.cwd(), variables)
+            return FarhandConfig(**options), service
+        if isinstance(config, str) and config.endswith(".toml"):
+            return _load_toml(Path(config).absolute(), variables)
+        if isinstance(config, str) and (is_dockerfile(config) or is_compose_yaml(config)):
+            options, service = _read_for_docker(Path(config).absolute(), variables)
+            return FarhandConfig(**options), service
+    except (OSError, ValueError, TypeError, AttributeError, yaml.YAMLError) as error:
+        raise InvalidInput(f"cannot use {config!s:.200}: {error}") from None
+    kinds = "a FarhandConfig, a .toml file, a Dockerfile or a Compose file"
+    raise InvalidInput(f"farhand takes {kinds}, not {config!r:.200}")
+
+
+def _load_toml(path: Path, variables: dict[str, str]) -> tuple[FarhandConfig, Service | None]:
+    """One that names no image adds its options to those of a Dockerfile or Compose file beside it."""
+    own: dict[str, Any] = tomllib.loads(path.read_text("utf-8-sig"))
+    own |= {name: path.parent / own[name] for name in ("sync", "dockerfile") if name in own}
+    beside = next(filter(Path.exists, (path.with_name(name) for name in _FOR_DOCKER)), None)
+    if not beside or own.keys() & {"image", "dockerfile", "sandbox"}:
+        return FarhandConfig(**own), None
+    options, service = _read_for_docker(beside, variables)
+    options |= {"network": None} if "allow_hosts" in own else {}
+    return FarhandConfig(**options | own | {"env": options["env"] | own.get("env", {})}), service
+
+
+def _read_for_docker(path: Path, variables: dict[str, str]) -> tuple[dict[str, Any], Service]:
+    if not is_dockerfile(str(path)):
+        return read_compose(yaml.safe_load(path.read_bytes()), path.parent, variables)
+    # As Inspect's own provider runs a Dockerfile.
+    service = {
+        "build": {"dockerfile": path.name},
+        "command": "tail -f /dev/null",
+        "network_mode": "none",
+    }
+    return read_compose({"services": {"default": service}}, path.parent, {})
 
 
 async def _on_file(file: str, work: Coroutine[None, None, T]) -> T:

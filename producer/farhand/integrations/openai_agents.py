@@ -342,4 +342,4 @@ class FarhandSandboxClient(BaseSandboxClient[FarhandSandboxClientOptions | None]
 def _refuse_user(user: str | User | None) -> None:
     if user is not None:
         name = user.name if isinstance(user, User) else user
-        raise InvalidInput(f"a Farhand sandbox has one user, so nothing can run as {name}")
+        raise InvalidInput(f"this client has one user, so nothing can run as {name}")

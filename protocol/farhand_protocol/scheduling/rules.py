@@ -11,7 +11,7 @@ LACKS_SOMETHING = {"not_found", "cannot_execute", "bad_cwd", "126", "127"}
 
 # Sessions. A turn that ends for one of these reasons has not reached its session's process.
 NEVER_BEGAN = {"not_found", "cannot_execute", "bad_cwd", "bad_spec", "bad_workspace"}
-NEVER_BEGAN |= {"no_sandbox", "no_secret", "session_gone"}
+NEVER_BEGAN |= {"no_sandbox", "no_user", "no_secret", "session_gone"}
 REMEMBERED_TURNS = 1000
 
 # A job that claims refuse so many times in a row is failed. Chance refusals are few, or further

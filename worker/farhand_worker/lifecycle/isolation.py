@@ -18,7 +18,7 @@ from farhand_worker.job import outcomes
 from farhand_worker.job.attempt import Attempt
 from farhand_worker.sandbox.access import Access
 from farhand_worker.sandbox.sandboxes import Sandboxes
-from farhand_worker.sandbox.tenant import Tenant
+from farhand_worker.sandbox.tenant import NoSuchUser, Tenant
 from farhand_worker.streams.masking import Masker
 from farhand_worker.workspaces.home import Home
 from farhand_worker.workspaces.launching import fork_source, needs_tools
@@ -42,7 +42,7 @@ async def give_sandbox(
         if opening := _choose(attempt, spec, home, beside, sandboxes):
             await attempt.prepare(enter(opening))
         elif spec.run_as:
-            raise FarhandError("--run-as needs an image")
+            raise NoSuchUser("--run-as needs an image")
     if attempt.sandbox and not (spec.hosting or spec.verbatim or spec.operation):
         # Nobody reads the notices of those.
         while attempt.sandbox.sandbox.untold:
@@ -88,6 +88,8 @@ def give_secrets(attempt: Attempt, spec: Spec, beside: Attempt | None, folder: P
 def _or_no_sandbox() -> Iterator[None]:
     try:
         yield
+    except NoSuchUser as error:
+        raise outcomes.NotRun(Outcome(State.FAILED, "no_user", str(error))) from None
     except (FarhandError, OSError) as error:
         raise outcomes.CannotStart(outcomes.no_sandbox(error), error) from None
 

@@ -21,7 +21,7 @@ from farhand_worker.sandbox.limits.cgroups import Group
 from farhand_worker.sandbox.limits.watch import Limit, Watch
 from farhand_worker.sandbox.places import DRIVER, FOLDER_VARIABLE, FROM_WORKER
 from farhand_worker.sandbox.sandbox import Sandbox
-from farhand_worker.sandbox.tenant import Tenant
+from farhand_worker.sandbox.tenant import NoSuchUser, Tenant
 
 # How a command ends if a limit has killed it, or one of its processes that a shell waited for.
 _KILLED = {("SIGKILL", None), (None, 137)}
@@ -148,13 +148,13 @@ class Access:
     async def _choose_user(self, asked: str | None) -> None:
         inside, has_root, home = self.sandbox.inside, self.sandbox.entrance.has_root, None
         if inside.user is None and (asked or self.tenant.real_root):
-            raise FarhandError(f"{'--run-as' if asked else '--real-root'} needs an image")
+            raise NoSuchUser(f"{'--run-as' if asked else '--real-root'} needs an image")
         if inside.user is not None:
             user, home = await self._find_user(asked or inside.user)
             if has_root:
                 self.entrance = self.entrance._replace(user=user)
             elif user[:2] != (0, 0) or self.tenant.real_root:
-                raise FarhandError(f"its image has only one user, since {inside.why_one_user}")
+                raise NoSuchUser(f"its image has only one user, since {inside.why_one_user}")
         self.variables = self.sandbox.variables_for(home)
 
     async def _find_user(self, asked: str) -> tuple[User, str]:
@@ -164,6 +164,8 @@ class Access:
                 await self.sandbox.keepers.perform("find_user", asked)
             ).result
         except OSError as error:
+            if error.errno in (errno.ENOENT, errno.EINVAL):
+                raise NoSuchUser(error.strerror) from None
             if error.errno == errno.ESRCH:
                 await self.sandbox.watch.look()
                 if self._passed:  # Not even a keeper fits in its memory.

@@ -1,6 +1,7 @@
 """Puts each kind of sandbox together, and opens it."""
 
 import asyncio
+import json
 import os
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager, closing
@@ -197,11 +198,11 @@ class Builder:
         layout.use_image(Overlay(str(site.image), str(upper), str(work), is_throwaway), cgroups)
         for target, source in driver_files().items() if self._settings.gpus else ():
             layout.bind(Path(source).resolve(), target, writable=False)
-        if not (has_root := site.outer.users.is_range):
-            (settings := site.folder / part.FROM_WORKER / environment.APT_SETTINGS[0]).write_text(
-                environment.APT_SETTINGS[1]
-            )
-            settings.chmod(0o644)
+        has_root = site.outer.users.is_range
+        texts = {"image.json": json.dumps(machine.start)}
+        for name, text in (texts if has_root else texts | environment.APT_SETTINGS).items():
+            (path := site.folder / part.FROM_WORKER / name).write_text(text)
+            path.chmod(0o644)
         # Only a workspace needs its folder apart from the image, to compare it and to save it.
         is_in_place = machine.has_folder and site.files.parent == site.folder
         return Inside(

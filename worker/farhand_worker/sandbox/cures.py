@@ -60,7 +60,8 @@ def find_programs(*names: str) -> list[str]:
 async def find_recent(name: str, pool: KeeperPool) -> str:
     """For a program of which only later versions will do."""
     [program], (least, cure) = find_programs(name), _LEAST[name]
-    printed = (await run_command(pool, [program, "--version"], {})).decode(errors="replace")
+    env = dict.fromkeys([b"HOME", b"XDG_CONFIG_HOME"], b"/")  # Without them buildah may not start.
+    printed = (await run_command(pool, [program, "--version"], env)).decode(errors="replace")
     if (version := _version_in(printed)) < least:
         has, needs = (".".join(map(str, each)) for each in (version, least))
         cure = cure.format(tools=_install("tools"))

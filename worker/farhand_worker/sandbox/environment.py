@@ -13,8 +13,8 @@ PLAIN_VARIABLES = {"LANG": "C.UTF-8", "USER": "sandbox", "LOGNAME": "sandbox"}
 PLAIN_VARIABLES |= {"HOME": HOME, "PATH": STANDARD_PATH}
 
 # Without other users, apt cannot give up root for downloads, and tar cannot restore owners.
-APT_SETTINGS = "apt.conf", 'APT::Sandbox::User "root";\n'
-_FOR_ONE_USER = {"APT_CONFIG": f"{FROM_WORKER}/{APT_SETTINGS[0]}", "TAR_OPTIONS": "--no-same-owner"}
+APT_SETTINGS = {"apt.conf": 'APT::Sandbox::User "root";\n'}
+_FOR_ONE_USER = {"APT_CONFIG": f"{FROM_WORKER}/apt.conf", "TAR_OPTIONS": "--no-same-owner"}
 
 
 def path_with_local(path: str) -> str:

@@ -38,6 +38,7 @@ class Machine(msgspec.Struct, frozen=True, omit_defaults=True):
     shell: str
     folder: str = FOLDER  # Where its jobs run.
     has_folder: bool = False  # The image has that.
+    start: dict[str, list[str]] = {}  # See `Record`.
     first_uid: int | None = None  # Of its range. Without one, `why_one_user` says why.
     why_one_user: str = ""
     user: str = ""  # Its jobs', and then that user's uid and gid.
@@ -133,7 +134,7 @@ class Machines:
         ids, shell, (workdir, usual) = await self._inspect(image, outer)
         is_usable = workdir[0] != "/" and not any(map(Path(workdir[0]).is_relative_to, _SPECIAL))
         place, has_folder = workdir if spec.in_workdir and is_usable else usual
-        machine = Machine(image.key, image.digest, image.env, shell, place, has_folder)
+        machine = Machine(image.key, image.digest, image.env, shell, place, has_folder, image.start)
         if not why_one_user:
             return msgspec.structs.replace(
                 machine, first_uid=outer.users.uid, user=image.user, ids=ids

@@ -4,9 +4,14 @@ from collections.abc import Awaitable, Callable
 from typing import NamedTuple
 
 from farhand_protocol.model.entries import Outcome
+from farhand_protocol.model.errors import FarhandError
 from farhand_protocol.store.image_digests import Resolve
 
 Notify = Callable[[str], None]
+
+
+class NoSuchUser(FarhandError):
+    """The job cannot run as the user that it names."""
 
 
 class Tenant(NamedTuple):

@@ -13,9 +13,9 @@ _LOOK_EVERY = 0.1
 
 async def checkpoint(backend: Backend, workspace: str) -> WorkspaceStatus:
     # The end of any job has the worker look for changes.
-    async with run_unlisted(backend, without_slot(backend, workspace, ["true"], {})) as job:
+    async with run_unlisted(backend, without_slot(backend, workspace, ":", {})) as job:
         status = (await job.wait()).status
-    if status.state != State.SUCCEEDED:
+    if status.state != State.SUCCEEDED and status.reason != "not_found":  # An image without sh.
         cause = status.message or status.reason or status.state
         raise RequestRefused(f"workspace {workspace} could not be saved: {cause}")
     uses = None

@@ -12,7 +12,7 @@ OWN_FAILURE = 125
 _NOT_FOUND = 127
 _OWN_FAULTS = {
     *("bad_cwd", "bad_spec", "bad_record", "worker_error", "sync_failed", "collect_failed"),
-    *("bad_workspace", "no_sandbox", "no_secret"),
+    *("bad_workspace", "no_sandbox", "no_user", "no_secret"),
 }
 
 

@@ -13,13 +13,19 @@ from farhand_protocol.model.sandbox import SandboxSpec
 from farhand_worker.process.commands import CommandFailed, printable, run_command
 from farhand_worker.sandbox.access import Access
 from farhand_worker.sandbox.images.cache import ROOT, Draft
-from farhand_worker.sandbox.images.manifests import Config, Defaults, decode
-from farhand_worker.sandbox.images.sources import TAG
+from farhand_worker.sandbox.images.dockerfile import find_bases
+from farhand_worker.sandbox.images.manifests import Config, Defaults, read_config
+from farhand_worker.sandbox.images.sources import LAYOUT, TAG
 from farhand_worker.sandbox.namespaces.outer import OuterNamespace
 
 _SCRATCH, _RESULT = "/build", "/built"
 _MOST_LINES, _LAST_LINES, _LONGEST_LINE = 5000, 10, 500
 _ESCAPE = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]")
+# What buildah says as it moves layers.
+_CHATTER = re.compile(
+    r"Getting image source signatures|Copying (blob|config) .*|Writing manifest to .*"
+    r"|Storing signatures|(\[.*\] )?COMMIT .*|(--> )?[0-9a-f]{11,64}"
+)
 # With this, buildah looks for no program that sets up networks. It uses the sandbox's as it is.
 _SETTINGS = {
     "containers.conf": f'[network]\nnetwork_backend = "netavark"\n[engine]\nhelper_binaries_dir = ["{_SCRATCH}"]\n',
@@ -71,7 +77,7 @@ class _Output:
             text = printable(_ESCAPE.sub("", line.decode(errors="replace")))[:_LONGEST_LINE]
             for inside, name in self._names.items():
                 text = text.replace(inside, name)
-            if text:
+            if text and not _CHATTER.fullmatch(text):
                 self.last.append(text)
                 self._count += 1
                 if self._count <= _MOST_LINES:
@@ -94,6 +100,10 @@ async def build(
 
     shown = {f"/bases/{number}": layout for number, layout in enumerate(bases.values())}
     names = {f"oci:{place}:{TAG}": name for place, name in zip(shown, bases, strict=True)}
+    places = {name: place for place, name in names.items()}
+    # buildah looks a base up before it fills in its arguments, or after, as its version has it.
+    for written, name in find_bases(await tools.contexts.read_dockerfile(spec.dockerfile)).items():
+        places[written] = places.get(name, name)
     for program in (tools.buildah, tools.umoci):
         if not program.startswith("/usr/"):  # Its libraries lie beside its folder, as in conda.
             shown |= {
@@ -107,37 +117,29 @@ async def build(
         own, {_SCRATCH: scratch, _RESULT: root}, shown, draft.say
     ) as access:
         await tools.contexts.unpack(spec.dockerfile, f"{_SCRATCH}/source", access)
-        config = await _run(tools, access, names, draft)
+        config = await _run(tools, access, places, _Output(draft.say, names), draft)
     await tools.outer.remove(scratch)
-    return decode(config, Config).config or Defaults()
+    return config.config or Defaults()
 
 
-async def _run(tools: BuildTools, access: Access, names: Mapping[str, str], draft: Draft) -> bytes:
-    """Returns the image's configuration."""
-
+async def _run(
+    tools: BuildTools, access: Access, places: Mapping[str, str], output: _Output, draft: Draft
+) -> Config:
     async def look() -> None:
         draft.check_size(await draft.measure() // 3)  # It is there as layers, packed and unpacked.
 
     env = access.variables | {os.fsencode(k): os.fsencode(v) for k, v in _VARIABLES.items()}
     argv = [tools.buildah, "build", "--isolation=chroot", "--network=host", "--format=docker"]
     argv += ["--signature-policy=policy.json", "--ignorefile=ignore", "--file=source/Dockerfile"]
-    argv += [f"--build-context={name}=container-image://{place}" for place, name in names.items()]
-    argv += ["--tag=built", "source/context"]
-    output = _Output(draft.say, names)
+    argv += [f"--build-context={name}=container-image://{place}" for name, place in places.items()]
+    argv += [f"--tag=oci:{LAYOUT}:{TAG}", "source/context"]
     try:
         await run_command(access, argv, env, cwd=_SCRATCH, look=look, on_output=output.feed)
     except CommandFailed:
         output.feed(b"\n")
         raise FarhandError(f"it ended with: {' | '.join(output.last)}") from None
-    export = [
-        tools.buildah,
-        "push",
-        "--quiet",
-        "--signature-policy=policy.json",
-        "--disable-compression",
-    ]
-    unpack = [tools.umoci, "raw", "unpack", "--image", f"layout:{TAG}", _RESULT]
-    for argv in ([*export, "built", f"oci:layout:{TAG}"], unpack):
-        await run_command(access, argv, env, cwd=_SCRATCH, look=look)
-    inspect = [tools.buildah, "inspect", "--type=image", "--format={{.Config}}", "built"]
-    return await run_command(access, inspect, env, cwd=_SCRATCH)
+    unpack = [tools.umoci, "raw", "unpack", "--image", f"{LAYOUT}:{TAG}", _RESULT]
+    await run_command(access, unpack, env, cwd=_SCRATCH, look=look)
+    return await read_config(
+        lambda name: run_command(access, ["cat", f"{LAYOUT}/{name}"], env, cwd=_SCRATCH)
+    )

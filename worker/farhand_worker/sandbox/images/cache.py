@@ -41,6 +41,7 @@ class Record(Struct, frozen=True, omit_defaults=True):
     user: str = ""
     workdir: str = ""
     digest: str = ""  # For a build, each base as `NAME@DIGEST`, with spaces between them.
+    start: dict[str, list[str]] = {}  # Its `entrypoint` and its `command`.
 
 
 class Draft(NamedTuple):

@@ -22,14 +22,14 @@ _BUILT_IN = {
 }
 
 
-def find_bases(text: str) -> list[str]:
-    """Those of its FROM lines and of `--from`, without its own stages."""
-    arguments, stages, bases = dict(_BUILT_IN), {"scratch"}, dict[str, None]()
+def find_bases(text: str) -> dict[str, str]:
+    """Those of its FROM lines and of `--from`, by how they are written. Stages are left out."""
+    arguments, stages, bases = dict(_BUILT_IN), {"scratch"}, dict[str, str]()
     has_begun = False
 
-    def note(name: str) -> None:
-        if (name := _expand(name, arguments)).lower() not in stages and not name.isdecimal():
-            bases[name] = None
+    def note(written: str) -> None:
+        if (name := _expand(written, arguments)).lower() not in stages and not name.isdecimal():
+            bases[written] = name
 
     for verb, *words in map(str.split, _instructions(text)):
         match verb.upper():
@@ -49,7 +49,7 @@ def find_bases(text: str) -> list[str]:
                         break
                     if found := _SOURCE.match(word):
                         note(found[1] or found[2])
-    return list(bases)
+    return bases
 
 
 def _instructions(text: str) -> Iterator[str]:

@@ -117,7 +117,8 @@ class Images:
                 names = [each.rpartition("@")[0] for each in built.digest.split()]
                 break
         else:
-            names = find_bases(await self.tools.contexts.read_dockerfile(spec.dockerfile))
+            text = await self.tools.contexts.read_dockerfile(spec.dockerfile)
+            names = list(dict.fromkeys(find_bases(text).values()))
         if len(names) > _MOST_BASES:
             raise FarhandError(f"it names {len(names)} images, and the limit is {_MOST_BASES}")
         for name in names:
@@ -160,7 +161,8 @@ class Images:
 
 def _record(ref: str, digest: str, defaults: Defaults) -> Record:
     user, workdir = ((each or "").replace("\0", "") for each in (defaults.user, defaults.workdir))
-    return Record("", ref, 0, defaults.variables, user, workdir, digest)
+    start = {"entrypoint": defaults.entrypoint or [], "command": defaults.command or []}
+    return Record("", ref, 0, defaults.variables, user, workdir, digest, start)
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 import platform
 import re
+from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
 import msgspec
@@ -41,6 +42,8 @@ class Defaults(Struct):
     env: list[str] | None = field(name="Env", default=None)
     user: str | None = field(name="User", default=None)
     workdir: str | None = field(name="WorkingDir", default=None)
+    entrypoint: list[str] | None = field(name="Entrypoint", default=None)
+    command: list[str] | None = field(name="Cmd", default=None)
 
     @property
     def variables(self) -> dict[str, str]:
@@ -57,6 +60,15 @@ def blob_path(digest: str) -> str:
     if not _DIGEST.fullmatch(digest):
         raise FarhandError("its manifest has a malformed digest")
     return "blobs/" + digest.replace(":", "/")
+
+
+async def read_config(read: Callable[[str], Awaitable[bytes]]) -> Config:
+    """Of the only image in a layout. `read` gets the names of that one's files."""
+    if images := decode(await read("index.json"), Manifest).manifests:
+        manifest = decode(await read(blob_path(images[0].digest)), Manifest)
+        if manifest.config:
+            return decode(await read(blob_path(manifest.config.digest)), Config)
+    raise FarhandError("it is not a container image: it has no configuration")
 
 
 def decode(text: bytes, kind: type[T]) -> T:

@@ -6,6 +6,7 @@ import re
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 from farhand_protocol.model.errors import FarhandError
@@ -15,13 +16,11 @@ from farhand_worker.process.commands import CommandFailed, printable
 from farhand_worker.sandbox.images.cache import ROOT, Draft
 from farhand_worker.sandbox.images.manifests import (
     ARCHITECTURE,
-    Config,
     Defaults,
     Descriptor,
-    Manifest,
     Platform,
     blob_path,
-    decode,
+    read_config,
 )
 from farhand_worker.sandbox.images.refs import Layout, Remote
 from farhand_worker.sandbox.images.sources import LAYOUT, TAG, NoSuchImage, Sources, check_silence
@@ -61,7 +60,7 @@ class Puller:
                 source.at(chosen) if isinstance(source, Remote) else source, layers, total, draft
             )
         await self._check_unchanged(source, digest)
-        config = await in_thread(_read_config, draft.folder)
+        config = await read_config(partial(in_thread, Layout(str(draft.folder / LAYOUT), "").read))
         if config.architecture not in ("", ARCHITECTURE):
             draft.say(f"it is for {printable(config.architecture[:20])}, not {ARCHITECTURE}")
         draft.say("unpacking")
@@ -120,15 +119,6 @@ def _link_known_layers(layers: list[Descriptor], folder: Path) -> None:
             with suppress(OSError):
                 os.link(other / path, target)
                 break
-
-
-def _read_config(folder: Path) -> Config:
-    layout = Layout(str(folder / LAYOUT), "")
-    if images := decode(layout.read("index.json"), Manifest).manifests:
-        manifest = decode(layout.read(blob_path(images[0].digest)), Manifest)
-        if manifest.config:
-            return decode(layout.read(blob_path(manifest.config.digest)), Config)
-    raise FarhandError("it is not a container image: it has no configuration")
 
 
 async def _unpack(outer: OuterNamespace, draft: Draft) -> None:
