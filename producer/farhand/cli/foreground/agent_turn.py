@@ -35,6 +35,8 @@ def ask_and_print(
     signals: list[int] = []
     # Whoever has said `allow` or `deny` does not want to be asked.
     asks = has_controlling_terminal() and options["permissions"] not in ("allow", "deny")
+    # Ask now: once a terminal has been closed, isatty() denies that it is one.
+    terminals = [each for each in (STDOUT, STDERR) if os.isatty(each)]
 
     def on_signal(number: int, task: asyncio.Task[Any]) -> None:
         signals.append(number)
@@ -50,7 +52,7 @@ def ask_and_print(
         async with AsyncClient(url) as fleet:
             agent = fleet.session(key, command, **setup)
             async with agent._stream(text, _ask_permission if asks else None, options) as job:
-                if await _show_until_hangup(job, conversation, hung_up):
+                if await _show_until_hangup(job, conversation, hung_up, terminals):
                     return await job.turn()
                 await job.detach()
                 say(f"turn {job.id} goes on; `farhand session result {job.id}` gives its answer")
@@ -70,10 +72,9 @@ def ask_and_print(
 
 
 async def _show_until_hangup(
-    job: AsyncJob, conversation: Conversation, hung_up: asyncio.Event
+    job: AsyncJob, conversation: Conversation, hung_up: asyncio.Event, terminals: list[int]
 ) -> bool:
     """Whether the turn has ended. False if the terminal was closed first."""
-    terminals = [each for each in (STDOUT, STDERR) if os.isatty(each)]
 
     async def show() -> None:
         async with aclosing(job.events(follow=True)) as events:
