@@ -145,6 +145,20 @@ def test_fork_of_a_full_worker_is_restored_on_another(cluster, start, repository
     assert space.fork("f").run("cat kept built").stdout == b"new\nw2\n"
 
 
+def test_checkpoint_is_not_stored_before_its_upload_ends(cluster):
+    """A worker that died between the two would leave the upload behind."""
+    proxy = cluster.proxy()
+    cluster.worker(url=proxy.url)
+    space = cluster.fleet.workspace("w")
+    proxy.lag_at("end_upload")
+    space.submit("touch file")
+    until(lambda: proxy.held)
+    assert not cluster.redis.hget("farhand:workspace:w", "checkpoint")
+    proxy.heal()
+    until(lambda: cluster.redis.hget("farhand:workspace:w", "checkpoint"))
+    until(lambda: not cluster.redis.exists("farhand:uploads"))
+
+
 def drain(worker):
     worker.signal(signal.SIGTERM)
     assert worker.process.wait() == 0

@@ -67,27 +67,29 @@ class CheckpointStore:
         After a move, a checkpoint from the old worker is rejected.
         """
         archive = upload.partition(":")[0]
+        ending: list[Step] = [("end_upload", upload)] if upload else []
         while True:
             (_, found), is_stored = await asyncio.gather(
                 read_workspaces(self._pipeline, [space.name]),
                 self._pipeline.call("EXISTS", KEY["archive"] + archive),
             )
             if not (stored := found.get(space.name)) or stored.id != space.id:
-                break
+                if ending:
+                    await self._transact(*ending)
+                return
             if digest and archive and not is_stored:
                 digest, problem = "", "Redis lost its files during the upload"
             guards = (
                 *unchanged(stored, "checkpoint"),
                 expect(is_stored, "EXISTS", KEY["archive"] + archive),
             )
-            if await self._transact(*guards, *_saving(stored, space, archive, digest, problem)):
+            saving = _saving(stored, space, archive, digest, problem)
+            if await self._transact(*guards, *saving, *ending):
                 # After a change it is looked at once more, for what a process was still writing.
                 if not upload:
                     unused = expect(space.uses or "", "HGET", key_of(stored), "uses")
                     await self._transact(unused, ("SREM", KEY["unsaved"] + stored.disk, space.name))
-                break
-        if upload:
-            await self._transact(("end_upload", upload))
+                return
 
     async def set_aside(self, disk: str, copy: LeftBehind, message: str) -> None:
         """The copy has been looked at. The message says where its unsaved changes are, if any."""
