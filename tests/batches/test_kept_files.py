@@ -176,9 +176,9 @@ def test_they_outlast_the_eviction_of_their_job(cluster, tree, out):
 
 
 def test_files_of_a_lost_job_are_said_to_be_missing(cluster, tree, out):
-    worker = cluster.worker("--lease", "1")
+    worker = cluster.worker()
     wait_for_output(job := cluster.fleet.submit("echo up; sleep 300", sync=tree), b"up")
-    worker.kill()
+    cluster.lose(worker)
     assert job.wait().state == "lost"
     with pytest.raises(RequestRefused, match=f"files of job {job.id} are missing"):
         job.get(out)

@@ -281,12 +281,13 @@ class TestPause:
         assert (len(run.stdout.read()), run.wait()) == (30 * MIB - 1, 0)
 
     def test_paused_job_of_a_dead_worker_is_lost(self, cluster):
-        worker = cluster.worker("--lease", "2")
+        worker = cluster.worker()
         job = cluster.fleet.submit(["sleep", "300"])
         wait_for_state(job, "running")
         job.pause()
-        worker.kill()
-        assert (job.wait().state, processes_of(job.id)) == ("lost", [])
+        cluster.lose(worker)
+        assert job.wait().state == "lost"
+        until(lambda: not processes_of(job.id), "its keeper to kill it")
 
     def test_without_subreapers_the_group_is_paused(self, cluster):
         cluster.worker(env={"FARHAND_PORTABLE_PROCESSES": "1"})

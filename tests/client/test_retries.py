@@ -127,12 +127,12 @@ def test_fence_moves_while_the_lease_is_renewed(cluster):
 
 @pytest.mark.slow
 def test_retry_adds_an_attempt_and_a_lost_job_needs_force(cluster):
-    worker = cluster.worker("--lease", "1")
+    worker = cluster.worker()
     job = cluster.fleet.submit(SLOW_AT_FIRST)
     wait_for_output(job, b"try")
     with pytest.raises(RequestRefused, match="has not ended"):
         job.retry()
-    worker.kill()
+    cluster.lose(worker)
     assert job.wait().state == "lost"
     refused = cluster.cli("retry", job.id)
     assert (refused.returncode, b"--force" in refused.stderr) == (125, True)

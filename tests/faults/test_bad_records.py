@@ -1,7 +1,6 @@
 """What another client stores, or fails to, ends that job and no other."""
 
 import json
-import signal
 from contextlib import suppress
 from functools import partial
 
@@ -97,13 +96,15 @@ def test_bad_stored_record_is_failed_and_set_aside(cluster):
 @pytest.mark.slow
 @pytest.mark.parametrize("worker_dies", [False, True])
 def test_record_that_goes_bad_while_it_runs(cluster, tmp_path, worker_dies):
-    worker = cluster.worker("--lease", "2")
+    worker = cluster.worker()
     bad, other = cluster.fleet.map(["sleep 300", gate(tmp_path / "go")])
     wait_for_processes(bad, "sleep", 1)
     wait_for_state(other, "running")
     if worker_dies:
-        worker.signal(signal.SIGKILL)
+        worker.kill()
     spoil(cluster, bad, "retries", "")
+    if worker_dies:
+        cluster.end_lease(worker)
     (tmp_path / "go").touch()
     assert other.wait().state == ("lost" if worker_dies else "succeeded")
     if not worker_dies:

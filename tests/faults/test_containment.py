@@ -54,7 +54,7 @@ def test_failing_script_fails_only_its_own_call_of_a_bundle(shared):
 
 @pytest.mark.slow
 def test_worker_without_a_free_descriptor_keeps_its_lease_and_its_jobs(cluster, tmp_path):
-    worker = cluster.worker("--lease", "1", "--heartbeat", "0.1")
+    worker = cluster.worker("--lease", "3", "--heartbeat", "0.1")
     job = cluster.fleet.submit(f"{gate(tmp_path / 'go')}; seq 100000", max_memory="1G")
     wait_for_state(job, "running")
     process = psutil.Process(worker.process.pid)

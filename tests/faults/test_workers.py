@@ -25,7 +25,7 @@ def backdate_contact(cluster, seconds=600):
 @pytest.mark.slow
 @also_sandboxed
 def test_no_job_vanishes(cluster):
-    worker = cluster.worker("--lease", "1")
+    worker = cluster.worker("--lease", "3")
     run = cluster.cli.start("run", "-c", "echo started; sleep 300")
     assert run.stdout.readline() == b"started\n"
     worker.kill()
@@ -58,10 +58,10 @@ def test_short_lease_is_spared_after_a_silence_of_a_third_of_it(cluster):
 @pytest.mark.slow
 @also_sandboxed
 def test_no_surprise_rerun(cluster, tmp_path):
-    worker = cluster.worker("--lease", "1", "--name", "same")
+    worker = cluster.worker("--name", "same")
     job = cluster.fleet.submit(f"echo ran >> {tmp_path}/runs; sleep 300")
     wait_for_processes(job, "sleep", 1)
-    worker.kill()
+    cluster.lose(worker)
     cluster.worker("--name", "same")
     assert job.wait().state == "lost"
     cluster.fleet.run("true")
@@ -78,7 +78,7 @@ def test_kill_of_a_job_whose_worker_has_died(cluster):
 
 
 def test_frozen_worker_cannot_rewrite_the_outcome(cluster, tmp_path):
-    worker = cluster.worker("--lease", "1")
+    worker = cluster.worker("--lease", "3")
     ends, stays = cluster.fleet.map([f"{gate(tmp_path / 'go')}; echo late", "sleep 300"])
     wait_for_processes(stays, "sleep", 1)
     worker.signal(signal.SIGSTOP)
@@ -95,10 +95,10 @@ def test_frozen_worker_cannot_rewrite_the_outcome(cluster, tmp_path):
 @pytest.mark.slow
 def test_job_that_outlasts_the_lease_runs_once(cluster):
     for _ in range(2):
-        cluster.worker("--lease", "2", "--heartbeat", "0.5")
+        cluster.worker("--lease", "3", "--heartbeat", "0.5")
     job = cluster.fleet.submit(["sleep", "300"])
     beats = (event for event in job.events(follow=True) if isinstance(event, Heartbeat))
-    next(beat for beat in beats if beat.silent_for > 6)
+    next(beat for beat in beats if beat.silent_for > 9)
     assert (job.status().state, job.status().attempt) == ("running", 1)
 
 
@@ -119,10 +119,10 @@ def test_submit_and_kill_at_once(cluster):
 
 @pytest.mark.slow
 def test_sweeping_never_rewrites_a_success(cluster):
-    workers = [cluster.worker("--lease", "2") for _ in range(3)]
+    workers = [cluster.worker() for _ in range(3)]
     jobs = cluster.fleet.map(["sleep 0.02"] * 600)
     jobs[20].wait()
-    workers[0].kill()
+    cluster.lose(workers[0])
     results = {result.id: result.state for result in cluster.fleet.as_completed(jobs)}
     assert 596 <= list(results.values()).count("succeeded") <= 600
     assert all(outcomes(job) == [results[job.id]] for job in jobs)

@@ -175,11 +175,11 @@ class TestMemory:
 
     @pytest.mark.slow
     def test_a_first_turn_outlasts_its_worker(self, cluster, tmp_path):
-        worker = cluster.worker("--lease", "2")
+        worker = cluster.worker()
         agent = cluster.fleet.session("a", FAKE, cwd=tmp_path)
         job = agent.submit("hang")
         until(lambda: agent.status().session_id, "the conversation's id")
-        worker.kill()
+        cluster.lose(worker)
         cluster.worker()
         assert job.wait().reason == "worker_lost"
         turn = agent.ask("history")

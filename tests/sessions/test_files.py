@@ -30,14 +30,14 @@ def notices(job):
 
 @pytest.mark.slow
 def test_sandboxed_shell_keeps_its_files_until_it_is_closed(cluster, data):
-    worker = cluster.worker("--data", data, "--lease", "2")
+    worker = cluster.worker("--data", data)
     shell = cluster.fleet.shell("any/key", sandbox=True, idle_expiry=0.1)
     shell.run(WRITE, check=True)
     until_stopped(shell)
     assert shell.run(READ).stdout == b"a\nb\nc\n"
     changed = cluster.fleet.shell(shell.key, allow_hosts="127.0.0.1:9", env={"A": "1"})
     assert changed.run(READ).stdout == b"a\nb\nc\n"
-    worker.kill()
+    cluster.lose(worker)
     cluster.worker("--data", data)
     until(lambda: changed.run(READ).stdout == b"a\nb\nc\n")
     assert cluster.fleet.shell("other", sandbox=True).run("ls").stdout == b""

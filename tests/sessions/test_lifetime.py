@@ -81,16 +81,16 @@ def test_draining_worker_finishes_its_turn_and_hands_its_sessions_on(cluster, tm
 
 @pytest.mark.slow
 def test_dead_worker_leaves_nothing_and_its_session_moves(cluster):
-    worker, shell = cluster.worker("--lease", "2"), cluster.fleet.shell("a")
+    worker, shell = cluster.worker(), cluster.fleet.shell("a")
     scratch = os.path.dirname(shell.run("sleep 300 & echo $BASH_SOURCE", text=True).stdout)
     running, behind = shell.submit("echo on; sleep 300"), shell.submit("echo next")
     wait_for_output(running, b"on")
     host = shell.status().job
-    worker.kill()
+    cluster.lose(worker)
     cluster.worker()
     assert running.wait().state == "lost"
     assert (behind.wait().stdout, behind.wait().context_lost) == (b"next\n", True)
-    assert (processes_of(host), os.path.exists(scratch)) == ([], False)
+    until(lambda: not (processes_of(host) or os.path.exists(scratch)), "its keeper to clean up")
 
 
 @pytest.mark.parametrize("script", ["submit", "claim", "finish"])

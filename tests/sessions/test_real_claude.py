@@ -160,11 +160,11 @@ def print_a_secret(cluster, api, home):
     def start(name):
         (home / name).mkdir(exist_ok=True)
         env = settings_for(api) | {"HOME": str(home / name)}
-        options = ("-q", "agents", "--lease", "2", "--data", home / name, "--secrets", secrets)
+        options = ("-q", "agents", "--data", home / name, "--secrets", secrets)
         workers.append(cluster.worker(*options, env=env))
 
     def kill_worker():
-        workers[-1].kill()
+        cluster.lose(workers[-1])
         until(lambda: len(cluster.fleet.workers()) == 1)
 
     def check(saved):
@@ -232,14 +232,14 @@ def move_with_a_workspace(cluster, api, home):
     def start(name):
         (home / name).mkdir()
         env = settings_for(api) | {"HOME": str(home / name)}
-        return cluster.worker("-q", "agents", "--lease", "2", "--data", home / name, env=env)
+        return cluster.worker("-q", "agents", "--data", home / name, env=env)
 
     first = start("a")
     space = cluster.fleet.workspace("w", sync=repository, queue="agents", move_after=0.1)
     agent = space.session("real", [CLAUDE, "--permission-mode", "default"])
     assert agent.ask("touch pineapple", on_permission=lambda _: True).text == "tool worked"
     space.checkpoint()
-    first.kill()
+    cluster.lose(first)
     start("b")
     until(lambda: "w2" not in [each.name for each in cluster.fleet.workers()])
     again = agent.ask("recall pineapple")

@@ -39,7 +39,7 @@ def test_short_job_costs_few_commands(cluster):
 def test_idle_worker_sends_one_small_heartbeat_and_nothing_else(cluster):
     cluster.worker()  # The scheduler.
     proxy = cluster.proxy()
-    cluster.worker("--lease", "1", url=proxy.url)
+    cluster.worker("--lease", "3", url=proxy.url)
     until(lambda: sum(b"heartbeat" in each for each in proxy.round_trips) >= 5)
     start = len(proxy.round_trips)
     until(lambda: len(proxy.round_trips) >= start + 15)

@@ -43,10 +43,10 @@ def test_jobs_are_kept_for_seven_days(cluster):
 @pytest.mark.slow
 def test_no_key_is_left_without_an_owner(cluster):
     fleet = cluster.fleet
-    doomed = cluster.worker("--lease", "1", "-q", "doomed", "--label", "a=b")
+    doomed = cluster.worker("-q", "doomed", "--label", "a=b")
     lost = fleet.submit("sleep 300", queue="doomed", on={"a": "b"})
     wait_for_state(lost, "running")
-    doomed.kill()
+    cluster.lose(doomed)
     fleet.submit("true", queue="emptied", name="gone", tags={"x": "y"}, idempotency_key="e")
     Queue("farhand.emptied", connection=cluster.redis).empty()
     Queue("farhand.default", connection=cluster.redis, serializer="json").enqueue(

@@ -8,13 +8,16 @@ import tempfile
 from contextlib import ExitStack
 from pathlib import Path
 
+import psutil
 import pytest
 
 from farhand import Client
+from farhand_protocol.keys import KEY
 from farhand_worker.keeper.folders import remove_folder
 from tests.support.acl import documented_acl
 from tests.support.proxy import Proxy
 from tests.support.servers import FARHAND, Server, Worker, clean_environment
+from tests.support.waiting import until
 
 DURABLE = ("--appendonly", "yes", "--appendfsync", "always")
 
@@ -119,6 +122,28 @@ class Cluster(ExitStack):
         self.callback(lambda: print(worker.log[-5000:]))
         self.callback(worker.kill)
         return worker.wait_for_log("is ready") if ready else worker
+
+    def lose(self, worker):
+        """Kill a worker, and end its lease."""
+        worker.kill()
+        self.end_lease(worker)
+
+    def end_lease(self, worker):
+        """For a worker that has been killed or sent SIGSTOP.
+
+        A short `--lease` is no substitute: on a busy machine it runs out while its worker lives.
+        """
+        pid = worker.process.pid
+        if worker.process.poll() is None:
+            until(lambda: psutil.Process(pid).status() == psutil.STATUS_STOPPED, "it to stop")
+        [worker_id] = [
+            each
+            for each in map(bytes.decode, self.redis.zrange(KEY["leases"], 0, -1))
+            if self.redis.hget(KEY["worker"] + each, "pid") == b"%d" % pid
+        ]
+        # Or a silence would earn it a fresh term.
+        self.redis.hset(KEY["worker"] + worker_id, "spared", 1)
+        self.redis.zadd(KEY["leases"], {worker_id: 1}, xx=True)
 
     def stored_keys(self):
         return sorted(key.decode() for key in self.redis.scan_iter(count=1000))

@@ -98,11 +98,11 @@ def test_process_that_keeps_changing_its_pid(fleet):
     indirect=["sandboxed"],
 )
 def test_killed_worker_leaves_nothing(cluster, env):
-    worker = cluster.worker("--lease", "1", env=env)
+    worker = cluster.worker(env=env)
     job = cluster.fleet.submit("trap '' TERM; sleep 300 | sleep 300" if env else ESCAPIST)
     wait_for_processes(job, "sleep", 2)
     family = psutil.Process(worker.process.pid).children(recursive=True)
-    worker.kill()
+    cluster.lose(worker)
     until(lambda: not any(map(is_alive, family)), "the keepers and the job to go")
     assert (job.wait().state, job.status().reason) == ("lost", "worker_lost")
 

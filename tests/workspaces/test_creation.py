@@ -69,9 +69,9 @@ def test_set_up_finishes_while_its_client_is_cut_off(cluster, tmp_path):
 
 @pytest.mark.slow
 def test_set_up_fails_when_its_worker_dies_too(cluster):
-    worker = cluster.worker("--lease", "1")
+    worker = cluster.worker()
     begin(cluster.cli, "w", "sleep 300").kill()
-    worker.kill()
+    cluster.lose(worker)
     until(lambda: status_of(cluster.fleet, "w").state == "failed")
 
 

@@ -22,7 +22,7 @@ SETUP = "echo $FARHAND_WORKER > built"
 @pytest.fixture
 def start(cluster, disks):
     def start(data, *options):
-        return cluster.worker("--data", str(disks / data), "--lease", "1", *options)
+        return cluster.worker("--data", str(disks / data), *options)
 
     return start
 
@@ -77,7 +77,7 @@ def test_copy_that_comes_back_takes_no_job_and_its_changes_are_set_aside(cluster
     space = cluster.fleet.workspace("w", move_after=0.1)
     space.write("saved", "yes")
     old = Path(space.checkpoint().path)
-    first.kill()
+    cluster.lose(first)
     (old / "unsaved").write_text("mine")
     start("b")
     until(lambda: [each.name for each in cluster.fleet.workers()] == ["w2"])
@@ -102,6 +102,7 @@ def test_background_processes_of_a_copy_end_when_its_worker_comes_back(cluster, 
     [left] = until(lambda: [each for each in family(recursive=True) if each.name() == "sleep"])
     space.checkpoint()
     first.signal(signal.SIGSTOP)
+    cluster.end_lease(first)
     start("b")
     until(lambda: [each.name for each in cluster.fleet.workers()] == ["w2"])
     assert (space.run("true").status.worker, is_alive(left)) == ("w2", True)
@@ -113,7 +114,7 @@ def test_background_processes_of_a_copy_end_when_its_worker_comes_back(cluster, 
 def test_it_waits_for_a_worker_that_has_not_been_gone_for_long(cluster, start):
     first = start("a")
     (space := cluster.fleet.workspace("w")).checkpoint()
-    first.kill()
+    cluster.lose(first)
     start("b")
     until(lambda: len(cluster.fleet.workers()) == 1)
     job = space.submit("true")
@@ -280,7 +281,7 @@ def test_fork_of_a_workspace_that_has_just_moved(cluster, start, repository):
 def test_apply_says_that_it_brings_a_checkpoint(cluster, start, repository):
     first = start("a")
     cluster.fleet.workspace("w", sync=repository, move_after=0.1).checkpoint()
-    first.kill()
+    cluster.lose(first)
     start("b")
     until(lambda: [each.name for each in cluster.fleet.workers()] == ["w2"])
     assert b"its checkpoint of" in cluster.cli("apply", "w", cwd=repository).stderr

@@ -115,10 +115,10 @@ def test_one_whose_folder_has_gone_needs_force(fleet, key):
 
 @pytest.mark.slow
 def test_one_whose_worker_is_away_needs_force_unless_it_was_never_used(cluster, disks):
-    worker, fleet = cluster.worker("--data", disks, "--lease", "1"), cluster.fleet
+    worker, fleet = cluster.worker("--data", disks), cluster.fleet
     used, unused = fleet.workspace("used"), fleet.workspace("unused")
     used.run("true")
-    worker.kill()
+    cluster.lose(worker)
     until(lambda: used.status().state == "unreachable")
     with pytest.raises(RequestRefused, match=r"cannot be checked .*worker w1 is not online"):
         used.remove()
@@ -129,14 +129,14 @@ def test_one_whose_worker_is_away_needs_force_unless_it_was_never_used(cluster, 
 @pytest.mark.slow
 def test_changes_that_a_move_left_behind_are_work(cluster, disks, folder):
     def start(data):
-        return cluster.worker("--data", disks / data, "--lease", "1")
+        return cluster.worker("--data", disks / data)
 
     first, fleet = start("a"), cluster.fleet
     saved, unsaved = (fleet.workspace(name, sync=folder, move_after=0.1) for name in "su")
     saved.checkpoint(), unsaved.checkpoint()
     job = unsaved.submit("echo new > file; echo armed; sleep 300")
     wait_for_output(job, b"armed")
-    first.kill()
+    cluster.lose(first)
     job.wait()
     start("b")
     for space in (saved, unsaved):
