@@ -156,7 +156,7 @@ def test_ctrl_z_without_any_input(shell, fleet):
 
 def test_ctrl_z_while_a_stopped_reader_blocks_the_output(shell, fleet):
     shell.start("farhand run --name flood yes | sleep 300")
-    until(lambda: fleet.jobs(states=["running"]))
+    until(lambda: fleet.jobs(name="flood", states=["running"]))
     job = fleet.job("flood")
     until(lambda: job.status().output_bytes > 8 << 20)
     suspend(shell, job)

@@ -192,7 +192,7 @@ def test_watch_gives_all_output_once_and_ends_with_the_job(fleet):
 
 def test_run_watch_reports_on_stderr(cli, tmp_path):
     run = cli.start("run", "--watch=0.1", "-c", f"{gate(tmp_path / 'go')}; echo done")
-    assert b"running for" in run.stderr.readline()
+    assert any(b"running for" in line for line in run.stderr)  # It may be queued at first.
     (tmp_path / "go").touch()
     assert (run.stdout.read(), run.wait()) == (b"done\n", 0)
 

@@ -4,6 +4,7 @@ import re
 import subprocess
 import sys
 from datetime import UTC, datetime, timedelta
+from functools import partial
 from importlib.resources import files
 from pathlib import Path
 
@@ -51,8 +52,10 @@ def test_our_job_is_an_rq_job(cluster, queue):
     cluster.worker()
     wait_for_state(job, "running")
     until(theirs.get_executions, "the worker's next heartbeat")
-    [worker] = Worker.all(connection=cluster.redis, serializer="json")
-    assert (worker.get_state(), worker.get_current_job_id()) == ("busy", job.id)
+    # That heartbeat may have been sent before the worker had the reply to its claim.
+    workers = partial(Worker.all, connection=cluster.redis, serializer="json")
+    [worker] = until(lambda: [each for each in workers() if each.get_state() == "busy"])
+    assert worker.get_current_job_id() == job.id
     assert [each.worker_name for each in theirs.get_executions()] == [worker.name]
     job.kill()
     assert (theirs.get_status(), theirs.get_executions()) == ("stopped", [])
@@ -64,7 +67,8 @@ def test_rq_info_counts_are_true(cluster):
     list(fleet.as_completed(fleet.map(["true", "true", "true", "false"])))
     jobs = fleet.map([["sleep", "300"]] * 7)
     wait_for_state(jobs[1], "running")
-    until(lambda: "3 finished, 1 failed" in rq(cluster, "info", "--raw", "-W"), "a heartbeat")
+    reported = "busy farhand.default. jobs: 3 finished, 1 failed"
+    until(lambda: reported in rq(cluster, "info", "--raw", "-W"), "a heartbeat")
     for _ in range(2):  # It also cleans up, which must change nothing.
         info = rq(cluster, "info", "--raw")
         assert "queue farhand.default 5, 2 executing, 3 finished, 1 failed" in info

@@ -40,9 +40,8 @@ async def remove(backend, name):
 def leave(fleet, name, text="setsid sleep 600 &", **options):
     """Return the processes that the job has left."""
     result = fleet.workspace(name).run(text, check=True, **options)
-    left = processes_of(result.status.id)
-    assert left
-    return left
+    # In the middle of an exec, a process shows no variables.
+    return until(lambda: processes_of(result.status.id), "what the job has left")
 
 
 @pytest.mark.parametrize("tty", [False, True])
