@@ -110,7 +110,8 @@ def test_report_from_python(fleet, tmp_path):
 
 
 def test_live_lines_come_early_and_an_interrupted_batch_has_its_report(cli, tmp_path):
-    text = "test {} = 1 && exit; printf 'one\\ntw'; sleep 300"
+    # Bash's own printf would write each line by itself, and the signal could come between them.
+    text = "test {} = 1 && exit; env printf 'one\\ntw'; sleep 300"
     report = tmp_path / "r.xml"
     process = cli.start("map", "--live", "--junit", report, "--shards", "2", "-c", text)
     assert process.stdout.readline() == b"[2] one\n"

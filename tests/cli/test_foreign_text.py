@@ -52,10 +52,9 @@ def test_top(foreign, tmp_path):
     shell.terminal.setwinsize(40, 200)
     shell.terminal.logfile_read = seen = io.StringIO()
     shell.start("farhand top")
-    shell.expect(r"odd-\\x1b")
+    shell.expect_all(r"odd-\x1b", SHOWN)
     shell.type("q")
     assert shell.status() == 0
-    assert SHOWN in seen.getvalue()
     assert not any(raw in seen.getvalue() for raw in ("\x1b]0;owned", "\x9b", JOB_ID))
 
 

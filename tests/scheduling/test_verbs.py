@@ -1,6 +1,5 @@
 """`update`, `limit`, `usage`, the filters of `ps`, and `map --each-worker`."""
 
-import io
 import json
 import re
 
@@ -252,9 +251,7 @@ def test_top_shows_resources_and_an_unhealthy_worker(cluster, puppet, tmp_path):
     shell = Shell(cluster.cli.env, tmp_path)
     cluster.callback(shell.close)
     shell.terminal.setwinsize(40, 200)
-    shell.terminal.logfile_read = seen = io.StringIO()
     shell.start("farhand top")
-    shell.expect("gpus=0/2")
+    shell.expect_all("gpus=0/2", "p is unhealthy: its disk is full")
     shell.type("q")
     assert shell.status() == 0
-    assert "p is unhealthy: its disk is full" in seen.getvalue()

@@ -53,6 +53,12 @@ class Shell:
         self.terminal.expect(pattern)
         return self.terminal.match
 
+    def expect_all(self, *texts):
+        """In any order, since a full-screen program may draw its parts one by one."""
+        missing = list(texts)
+        while missing:
+            missing.pop(self.terminal.expect_exact(missing))
+
     def prompt(self):
         """Wait for the prompt, and return what came before it."""
         self.terminal.expect_exact(PROMPT)
