@@ -168,7 +168,8 @@ def test_lost_conversation_is_reported_once(agent, fleet, tmp_path):
 @pytest.mark.parametrize("how", ["timeout", "idle_timeout", "interrupt"])
 def test_aborted_turn_leaves_nothing_for_the_next(agent, how, text, keeps_process):
     pid, deltas = agent.ask("a").pid, []
-    job = agent.submit(text, grace=0.5, **{} if how == "interrupt" else {how: 0.3})
+    grace = 30 if keeps_process else 0.5  # An agent that answers too late is killed.
+    job = agent.submit(text, grace=grace, **{} if how == "interrupt" else {how: 0.3})
     if how == "interrupt":
         wait_for_output(job, b"thinking")
         agent.interrupt()

@@ -258,6 +258,7 @@ def test_output_arrives_through_a_filter(shell, command):
     "command", ["sleep 300 &", "echo | sleep 300 &", "(setsid sleep 300 &)", "setsid -f sleep 300"]
 )
 def test_command_does_not_wait_for_its_background(shell, command):
+    shell.run(":")  # Or the timeout would count the shell's start too.
     assert shell.run(command, timeout=1.5).state == "succeeded"
 
 
