@@ -85,7 +85,8 @@ def test_oldest_ended_jobs_go_first_but_not_one_that_is_being_read(cluster):
         jobs.append(produce(cluster, MIB))
         for job in (watched, jobs[-1]):
             cluster.redis.zadd("farhand:ended", {job.id: -70_000}, xx=True, incr=True)
-    until(lambda: usage(cluster) < 0.9 * 6 * MIB)
+        # A job that runs ahead of the eviction loses its tail, and more such jobs fit.
+        until(lambda: usage(cluster) < 0.9 * 6 * MIB)
     kept = ids(cluster)
     assert kept[:2] == [watched.id, queued.id]
     assert kept[2:] == [job.id for job in jobs[-len(kept[2:]) :]]
