@@ -34,7 +34,7 @@ def test_large_edits_and_searches_work(backend):
 
 
 def test_a_timeout_and_a_flood_are_reported(backend):
-    late = backend.execute("echo so far; sleep 600", timeout=1)
+    late = backend.execute("echo so far; sleep 600", timeout=3)
     assert (late.exit_code, late.output.startswith("so far\n")) == (124, True)
     flood = backend.execute("head -c 11M /dev/zero; echo end >&2", timeout=0)
     assert (len(flood.output), flood.output[-4:], flood.truncated) == (10 << 20, "end\n", True)

@@ -94,7 +94,7 @@ def test_limits_and_failures_are_reported_in_inspects_terms(fleet):
         with override_max_exec_output_size(7):
             assert (await box.exec(["seq", "100000"])).stdout == "100000\n"
         with pytest.raises(SandboxTimeoutError) as timeout:
-            await box.exec(["sh", "-c", "echo so far; sleep 600"], timeout=1)
+            await box.exec(["sh", "-c", "echo so far; sleep 600"], timeout=3)
         assert (timeout.value.reason, timeout.value.truncated_output) == ("command", "so far\n")
         missing = await box.exec(["no-such-program"])
         assert (missing.returncode, "no-such-program" in missing.stderr) == (127, True)

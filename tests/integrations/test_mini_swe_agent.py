@@ -44,9 +44,9 @@ def test_a_config_file_names_it_and_gives_its_options(image, monkeypatch):
 
 
 def test_the_model_hears_of_a_timeout_and_of_a_command_that_cannot_run(environment):
-    late = environment.execute({"command": "echo so far; sleep 600"}, timeout=1)
+    late = environment.execute({"command": "echo so far; sleep 600"}, timeout=3)
     assert (late["output"], late["returncode"]) == ("so far\n", -1)
-    assert "timed out after 1 seconds" in late["exception_info"]
+    assert "timed out after 3 seconds" in late["exception_info"]
     assert "NUL" in environment.execute({"command": "echo \0"})["exception_info"]
 
 

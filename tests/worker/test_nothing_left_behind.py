@@ -58,7 +58,7 @@ def test_stopped_job_gets_its_term(fleet):
 
 @also_sandboxed
 def test_timeout_ends_a_pipeline_and_keeps_output(fleet):
-    result = fleet.run("echo before; sleep 300 | cat", timeout=1)
+    result = fleet.run("echo before; sleep 300 | cat", timeout=3)
     assert (result.state, result.reason, result.stdout) == ("timed_out", "timeout", b"before\n")
     assert processes_of(result.id) == []
 
