@@ -1,13 +1,15 @@
 import tempfile
 import uuid
+from contextlib import ExitStack
+from functools import cache
 from pathlib import Path
 
 import pytest
 
 from farhand_worker.keeper.folders import remove_folder
 from tests.support.cluster import Cluster
-from tests.support.images import build_layout
-from tests.support.sandbox_workers import KINDS, start_worker
+from tests.support.images import MORE_PROGRAMS, accounts, build_layout
+from tests.support.sandbox_workers import KINDS, WITH_ROOT, start_worker
 
 SECRETS = {"API_KEY": "sk-0123456789abcdef", "OTHER": "line one\nline two"}
 
@@ -26,20 +28,37 @@ def place():
 
 @pytest.fixture(scope="module")
 def image(place):
-    return build_layout(place / "layout")
+    return build_layout(place / "layout", programs=MORE_PROGRAMS, extra=accounts())
 
 
-@pytest.fixture(scope="module", params=KINDS)
-def boxes(request, tmp_path_factory, place):
-    """A cluster with one worker. Root's jobs have another user than it, and a user's the same."""
-    with Cluster(tmp_path_factory.mktemp("boxes"), password="s3cret-pw") as cluster:
-        cluster.kind, cluster.data = request.param, place / f"data-{request.param}"
+@pytest.fixture(scope="module")
+def cluster_of(tmp_path_factory, place):
+    """Gives the module's cluster with one worker of a kind."""
+
+    @cache
+    def start(kind):
+        cluster = Cluster(tmp_path_factory.mktemp("boxes"), password="s3cret-pw")
+        clusters.enter_context(cluster)
+        cluster.kind, cluster.data = kind, place / f"data-{kind}"
         options, env = ("--secrets", place / "secrets"), {"DECOY": "decoy-variable"}
-        worker = start_worker(cluster, cluster.kind, *options, data=cluster.data, env=env)
-        cluster.process = worker.process
+        cluster.process = start_worker(cluster, kind, *options, data=cluster.data, env=env).process
         [status] = cluster.fleet.workers()
         assert status.images, status.sandbox_problem
-        yield cluster
+        return cluster
+
+    with ExitStack() as clusters:
+        yield start
+
+
+@pytest.fixture(params=KINDS)
+def boxes(request, cluster_of):
+    return cluster_of(request.param)
+
+
+@pytest.fixture(params=WITH_ROOT)
+def rooted(request, cluster_of):
+    """Its worker has real root and cgroups."""
+    return cluster_of(request.param)
 
 
 @pytest.fixture

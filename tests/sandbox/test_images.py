@@ -1,4 +1,4 @@
-"""Images as the roots of sandboxes. test_image_cache.py has pulls and the cache by themselves."""
+"""Images as the roots of sandboxes. test_pulls.py and test_image_cache.py have the rest."""
 
 import os
 import subprocess
@@ -55,7 +55,35 @@ def test_a_pull_from_a_registry_shows_progress_once(cluster, image, tmp_path):
             cluster.fleet.workspace("other", image=f"{registry.host}/tools:2")
         assert [each.name for each in cluster.fleet.workspaces()] == ["w"]
     again = cluster.cli("run", "--image", name, "cat", MARKER)
-    assert (again.stdout, again.stderr) == (b"one\n", b"")
+    assert (again.stdout, b"using the one that was pulled last" in again.stderr) == (b"one\n", True)
+
+
+@pytest.mark.slow
+def test_a_tag_that_moves_gives_new_jobs_the_new_image(cluster, tmp_path):
+    def push(marker):
+        return registry.push(build_layout(tmp_path / marker, marker=marker), "app:latest")
+
+    fleet, read = cluster.fleet, ["cat", MARKER]
+    with Registry(tmp_path / "registry") as registry:
+        first = cluster.worker()
+        old = fleet.run(read, image=(ref := push("old")))
+        space = fleet.workspace("w", image=ref)
+        space.checkpoint()
+        with fleet.batch(image=ref, hold=True) as batch:
+            batch.submit(read), batch.submit(read)
+        early, late = batch.jobs
+        early.update(hold=False)
+        early.wait()
+        push("new")
+        new = fleet.run(read, image=ref)
+        assert (old.stdout, new.stdout) == (b"old\n", b"new\n")
+        assert space.status().image_digest == old.status.image_digest != new.status.image_digest
+
+        cluster.worker("--data", tmp_path / "other")  # It has never had the old one.
+        fleet.drain("w1")
+        assert first.process.wait(30) == 0
+        late.update(hold=False)
+        assert (late.wait().stdout, space.run(read).stdout) == (b"old\n", b"old\n")
 
 
 @pytest.mark.parametrize(
@@ -73,6 +101,13 @@ def test_a_pull_from_a_registry_shows_progress_once(cluster, image, tmp_path):
         {"mounts": "/"},
         {"mounts": [f"/{n}" for n in range(65)]},
         {"sandbox": "yes"},
+        {"network": "public", "allow_hosts": "a.test"},
+        {"dockerfile": "/no/such/Dockerfile"},
+        {"dockerfile": "/"},
+        {"dockerfile": __file__, "image": "app"},
+        {"build_network": "public"},
+        {"disk": "much"},
+        {"disk": 0},
     ],
 )
 def test_bad_options_are_refused(fleet, options):

@@ -9,11 +9,13 @@ import psutil
 import pytest
 
 from farhand import InvalidInput, RequestRefused
+from tests.support.sandbox_workers import WITH_ROOT, start_worker
 from tests.support.waiting import is_alive, until, wait_for_output
 
 
 @pytest.fixture(params=["programs", "image"])
 def run(request, boxes, image):
+    """In the image it is root, which has capabilities except on the `bare` worker."""
     options = {"image": image} if request.param == "image" else {"sandbox": True}
     return lambda text, **more: boxes.fleet.run(text, text=True, **options | more)
 
@@ -57,9 +59,9 @@ def test_it_cannot_read_or_write_the_workers_files(run, place, boxes):
 
 
 def test_the_workers_programs_are_read_only_and_its_settings_out_of_sight(boxes):
-    text = "for f in /usr/x /etc/x /x /dev/x; do touch $f && exit; done; ls /home /run /etc"
+    text = "for f in /usr/x /etc/x /x /dev/x; do touch $f && exit; done; ls /home /etc"
     seen = boxes.fleet.run(text, sandbox=True, text=True, check=True).stdout.split()
-    assert seen[seen.index("/home:") :] == ["/home:", "sandbox", "/run:", "farhand"]
+    assert seen[seen.index("/home:") :] == ["/home:", "sandbox"]
     assert {"passwd", "hosts"} < set(seen)
     assert not {"shadow", "sudoers", "ssh", "apt"} & set(seen)
 
@@ -85,10 +87,64 @@ def test_it_cannot_look_into_its_keeper_or_its_first_process(run):
     assert (result.stdout, result.stderr.count("Permission denied")) == ("alive\n", 7)
 
 
-def test_it_has_no_privilege_and_can_gain_none(run):
-    status = dict(line.split(":\t") for line in run("cat /proc/self/status").stdout.splitlines())
+def status_of(fleet, **options):
+    lines = fleet.run("cat /proc/self/status", text=True, **options).stdout.splitlines()
+    return dict(line.split(":\t") for line in lines)
+
+
+def test_without_an_image_it_has_no_privilege_and_can_gain_none(boxes):
+    status = status_of(boxes.fleet, sandbox=True)
     assert {status[name] for name in status if name.startswith("Cap")} == {"0" * 16}
     assert status["NoNewPrivs"] == "1"
+
+
+def test_root_has_dockers_capabilities_without_raw_sockets(rooted, image):
+    of_docker, net_raw = 0xA80425FB, 1 << 13
+    status = status_of(rooted.fleet, image=image)
+    assert {int(status[name], 16) for name in ("CapEff", "CapBnd")} == {of_docker & ~net_raw}
+    assert int(status_of(rooted.fleet, image=image, run_as="agent")["CapEff"], 16) == 0
+
+
+def test_root_is_neither_the_worker_nor_the_machines_root(rooted, image, place, name):
+    workers_uid = psutil.Process(rooted.process.pid).uids().effective
+    (folder := place / name).mkdir()
+    (private := folder / "private").write_text("decoy")
+    private.chmod(0o600)
+    os.chown(private, workers_uid, -1)
+    folder.chmod(0o777)
+    text = f"cat {private} || chmod 644 {private} || chown 0 {private}; touch {folder}/made"
+    result = rooted.fleet.run(text, image=image, real_root=True, mounts=f"{folder}:rw", check=True)
+    assert (result.stdout, private.stat().st_mode & 0o777) == (b"", 0o600)
+    assert (folder / "made").stat().st_uid not in (0, workers_uid)
+
+
+def test_root_cannot_change_mounts_devices_or_the_kernels_settings(rooted, image, place):
+    attempts = [
+        f"mount -o remount,rw {place}",
+        f"umount {place}/secrets",
+        "mount -t tmpfs none /home",
+        "mknod /null c 1 3",
+        "echo other > /proc/sys/kernel/hostname",
+        "echo 1 > /proc/sys/net/ipv4/ip_forward",
+        "for f in /sys/fs/cgroup/{,memory/}memory.{max,limit_in_bytes}; do echo 1G > $f && exit; done",
+        "touch /dev/.farhand/new",
+    ]
+    options = {"image": image, "real_root": True, "mounts": place, "memory": "200M"}
+    results = {each: rooted.fleet.run(each, **options) for each in attempts}
+    assert [each for each, it in results.items() if it.returncode in (0, 127, None)] == []
+
+
+def test_two_sandboxes_cannot_reach_each_others_files_or_ports(boxes, image, place, name):
+    fleet = boxes.fleet
+    one, other = (fleet.workspace(name + it, image=image, mounts=place) for it in "ab")
+    paths = "/one /tmp/one /dev/shm/one /workspace/one"
+    one.run(f"touch {paths}", check=True)
+    assert other.run(f"ls {paths} {one.status().path}/one").stdout == b""
+    listen = "$s = IO::Socket::INET->new(LocalPort => 80, Listen => 5); fork or sleep 300"
+    serving = fleet.workspace(name, sandbox=True)
+    serving.run(["perl", "-MIO::Socket::INET", "-e", listen], check=True)
+    connect = "exec 3<>/dev/tcp/127.0.0.1/80"
+    assert (serving.run(connect).returncode, other.run(connect).returncode) == (0, 1)
 
 
 def test_it_cannot_reach_servers_on_the_workers_loopback(run, boxes):
@@ -125,7 +181,11 @@ def test_a_fork_bomb_is_capped(boxes):
     text = "for (1..5000) { $p = fork; defined $p or print($_), exit; $p or POSIX::_exit(0) }"
     result = boxes.fleet.run(["perl", "-MPOSIX", "-e", text], sandbox=True)
     assert 4000 < int(result.stdout) <= 4096
-    assert boxes.fleet.run("ulimit -u 5000", sandbox=True).returncode
+
+
+def test_it_cannot_raise_its_cap_on_processes(run):
+    result = run("ulimit -u; ulimit -u 5000")
+    assert (result.stdout, result.returncode) == ("4096\n", 1)
 
 
 def test_mounts_are_read_only_unless_they_say_otherwise(run, place):
@@ -145,14 +205,18 @@ def test_a_mount_never_shows_the_workers_secrets_or_data(run, place, boxes):
     assert "belongs to the worker" in run("true", mounts=place / "secrets/API_KEY").status.message
 
 
-def test_its_processes_go_with_a_killed_worker(cluster):
-    worker = cluster.worker()
-    cluster.fleet.workspace("w", sandbox=True).run("setsid sleep 300 &", check=True)
-    wait_for_output(cluster.fleet.submit("echo armed; sleep 300", sandbox=True), b"armed")
+@pytest.mark.parametrize("kind", WITH_ROOT)
+def test_its_processes_go_with_a_killed_worker(cluster, image, kind):
+    worker = start_worker(cluster, kind)
+    space = cluster.fleet.workspace("w", sandbox=True)
+    space.run("setsid sleep 300 &", check=True)
+    job = cluster.fleet.submit("echo armed; sleep 300", image=image, run_as="agent", memory="99M")
+    wait_for_output(job, b"armed")
     processes = psutil.Process(worker.process.pid).children(recursive=True)
-    assert [each.name() for each in processes].count("bwrap") >= 4
+    assert [each.name() for each in processes].count("bwrap") >= 2
     worker.kill()
     until(lambda: not any(map(is_alive, processes)))
+    until(lambda: not list(worker.data.glob("*/.jobs-*")), "the job's files to go")
 
 
 def test_a_session_does_not_lose_its_sandbox_by_the_way(boxes):

@@ -7,7 +7,7 @@ from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from farhand import Notice
+from tests.support.waiting import notices_of
 
 
 @pytest.fixture
@@ -20,17 +20,12 @@ def port(tmp_path):
         server.shutdown()
 
 
-def notices(job):
-    job.wait()
-    return [each.message for each in job.events() if isinstance(each, Notice)]
-
-
 def test_only_allowed_hosts_are_reached_and_a_refusal_is_a_notice(boxes, port):
     redis = f"127.0.0.1:{boxes.server.port}"
     text = f"curl -s 127.0.0.1:{port}/page; curl -sf {redis}; curl -sfp {redis}; curl -sf {redis}"
     job = boxes.fleet.submit(text, allow_hosts=f"127.0.0.1:{port}")
     assert job.wait().stdout == b"served"
-    assert notices(job) == [
+    assert notices_of(job) == [
         f"the sandbox may not reach {redis}; --allow-host {redis} would allow it"
     ]
 
@@ -38,5 +33,14 @@ def test_only_allowed_hosts_are_reached_and_a_refusal_is_a_notice(boxes, port):
 def test_a_turn_is_told_of_refusals(boxes):
     shell = boxes.fleet.shell(uuid.uuid4().hex, allow_hosts="allowed.test")
     for _ in range(2):
-        assert "may not reach other.test:80" in notices(shell.submit("curl other.test"))[0]
+        assert "may not reach other.test:80" in notices_of(shell.submit("curl other.test"))[0]
     shell.close()
+
+
+def test_its_own_server_is_reached_by_each_of_its_names(boxes, name):
+    space = boxes.fleet.workspace(name, allow_hosts="allowed.test")
+    serve = """$s = IO::Socket::INET->new(LocalPort => 80, Listen => 5); fork and exit;
+        while ($c = $s->accept) { 1 while <$c> =~ /\\S/; print $c "HTTP/1.0 200 OK\\r\\n\\r\\nown " }
+        continue { close $c }"""
+    space.run(["perl", "-MIO::Socket::INET", "-e", serve], check=True)
+    assert space.run("curl -s localhost 127.0.0.1 0.0.0.0 $(hostname)").stdout == b"own " * 4

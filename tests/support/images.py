@@ -1,6 +1,7 @@
 """Small OCI images made of this machine's own programs, and a real registry on loopback."""
 
 import base64
+import fcntl
 import functools
 import gzip
 import hashlib
@@ -17,7 +18,10 @@ from pathlib import Path
 from tests.support.waiting import until
 
 PROGRAMS = ("sh", "bash", "cat", "ls", "sleep", "id", "env", "rm", "mkdir")
+MORE_PROGRAMS = (*PROGRAMS, "chmod", "chown", "cp", "head", "mount", "mknod", "setpriv", "stat")
+MORE_PROGRAMS += ("tail", "tar", "touch", "umount")
 ENV = {"PATH": "/usr/local/bin:/usr/bin:/bin", "FROM_IMAGE": "yes"}
+MACHINE_ENV = {"PATH": "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"}
 MARKER = "/etc/image-marker"
 WHITED_OUT = "/etc/removed"  # The first layer has it, and the second removes it.
 USER, PASSWORD = "puller", "pull-pw"
@@ -45,26 +49,60 @@ def link_entry(path, target):
     return entry(path, type=tarfile.SYMTYPE, linkname=str(target))
 
 
-def build_layout(folder, tag="latest", *, marker="one", env=ENV, programs=PROGRAMS, extra=()):
+def accounts():
+    """Entries that add the user `agent` (1000), who is also in the group `staff` (50)."""
+    users = b"root:x:0:0:root:/root:/bin/sh\nagent:x:1000:1000::/home/agent:/bin/sh\n"
+    return [
+        entry("/etc/passwd", users),
+        entry("/etc/group", b"root:x:0:\nstaff:x:50:agent\nagent:x:1000:\n"),
+        folder_entry("/home"),
+        entry("/home/agent", mode=0o700, type=tarfile.DIRTYPE, uid=1000, gid=1000),
+    ]
+
+
+def build_layout(
+    folder, tag="latest", *, marker="one", env=ENV, programs=PROGRAMS, extra=(), **settings
+):
     """Write an image of two layers, in place of any that was there, and return its `oci:` name.
 
     `programs` go to /bin. MARKER holds `marker` and a newline. `extra` is more entries.
+    `settings` are more of its configuration, such as `User`.
     """
-    folder = Path(folder)
-    (folder / "blobs/sha256").mkdir(parents=True, exist_ok=True)
     top = [entry("/etc/.wh.removed"), entry(MARKER, f"{marker}\n".encode()), *extra]
     layers = [_base_layer(tuple(programs)), _layer(top)]
+    return _write_layout(Path(folder), tag, layers, env, settings)
+
+
+def machine_layout():
+    """The `oci:` name of the Debian image that scripts/build-machine-image makes."""
+    root = machine_root()
+    with open(root.with_suffix(".lock"), "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not ((folder := root.with_suffix(".oci")) / "index.json").exists():
+            layer = root.read_bytes()
+            _write_layout(folder, "latest", [(_digest(layer), layer)], MACHINE_ENV, {}, "tar")
+    return f"oci:{folder}:latest"
+
+
+@functools.cache
+def machine_root():
+    script = Path(__file__).parents[2] / "scripts/build-machine-image"
+    return Path(subprocess.check_output([script], text=True).strip())
+
+
+def _write_layout(folder, tag, layers, env, settings, packing="tar+gzip"):
+    (folder / "blobs/sha256").mkdir(parents=True, exist_ok=True)
     config = {
         "os": "linux",
         "architecture": ARCHITECTURE,
-        "config": {"Env": [f"{name}={value}" for name, value in env.items()]},
+        "config": {"Env": [f"{name}={value}" for name, value in env.items()], **settings},
         "rootfs": {"type": "layers", "diff_ids": [digest for digest, _ in layers]},
     }
     manifest = {
         "schemaVersion": 2,
         "mediaType": f"{_OCI}.manifest.v1+json",
         "config": _store(folder, "config.v1+json", json.dumps(config).encode()),
-        "layers": [_store(folder, "layer.v1.tar+gzip", packed) for _, packed in layers],
+        "layers": [_store(folder, f"layer.v1.{packing}", packed) for _, packed in layers],
     }
     _name(folder, tag, _store(folder, "manifest.v1+json", json.dumps(manifest).encode()))
     return f"oci:{folder}:{tag}"

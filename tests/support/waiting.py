@@ -8,7 +8,7 @@ from pathlib import Path
 
 import psutil
 
-from farhand import Output
+from farhand import Notice, Output
 
 TIMEOUT = 30
 
@@ -78,3 +78,8 @@ def _name(process):
         return process.name()
     except psutil.NoSuchProcess:
         return None
+
+
+def notices_of(job):
+    job.wait()
+    return [each.message for each in job.events() if isinstance(each, Notice)]
