@@ -1,14 +1,16 @@
+import functools
 import tempfile
+import threading
 import uuid
 from contextlib import ExitStack
-from functools import cache
 from pathlib import Path
 
 import pytest
 
 from farhand_worker.keeper.folders import remove_folder
+from tests.sandbox.image_rig import Cache, Front
 from tests.support.cluster import Cluster
-from tests.support.images import MORE_PROGRAMS, accounts, build_layout
+from tests.support.images import MORE_PROGRAMS, Registry, accounts, build_layout
 from tests.support.sandbox_workers import KINDS, WITH_ROOT, start_worker
 
 SECRETS = {"API_KEY": "sk-0123456789abcdef", "OTHER": "line one\nline two"}
@@ -35,7 +37,7 @@ def image(place):
 def cluster_of(tmp_path_factory, place):
     """Gives the module's cluster with one worker of a kind."""
 
-    @cache
+    @functools.cache
     def start(kind):
         cluster = Cluster(tmp_path_factory.mktemp("boxes"), password="s3cret-pw")
         clusters.enter_context(cluster)
@@ -64,3 +66,29 @@ def rooted(request, cluster_of):
 @pytest.fixture
 def name():
     return f"w{uuid.uuid4().hex[:12]}"
+
+
+@pytest.fixture
+def cache(tmp_path):
+    return Cache(tmp_path)
+
+
+@pytest.fixture(scope="module")
+def layout(tmp_path_factory):
+    return build_layout(tmp_path_factory.mktemp("layout"))
+
+
+@pytest.fixture(scope="module")
+def registry(tmp_path_factory, layout):
+    with Registry(tmp_path_factory.mktemp("registry")) as registry:
+        registry.ref = registry.push(layout, "team/app:1")
+        yield registry
+
+
+@pytest.fixture
+def held(registry):
+    with Front(registry) as held:
+        threading.Thread(target=held.serve_forever, args=[0.01]).start()
+        yield held
+        held.released.set()
+        held.shutdown()

@@ -94,7 +94,9 @@ def test_a_refusal_gives_the_flag():
 def test_loopback_is_reached_directly_unless_a_rule_names_it():
     variables = proxy_variables(3128, rules("example.com"))
     assert variables["http_proxy"] == variables["HTTPS_PROXY"] == "http://127.0.0.1:3128"
-    assert variables["no_proxy"] == variables["NO_PROXY"] == "localhost,127.0.0.1,::1,0.0.0.0,sandbox"
+    assert (
+        variables["no_proxy"] == variables["NO_PROXY"] == "localhost,127.0.0.1,::1,0.0.0.0,sandbox"
+    )
     assert proxy_variables(3128, rules("127.0.0.1:80", "[::1]"))["no_proxy"].startswith(
         "localhost,0.0.0.0"
     )

@@ -69,9 +69,7 @@ def test_a_tag_that_moves_gives_new_jobs_the_new_image(cluster, tmp_path):
         old = fleet.run(read, image=(ref := push("old")))
         space = fleet.workspace("w", image=ref)
         space.checkpoint()
-        with fleet.batch(image=ref, hold=True) as batch:
-            batch.submit(read), batch.submit(read)
-        early, late = batch.jobs
+        early, late = fleet.map(read, shards=2, image=ref, hold=True)
         early.update(hold=False)
         early.wait()
         push("new")

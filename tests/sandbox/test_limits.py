@@ -1,5 +1,7 @@
 """Promise 15: a sandbox's limits cover everything in it. Every hog here is bounded."""
 
+import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -36,9 +38,9 @@ def test_promise_15_memory_covers_all_of_a_job(boxes, kind, text):
 def test_a_mapped_file_does_not_count(boxes, place, name):
     with open(place / name, "wb") as file:
         file.truncate(300 << 20)
-    read = "import mmap, sys, time, zlib; m = mmap.mmap(0, 0, prot=1); print(zlib.crc32(m)); time.sleep(0.3)"
-    text = f"/usr/bin/python3 -c '{read}' < {place / name}"
-    assert boxes.fleet.run(text, memory="100M", mounts=place / name).state == "succeeded"
+    read = "import mmap, time, zlib; zlib.crc32(m := mmap.mmap(0, 0, prot=1)); time.sleep(0.3)"
+    text = f"{os.path.realpath(sys.executable)} -c '{read}' < {place / name}"
+    boxes.fleet.run(text, memory="100M", mounts=[place / name, sys.base_prefix], check=True)
 
 
 def test_a_workspaces_memory_covers_what_its_jobs_leave_behind(boxes, name):
@@ -76,8 +78,9 @@ def test_programs_in_an_image_can_read_their_limits(rooted, image):
 def test_cpus_cover_all_of_its_processes(rooted, name):
     # A busy machine can only make the share smaller.
     spin = 'TIMEFORMAT="%R %U %S"; time { for _ in 1 2; do timeout 1 sh -c "while :; do :; done" & done; wait; }'
-    space = rooted.fleet.workspace(name, cpus=0.2)
-    for result in (rooted.fleet.run(spin, sandbox=True, cpus=0.2), space.run(spin)):
+    small, large = (rooted.fleet.workspace(f"{name}-{it}", cpus=it) for it in (0.2, 1))
+    own = {"sandbox": True, "cpus": 0.2}
+    for result in (rooted.fleet.run(spin, **own), small.run(spin), large.run(spin, **own)):
         real, user, system = map(float, result.stderr.split())
         assert 0 < user + system < 0.2 * real + 0.1
 
@@ -137,7 +140,7 @@ def test_a_workspace_is_booked_only_while_something_runs_in_it(cluster):
 
     one.run("sleep 300 &", check=True)
     until(lambda: fleet.workers()[0].in_use.get("cpus") == 2, "the booking to show")
-    assert one.run("true", cpus=1).state == "succeeded"
+    assert one.run("true", cpus=1, check=True).status.resources == {"cpus": 1}
     plain, waiting = fleet.submit("true", cpus=1), other.submit("echo ran")
     wait_for_state(waiting, "running")
     assert (plain.status().state, waiting.status().output_bytes) == ("queued", 0)

@@ -19,7 +19,7 @@ WITH_ROOT = ["root", "user"] if os.geteuid() == 0 else ["user"]
 KINDS = [*WITH_ROOT, "bare"] if os.geteuid() == 0 else WITH_ROOT
 
 
-def start_worker(cluster, kind, *options, data=None, env=None, script="", prefix=()):
+def start_worker(cluster, kind, *options, data=None, env=None, script="", prefix=(), url=None):
     """`script` is shell text for the worker's own mount namespace. Its `data` goes with the cluster."""
     home = Path(tempfile.mkdtemp(prefix="farhand-worker-", dir="/var/tmp"))
     cluster.callback(remove_folder, str(home))
@@ -34,7 +34,9 @@ def start_worker(cluster, kind, *options, data=None, env=None, script="", prefix
     elif script:
         prefix += in_namespace(script)
     env = {"HOME": str(home), "XDG_STATE_HOME": str(home / "state")} | (env or {})
-    worker = cluster.worker("--data", data, "--workdir", "/", *options, prefix=prefix, env=env)
+    worker = cluster.worker(
+        "--data", data, "--workdir", "/", *options, prefix=prefix, env=env, url=url
+    )
     worker.data = data
     return worker
 
@@ -49,7 +51,7 @@ def _equip(cluster, home):
     lines = [f"mount --bind {path} /etc/{path.name}" for path in etc.iterdir()]
     lines += ["mount -t tmpfs -o mode=755 tmpfs /dev/net", "mknod -m 666 /dev/net/tun c 10 200"]
     for group in _make_cgroups(cluster):
-        lines += [f"chown -R {TESTER} {group}", f"echo $$ > {group}/cgroup.procs"]
+        lines += [f"chown -R {TESTER}:{TESTER} {group}", f"echo $$ > {group}/cgroup.procs"]
     return "\n".join(lines)
 
 

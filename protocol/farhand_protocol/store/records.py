@@ -81,6 +81,7 @@ class _Job(msgspec.Struct):
     files_of: str | None = None
     priority: int = 0
     needs: str = ""
+    covered: str = ""
     limits: str = ""
     held: bool = False
     restored: bool = False
@@ -213,7 +214,7 @@ def _status(job: _Job) -> JobStatus:
         host=job.host,
         cwd=_directory(job),
         priority=job.priority,
-        resources=in_user_units(read_amounts(job.needs)) if job.needs else {},
+        resources=in_user_units(read_amounts(f"{job.needs},{job.covered}")),
         limits=job.limits.split(",") if job.limits else [],
         elapsed=_elapsed(job),
         cpu_seconds=job.cpu_seconds,

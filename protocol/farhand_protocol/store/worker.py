@@ -94,6 +94,7 @@ class WorkspaceClaim(msgspec.Struct, frozen=True):
     env: str = "{}"  # JSON, with names and values in hexadecimal.
     sandbox: str = ""  # JSON.
     secrets: str = ""  # With spaces between them.
+    covered: str = ""  # The job's own cores and memory, which the workspace's booking includes.
 
     @property
     def problem(self) -> str | None:

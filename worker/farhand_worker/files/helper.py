@@ -5,6 +5,7 @@ It runs in a process of its own: see `helpers.py`.
 
 import os
 import sys
+from contextlib import suppress
 from typing import Any
 
 from farhand_protocol.archive.links import target_inside
@@ -26,6 +27,8 @@ def _unpack(order: dict[str, Any]) -> dict[str, Any]:
     if order.get("collected"):
         unpack(sys.stdin.buffer, root, exact=False)
         return {"stamp": stamp(root)}
+    with suppress(OSError):  # An image may have the folder, as another user's.
+        os.chown(root, os.geteuid(), -1)
     names = unpack(sys.stdin.buffer, root, exact=True)
     leaving = [
         f"{name!r:.200} -> {os.readlink(path)!r:.200}"

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from farhand_protocol.model.entries import Outcome
 from farhand_protocol.model.errors import FarhandError
-from farhand_protocol.model.resources import CORE
+from farhand_protocol.model.resources import CORE, read_amounts
 from farhand_protocol.model.sandbox import why_not_in_workspace
 from farhand_protocol.model.spec import Spec
 from farhand_protocol.model.states import State
@@ -128,6 +128,7 @@ def _tenant(attempt: Attempt, spec: Spec, beside: Attempt | None) -> Tenant:
         pin = partial(
             store.image_digests.of_job, Fence(attempt.id.job, store.worker_id, attempt.id.number)
         )
+    needs = attempt.claim.needs | read_amounts(claim.covered if claim else "")
     return Tenant(
         attempt.warn,
         attempt.stop_for_limit,
@@ -135,6 +136,6 @@ def _tenant(attempt: Attempt, spec: Spec, beside: Attempt | None) -> Tenant:
         run_as=spec.run_as,
         real_root=spec.real_root,
         memory=spec.max_memory,
-        cpus=attempt.claim.needs.get("cpus", 0) / CORE or None,
+        cpus=needs.get("cpus", 0) / CORE or None,
         gpus=(beside or attempt).booking.gpus,
     )

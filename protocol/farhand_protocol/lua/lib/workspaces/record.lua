@@ -61,6 +61,17 @@ function Workspace.refuse(record, space)
     and {'workspace_away', space.worker or ''}
 end
 
+-- A workspace with limits books those while anything runs in it. A job's own cores or memory lie
+-- within them, and must not wait for as much again to be free.
+local function cover_needs(record, limits)
+  local own, covered = {}, {}
+  for pair, name in record.needs:gmatch('(([^=,]+)=%d+)') do
+    table.insert((name == 'cpus' or name == 'memory') and limits[name] and covered or own, pair)
+  end
+  record.needs = own[1] and table.concat(own, ',')
+  record.covered = covered[1] and table.concat(covered, ',')
+end
+
 -- Completes the record of a job that names a workspace. One that asks for a sandbox makes it.
 function Workspace.join(record, job_id, space)
   local route = record.route or ''
@@ -78,6 +89,10 @@ function Workspace.join(record, job_id, space)
   end
   Workspace.save(space, {used_at = NOW})  -- Retention must not remove it under a new job.
   record.queue, record.sandbox = space.queue, nil
+  if record.needs and not record.session then
+    local is_read, limits = pcall(cjson.decode, space.sandbox)
+    if is_read and type(limits) == 'table' then cover_needs(record, limits) end
+  end
   -- What its worker must be able to do, since that may have been started again without it.
   for label in ((space.route or '') .. '+' .. CAPABILITY):gmatch('~[^+]+') do
     if not route:find(label, 1, true) then route = label .. '+' .. route end
@@ -100,7 +115,7 @@ function Workspace.describe(job, space)
     failure = space.state == 'failed' and (space.message or '') or nil, slotless = job.slotless,
     idle_expiry = space.idle_expiry, sandbox = space.sandbox, secrets = space.secrets,
     has_moved = space.generation ~= nil, checkpoint = space.restoring,
-    restored_from = space.restored_from})
+    restored_from = space.restored_from, covered = job.covered})
 end
 
 -- One of its jobs has ended in whatever way, and may have changed its files. If that `has_run`
