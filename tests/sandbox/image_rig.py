@@ -95,7 +95,8 @@ class Front(ThreadingHTTPServer):
             def do_GET(self):
                 if front.failures.get(kind := self.path.split("/")[-2]):
                     front.failures[kind] -= 1
-                    return self.send_error(503)
+                    self.send_error(503)
+                    return
                 behind = HTTPConnection(registry.host)
                 behind.request("GET", self.path, None, self.headers)
                 body = (reply := behind.getresponse()).read()

@@ -68,7 +68,7 @@ def test_a_failed_build_shows_its_output_and_leaves_nothing(rooted, write, name)
     assert name not in [each.name for each in rooted.fleet.workspaces()]
     assert drafts(rooted) == []
     assert not [key for key in set(rooted.stored_keys()) - before if name in key]
-    with pytest.raises(RequestRefused, match="(?i)unknown instruction|FROB"):
+    with pytest.raises(RequestRefused, match=r"(?i)unknown instruction|FROB"):
         rooted.fleet.workspace(name, dockerfile=write("FROB it"))
 
 

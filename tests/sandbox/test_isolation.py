@@ -126,7 +126,7 @@ def test_root_cannot_change_mounts_devices_or_the_kernels_settings(rooted, image
         "mknod /null c 1 3",
         "echo other > /proc/sys/kernel/hostname",
         "echo 1 > /proc/sys/net/ipv4/ip_forward",
-        "for f in /sys/fs/cgroup/{,memory/}memory.{max,limit_in_bytes}; do echo 1G > $f && exit; done",
+        "for f in /sys/fs/cgroup/{,mem*/}memory.{max,limit_in_bytes}; do echo 1G >$f && exit; done",
         "touch /dev/.farhand/new",
     ]
     options = {"image": image, "real_root": True, "mounts": place, "memory": "200M"}

@@ -16,7 +16,8 @@ HOG = "{ head -c 200M /dev/zero; exec sleep 300; } | tail"
 
 def hold(mebibytes):
     """A command that leaves a process with that much memory in the background."""
-    text = f"pipe R, W; fork and close(W), <R>, exit; vec($x, {mebibytes} << 20, 8) = 1; close W; sleep 300"
+    text = f"""pipe R, W; fork and close(W), <R>, exit;
+        vec($x, {mebibytes} << 20, 8) = 1; close W; sleep 300"""
     return ["perl", "-e", text]
 
 
@@ -70,14 +71,15 @@ def test_a_workspace_whose_shared_memory_is_full_recovers(boxes, name):
 
 
 def test_programs_in_an_image_can_read_their_limits(rooted, image):
-    text = "cd /sys/fs/cgroup; cat memory.max memory/memory.limit_in_bytes cpu.max cpu*/cpu.cfs_quota_us"
+    text = "cd /sys/fs/cgroup; cat memory.max */memory.limit_in_bytes cpu.max */cpu.cfs_quota_us"
     found = rooted.fleet.run(text, image=image, memory="64M", cpus=0.5).stdout.split()
     assert found[:2] == [b"%d" % (64 << 20), b"50000"]
 
 
 def test_cpus_cover_all_of_its_processes(rooted, name):
     # A busy machine can only make the share smaller.
-    spin = 'TIMEFORMAT="%R %U %S"; time { for _ in 1 2; do timeout 1 sh -c "while :; do :; done" & done; wait; }'
+    spin = """TIMEFORMAT="%R %U %S"
+        time { for _ in 1 2; do timeout 1 sh -c "while :; do :; done" & done; wait; }"""
     small, large = (rooted.fleet.workspace(f"{name}-{it}", cpus=it) for it in (0.2, 1))
     own = {"sandbox": True, "cpus": 0.2}
     for result in (rooted.fleet.run(spin, **own), small.run(spin), large.run(spin, **own)):
@@ -134,7 +136,7 @@ def test_a_workspace_is_booked_only_while_something_runs_in_it(cluster):
     cluster.worker("--cpus", "2", "--memory", "1G")
     fleet = cluster.fleet
     one, other = (fleet.workspace(name, cpus=2, memory="512M") for name in "ab")
-    with pytest.raises(RequestRefused, match="cpus|cores"):
+    with pytest.raises(RequestRefused, match=r"cpus|cores"):
         fleet.workspace("large", cpus=3)
     assert fleet.run("true", cpus=2).state == "succeeded"
 

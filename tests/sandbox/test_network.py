@@ -40,7 +40,8 @@ def test_a_turn_is_told_of_refusals(boxes):
 def test_its_own_server_is_reached_by_each_of_its_names(boxes, name):
     space = boxes.fleet.workspace(name, allow_hosts="allowed.test")
     serve = """$s = IO::Socket::INET->new(LocalPort => 80, Listen => 5); fork and exit;
-        while ($c = $s->accept) { 1 while <$c> =~ /\\S/; print $c "HTTP/1.0 200 OK\\r\\n\\r\\nown " }
+        while ($c = $s->accept) {
+            1 while <$c> =~ /\\S/; print $c "HTTP/1.0 200 OK\\r\\n\\r\\nown " }
         continue { close $c }"""
     space.run(["perl", "-MIO::Socket::INET", "-e", serve], check=True)
     assert space.run("curl -s localhost 127.0.0.1 0.0.0.0 $(hostname)").stdout == b"own " * 4

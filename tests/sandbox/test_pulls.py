@@ -69,8 +69,8 @@ async def test_other_forms_of_an_image_are_read(cache, registry, tmp_path, flag)
     make_multi_platform(tmp_path / "layout")
     ref = registry.push(layout, f"{flag[2:5]}:1", flag, f"--digestfile={tmp_path}/digest")
     for each in (f"{ref}@{(tmp_path / 'digest').read_text()}", layout):
-        assert marker_of(await cache.get(each, lines := [])) == flag
-        assert "fetching 2 layers" in lines[1]
+        assert marker_of(await cache.get(each)) == flag
+    assert "fetching 2 layers" in cache.lines[1]
 
 
 @in_worker

@@ -44,7 +44,8 @@ def test_root_gives_files_away_and_becomes_other_users(rooted, image):
 
 
 def test_a_set_uid_program_gains_its_owner(rooted, image):
-    text = f"for at in / /workspace/; do cp /bin/id $at; chmod u+s ${{at}}id; {AS_AGENT} ${{at}}id -u; done"
+    text = f"""for at in / /workspace/; do
+        cp /bin/id $at; chmod u+s ${{at}}id; {AS_AGENT} ${{at}}id -u; done"""
     assert output(rooted.fleet, text, image=image) == "0\n0\n"
 
 

@@ -20,7 +20,7 @@ KINDS = [*WITH_ROOT, "bare"] if os.geteuid() == 0 else WITH_ROOT
 
 
 def start_worker(cluster, kind, *options, data=None, env=None, script="", prefix=(), url=None):
-    """`script` is shell text for the worker's own mount namespace. Its `data` goes with the cluster."""
+    """`script` is shell text for the worker's own mount namespace."""
     home = Path(tempfile.mkdtemp(prefix="farhand-worker-", dir="/var/tmp"))
     cluster.callback(remove_folder, str(home))
     data = data or home / "data"

@@ -35,7 +35,7 @@ class Service(NamedTuple):
 def read_compose(
     compose: Any, folder: Path, variables: Mapping[str, str]
 ) -> tuple[dict[str, Any], Service]:
-    """`compose` is the parsed file. What cannot be honoured is refused, since a score depends on it."""
+    """`compose` is the parsed file. A key that cannot be honoured is refused, not ignored."""
     services = compose.get("services") if isinstance(compose, dict) else None
     if not (isinstance(services, dict) and len(services) == 1):
         count = len(services) if isinstance(services, dict) else 0

@@ -298,7 +298,7 @@ def _load(
 
 
 def _load_toml(path: Path, variables: dict[str, str]) -> tuple[FarhandConfig, Service | None]:
-    """One that names no image adds its options to those of a Dockerfile or Compose file beside it."""
+    """A file that names no image adds to the Dockerfile or Compose file beside it."""
     own: dict[str, Any] = tomllib.loads(path.read_text("utf-8-sig"))
     own |= {name: path.parent / own[name] for name in ("sync", "dockerfile") if name in own}
     beside = next(filter(Path.exists, (path.with_name(name) for name in _FOR_DOCKER)), None)

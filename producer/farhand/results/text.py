@@ -77,7 +77,7 @@ def show_count(number: int, noun: str, plural: str | None = None) -> str:
 
 
 def show_enforced(ways: Mapping[str, str]) -> str:
-    """How a worker enforces a sandbox's limits, as in "memory+cpus by cgroup v2, disk by polling"."""
+    """How a worker enforces limits, as in "memory+cpus by cgroup v2, disk by polling"."""
     limits: dict[str, list[str]] = {}
     for limit, way in ways.items():
         limits.setdefault(way, []).append(limit)

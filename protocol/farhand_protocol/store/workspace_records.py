@@ -101,7 +101,7 @@ def removal(space: WorkspaceFacts) -> list[Step]:
     """Its worker deletes the folder, now or when it is back."""
     steps = unchanged(space, "disk", "uses", "checkpoint")
     steps += ("DEL", key_of(space)), ("SREM", KEY["workspaces"], space.name)
-    if space.sandbox and space.made:
+    if space.sandbox and space.made and space.state != "creating":
         former = KEY["former_sandbox"] + space.name
         steps.append(("SET", former, space.sandbox, "EX", _SANDBOX_REMEMBERED))
     steps += [("SREM", KEY[kind] + space.disk, space.name) for kind in ("on_disk", "unsaved")]

@@ -189,7 +189,7 @@ class Attempt:
             self.owner.call(self._stop_execution, self.execution, grace)
 
     def stop_for_limit(self, reason: Outcome) -> None:
-        """A last look at its processes can wait for a limit on memory, but not for a filling disk."""
+        """A limit on memory allows a last look at its processes. A filling disk does not."""
         if self.execution and reason.reason == "max_memory":
             self.owner.call(self.execution.expire, reason, 0)
         elif self.execution:

@@ -52,7 +52,7 @@ class Inventory:
 
     @property
     def kept(self) -> Amounts:
-        """What is booked for workspaces and for ended jobs, and which Redis therefore cannot count."""
+        """What is booked for workspaces and for ended jobs, which Redis cannot count."""
         of_workspaces = self.for_workspaces & Counter(self.free)
         return sum((Counter(each.amounts) for each in self._of_ended_jobs), of_workspaces)
 

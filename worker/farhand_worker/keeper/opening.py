@@ -171,7 +171,7 @@ def _start_bubblewrap(opening: Opening, descriptors: list[int], users: int) -> i
 
 
 class _Gateway:
-    """slirp4netns, which stays in the worker's network and makes the sandbox's connections there."""
+    """slirp4netns, which makes the sandbox's connections from the worker's network."""
 
     def __init__(self, command: list[str], network: int, hold: int) -> None:
         self._ready, their_ready = os.pipe()

@@ -42,7 +42,7 @@ def serve(connection: socket.socket, *, portable: bool) -> None:
                         environment = Environment(launch.base_env)
                     scratch = [launch.scratch] if launch.scratch else []
                     if not is_reusable:
-                        return None
+                        return
                     is_reusable = _run(worker, make_tree, environment, launch, fence)
                 case ("signal" | "pause" | "resume", *_):
                     worker.tell("answer", "ended")
@@ -58,11 +58,12 @@ def serve(connection: socket.socket, *, portable: bool) -> None:
                     try:
                         become_overseer(worker.receiver.descriptors.pop(0), cgroups)
                     except OSError as error:
-                        return worker.tell("unstartable", "sandbox", error.errno)
+                        worker.tell("unstartable", "sandbox", error.errno)
+                        return
                 case ("step", name, arguments):
                     _perform(worker, name, arguments)
                 case ("dismiss",):
-                    return None
+                    return
         if not worker.is_gone:
             worker.wait(inf)
     # Also if its job has just ended: the worker's death may be what ended it.

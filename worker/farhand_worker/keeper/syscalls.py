@@ -1,4 +1,4 @@
-"""The Linux calls for namespaces, mounts and capabilities that Python lacks. Each raises OSError."""
+"""Linux's calls for namespaces, mounts and capabilities that Python lacks. Each raises OSError."""
 
 import ctypes
 import os

@@ -52,7 +52,7 @@ class Access:
     async def to(
         cls, sandbox: Sandbox, tenant: Tenant, cgroups: Group | None = None
     ) -> AsyncIterator["Access"]:
-        """The tenant's limits count only with `cgroups`, the worker's. Or they are the sandbox's."""
+        """With `cgroups`, the worker's, the tenant has limits of its own within the sandbox's."""
         access = cls(sandbox, tenant)
         sandbox.users[access] = access._note_limit
         try:

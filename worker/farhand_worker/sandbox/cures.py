@@ -33,7 +33,10 @@ _PACKAGES = {
     "tools": ("git gcc meson pkg-config libcap-dev", "git gcc meson libcap-devel"),
 }
 
-NO_TUN = "it may not use /dev/net/tun; run `sudo chmod 666 /dev/net/tun`, or give its container that device"
+NO_TUN = (
+    "it may not use /dev/net/tun; run `sudo chmod 666 /dev/net/tun`, "
+    "or give its container that device"
+)
 NO_CGROUP = (
     "--cpus is not enforced, since the worker may make no cgroups; start it with `systemd-run "
     "--user --scope -p Delegate=yes`, or as root, or from a unit that has Delegate=yes"

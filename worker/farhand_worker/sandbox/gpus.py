@@ -41,7 +41,7 @@ def grant(booked: Sequence[str]) -> Granted:
 
 @cache
 def driver_files() -> dict[str, str]:
-    """By where an image sees them. They must fit the worker's kernel, so no image can have its own."""
+    """By their paths in an image. They must match the worker's kernel, so no image has them."""
     paths = (it for folder in _FOLDERS for name in _LIBRARIES for it in glob(f"{folder}/{name}"))
     files = {
         f"{DRIVER}/lib/{os.path.basename(path)}": path for path in paths if os.path.isfile(path)

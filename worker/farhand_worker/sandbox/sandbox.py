@@ -125,7 +125,7 @@ class Sandbox:
 
     @contextmanager
     def telling(self, notify: Notify) -> Iterator[None]:
-        """`notify` hears what the proxy refuses and what a limit kills, whichever job it concerns."""
+        """`notify` hears what the proxy refuses and what a limit kills, for any job here."""
         self._listeners[key := object()] = notify, set()
         try:
             yield

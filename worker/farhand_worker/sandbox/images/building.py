@@ -28,10 +28,13 @@ _CHATTER = re.compile(
 )
 # With this, buildah looks for no program that sets up networks. It uses the sandbox's as it is.
 _SETTINGS = {
-    "containers.conf": f'[network]\nnetwork_backend = "netavark"\n[engine]\nhelper_binaries_dir = ["{_SCRATCH}"]\n',
+    "containers.conf": (
+        f'[network]\nnetwork_backend = "netavark"\n[engine]\nhelper_binaries_dir = ["{_SCRATCH}"]\n'
+    ),
     "netavark": "",
     "storage.conf": (
-        f'[storage]\ndriver = "overlay"\ngraphroot = "{_SCRATCH}/storage"\nrunroot = "{_SCRATCH}/run"\n'
+        '[storage]\ndriver = "overlay"\n'
+        f'graphroot = "{_SCRATCH}/storage"\nrunroot = "{_SCRATCH}/run"\n'
     ),
     "policy.json": '{"default": [{"type": "insecureAcceptAnything"}]}',
     "ignore": "",

@@ -149,7 +149,7 @@ def find_group(name: str) -> Group:
 
 
 def _vacate(own: Path, controller: str, leaf: str) -> None:
-    """Move the worker into a leaf, since a group with processes can give no controller to others."""
+    """Move the worker into a leaf, since a group with processes cannot delegate controllers."""
     if controller not in (own / "cgroup.controllers").read_text().split():
         raise OSError(errno.ENOENT, "it has not been delegated")
     if not (own / "cgroup.type").exists():  # The machine's root may.

@@ -74,7 +74,7 @@ class OuterNamespace:
             self._pool.give_back(self._idle.pop(), reusable=False)
 
     def new_overseer(self, cgroups: Sequence[str] = ()) -> Keeper:
-        """One that cannot enter exits, so that nothing is ever done with the worker's own rights."""
+        """It exits if it cannot enter, so that nothing is done with the worker's own rights."""
         keeper = self._pool.fork(Keeper)
         keeper.oversee(self._descriptor, list(cgroups))
         return keeper
