@@ -1,9 +1,12 @@
 """Sandboxes work on the `sandbox-worker` service, and under Docker's defaults they are refused."""
 
+import re
+
 import pytest
 
 from tests.compose.containers import docker
 from tests.compose.stack import CHECKOUT, DRAIN_TIMEOUT
+from tests.support.images import MORE_PROGRAMS, base_layer
 from tests.support.waiting import until
 
 CURE = ("seccomp=unconfined", "apparmor=unconfined", "systempaths=unconfined")
@@ -47,16 +50,29 @@ def run_inside(request, session_stack, worker):
 
 
 class TestSandboxWorker:
-    def test_it_has_neither_root_nor_capabilities(self, worker):
-        status = dict(line.split(":") for line in worker.shell("cat /proc/1/status").splitlines())
-        assert worker.user_of_pid_1() != 0
-        assert (int(status["CapBnd"], 16), int(status["NoNewPrivs"])) == (0, 1)
+    def test_it_has_eight_capabilities_and_its_jobs_have_none(self, worker, run_inside):
+        def count(status, name):
+            return int(re.search(rf"{name}:\s+(\w+)", status)[1], 16).bit_count()
+
+        assert count(worker.shell("cat /proc/1/status"), "CapBnd") == 8
+        assert count(run_inside("cat /proc/self/status").stdout, "CapBnd") == 0
         assert worker.inspect()["Config"]["StopTimeout"] == DRAIN_TIMEOUT + 30
+
+    def test_it_offers_real_root_builds_and_the_public_network(self, session_stack, worker):
+        [status] = (each for each in session_stack.fleet.workers() if each.sandbox)
+        assert status.sandbox_lacks.keys() <= {"cgroup"}
+
+    def test_root_in_a_built_image_has_other_users(self, session_stack, worker, tmp_path):
+        (tmp_path / "root.tar.gz").write_bytes(base_layer(MORE_PROGRAMS)[1])
+        dockerfile = tmp_path / "Dockerfile"
+        dockerfile.write_text("FROM scratch\nADD root.tar.gz /\nRUN >/f; chown 7 /f\n")
+        result = session_stack.fleet.run("stat -c %u /f; id -u", dockerfile=dockerfile, run_as="8")
+        assert result.stdout == b"7\n8\n"
 
     def test_it_has_the_other_workers_options_and_a_volume_of_its_own(self, session_stack, worker):
         own, other = worker.inspect(), session_stack.workers[0].inspect()
         differences = set(own["Config"]["Cmd"]) ^ set(other["Config"]["Cmd"])
-        assert differences == {"--require-sandbox", "--run-as=farhand"}
+        assert differences == {"--require-sandbox"}
         assert own["Mounts"][0]["Name"] != other["Mounts"][0]["Name"]
 
     def test_it_alone_offers_sandboxes_and_images(self, session_stack, worker):

@@ -70,6 +70,38 @@ def test_a_file_gives_options_with_a_tree_relative_to_it(tmp_path):
     succeed(work, str(config), Sample("", files={"two": "given\n"}, setup="cat two >> all"))
 
 
+def test_a_tasks_dockerfile_is_built(tmp_path, image):
+    async def work(box):
+        assert (await box.exec(["sh", "-c", "pwd; cat given built"])).stdout == "/app\na\nb\n"
+
+    (tmp_path / "given").write_text("a\n")
+    steps = f"FROM {image}\nWORKDIR /app\nCOPY given .\nRUN echo b > built\n"
+    (tmp_path / "Dockerfile").write_text(steps)
+    succeed(work, "Dockerfile")
+    succeed(work)  # Inspect finds it beside the task.
+
+
+def test_a_compose_file_with_one_service_is_run_as_that_service(tmp_path, image):
+    async def work(box):
+        found = await box.exec(["sh", "-c", "echo $(id -u) $PWD $WORD; cat /tmp/up"])
+        assert found.stdout == "7 /srv hello\nserving\n"
+        status = await box.as_type(FarhandSandboxEnvironment).workspace.status()
+        assert (status.sandbox.memory, status.sandbox.network) == (256 << 20, None)
+
+    (tmp_path / "compose.yaml").write_text(f"""services:
+      default:
+        image: {image}
+        command: sh -c 'echo serving > /tmp/new; mv /tmp/new /tmp/up; sleep 600'
+        healthcheck: {{test: cat /tmp/up}}
+        user: 7
+        working_dir: /srv
+        environment: ["WORD=${{SAMPLE_METADATA_WORD:-none}}"]
+        mem_limit: 256m
+        network_mode: none
+    """)
+    succeed(work, "compose.yaml", Sample("", metadata={"word": "hello"}))
+
+
 @pytest.mark.parametrize(
     ("config", "cause"),
     [
@@ -82,9 +114,19 @@ def test_a_workspace_that_cannot_be_made_fails_the_eval_with_the_cause(config, c
 
 
 @pytest.mark.anyio
-@pytest.mark.parametrize(("name", "cause"), [("a.toml", "imagee"), ("compose.yaml", ".toml file")])
-async def test_a_wrong_config_is_refused_before_any_sample(tmp_path, name, cause):
-    (tmp_path / name).write_text('imagee = "x"')
+@pytest.mark.parametrize(
+    ("name", "text", "cause"),
+    [
+        ("a.toml", 'imagee = "x"', "imagee"),
+        ("a.json", "{}", ".toml file"),
+        ("compose.yaml", "services: {a: {image: x}, b: {image: x}}", "one service, and this has 2"),
+        ("compose.yaml", "services: {a: {image: x, privileged: true}}", "`privileged`"),
+        ("compose.yaml", "services: {a: {image: x, mem_limit: much}}", "'much', which is no size"),
+        ("compose.yaml", "services: [", "cannot use compose.yaml"),
+    ],
+)
+async def test_a_wrong_config_is_refused_before_any_sample(tmp_path, name, text, cause):
+    (tmp_path / name).write_text(text)
     with pytest.raises(InvalidInput, match=cause):
         await FarhandSandboxEnvironment.task_init("task", name)
 

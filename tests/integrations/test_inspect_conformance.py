@@ -4,18 +4,19 @@ import pytest
 from inspect_ai.util._sandbox.self_check import *  # noqa: F403
 
 from farhand.integrations.inspect import FarhandConfig, FarhandSandboxEnvironment
+from tests.support.images import machine_layout
 
 pytestmark = pytest.mark.anyio
 
-# Each adds an account as root, and switches to it. docs/reference/frameworks.md names them.
+# Each adds an account as root, and switches to it, which takes an image.
 NEED_A_SECOND_USER = {"test_exec_as_user", "test_read_file_as_user", "test_write_file_as_user"}
 
 
 @pytest.fixture(params=["programs", "image"])
-async def sandbox_env(request, fleet, image):
-    if request.node.originalname in NEED_A_SECOND_USER:
-        request.applymarker(pytest.mark.xfail(reason="a sandbox has one user", strict=True))
-    config = FarhandConfig(image=image if request.param == "image" else None)
+async def sandbox_env(request, fleet):
+    if request.param == "programs" and request.node.originalname in NEED_A_SECOND_USER:
+        request.applymarker(pytest.mark.xfail(reason="it has one user", strict=True))
+    config = FarhandConfig(image=machine_layout() if request.param == "image" else None)
     environments = await FarhandSandboxEnvironment.sample_init("check", config, {})
     yield environments["default"]
     await FarhandSandboxEnvironment.sample_cleanup("check", config, environments, False)

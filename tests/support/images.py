@@ -69,7 +69,7 @@ def build_layout(
     `settings` are more of its configuration, such as `User`.
     """
     top = [entry("/etc/.wh.removed"), entry(MARKER, f"{marker}\n".encode()), *extra]
-    layers = [_base_layer(tuple(programs)), _layer(top)]
+    layers = [base_layer(tuple(programs)), _layer(top)]
     return _write_layout(Path(folder), tag, layers, env, settings)
 
 
@@ -184,7 +184,7 @@ class Registry:
 
 
 @functools.cache
-def _base_layer(programs):
+def base_layer(programs):
     files = {f"/bin/{name}": shutil.which(name, path=os.defpath) for name in programs}
     if files:
         listed = subprocess.run(["ldd", *files.values()], capture_output=True, text=True).stdout

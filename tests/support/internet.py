@@ -1,5 +1,6 @@
 """Two network namespaces with no route out: a worker's machine, and the hosts around it."""
 
+import shutil
 import subprocess
 
 from tests.support.cluster import Cluster, child
@@ -17,8 +18,9 @@ class Internet(Cluster):
 
     def __init__(self, folder, open_folder):
         """`open_folder` is one that every user may enter."""
-        self._socket = open_folder / "redis.sock"
-        super().__init__(folder, "--unixsocket", self._socket, "--unixsocketperm", "777")
+        socket = open_folder / "redis.sock"
+        super().__init__(folder, "--unixsocket", socket, "--unixsocketperm", "777")
+        self.socket_url = f"unix://{socket}"
         self._resolver = open_folder / "resolv.conf"
         self._resolver.write_text(f"nameserver {PUBLIC}\n")
         added = "".join(f"ip address add {each}/32 dev lo\n" for each in (PUBLIC, *PRIVATE))
@@ -28,16 +30,17 @@ class Internet(Cluster):
             nsenter -n -t {hosts} sh -ec 'ip address add 11.22.33.2/24 dev up1; ip link set up1 up'
             ip route add default via 11.22.33.2
         """
-        self._machine = self._serve(link, "127.0.0.1")
+        # The start of a command that runs on the workers' machine.
+        self.on_machine = [shutil.which("nsenter"), "-n", f"-t{self._serve(link, '127.0.0.1')}"]
 
     def add_worker(self, kind, *options):
         return start_worker(
             self,
             kind,
             *options,
-            url=f"unix://{self._socket}",
+            url=self.socket_url,
             script=f"mount --bind {self._resolver} /etc/resolv.conf",
-            prefix=["nsenter", "--net", f"--target={self._machine}"],
+            prefix=self.on_machine,
         )
 
     def _serve(self, script, address):

@@ -56,10 +56,12 @@ def _equip(cluster, home):
 
 
 def _make_cgroups(cluster):
-    """In version 1. tests/machines/test_cgroup_v2.py has the other."""
     name = f"farhand-test-{uuid.uuid4().hex[:12]}"
-    found = (each for controller in ("memory", "cpu") for each in own_cgroups(controller))
-    groups = {each.mount / each.inner / name for each in found if each.version == 1}
+    found = [each for controller in ("memory", "cpu") for each in own_cgroups(controller)]
+    # In version 2 it lies beside the tests' own group, since that one has processes.
+    groups = {each.mount / each.inner / name for each in found if each.version == 1} or {
+        (each.mount / each.inner.parent / name) for each in found
+    }
     for group in groups:
         group.mkdir()
         cluster.callback(_remove_cgroup, group)

@@ -10,7 +10,7 @@ import psutil
 
 from farhand import Notice, Output
 
-TIMEOUT = 30
+TIMEOUT = int(os.environ.get("TEST_PATIENCE", "30"))  # An emulator needs longer.
 
 
 def until(condition, what="the condition", timeout=TIMEOUT):
