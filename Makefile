@@ -46,7 +46,7 @@ chaos: $(VENV)/.dev redis
 fuzz: $(VENV)/.dev redis
 	$(VENV)/bin/pytest tests/fuzz --hypothesis-profile=long --timeout=0 $(ARGS)
 
-bench: $(BENCH)/.ready $(INTEGRATIONS)/.ready redis releases
+bench: $(BENCH)/.ready $(INTEGRATIONS)/.ready redis releases machine-image
 	@scripts/ensure-sandbox-tools --tests || echo "The measures that need them are left out." >&2
 	$(BENCH)/bin/python -m benchmarks $(ARGS)
 

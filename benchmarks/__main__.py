@@ -42,6 +42,7 @@ MEASURES = {
             workspaces.fork,
         ),
         *(sandboxes.new_sandbox, sandboxes.warm_sandbox),
+        *(sandboxes.new_image_sandbox, sandboxes.idle_image_sandboxes, sandboxes.sandboxes_at_once),
         *(sandboxes.idle_sandboxes, sandboxes.proxy_throughput),
         frameworks.inspect_eval,
     )

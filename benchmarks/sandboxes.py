@@ -4,10 +4,13 @@ import shutil
 import socket
 import subprocess
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial, wraps
 from itertools import count
+from typing import Any
+from uuid import uuid4
 
 import psutil
 
@@ -15,8 +18,11 @@ from benchmarks.peers import SLOTS
 from benchmarks.queues import Farhand
 from benchmarks.rig import MIB, Rig, family, interleave, memory_of, show, timed, until, versus
 from farhand import Client, Result
+from tests.support.images import machine_layout
 
 IDLE = 200
+AT_ONCE = 50
+_DOCKER = "docker run true"
 DOWNLOAD = 256 * MIB
 
 
@@ -46,21 +52,63 @@ def new_sandbox(rig: Rig, fleet: Client) -> None:
         ),
         "sandboxed job": partial(fleet.run, ["true"], sandbox=True, check=True),
     }
-    if image := _docker_image():
-        # Without --rm, which would count the removal. A workspace's is not counted either.
-        label = f"farhand-bench={rig.folder}"
-        rig.callback(_remove_containers, label)
-        calls["docker run true"] = partial(_docker, "run", "--label", label, image, "true")
-
-    def sample(call: Callable[[], object]) -> float:
-        _wait_for_checkpoints(rig)  # Or one candidate would pay for another's.
-        return _milliseconds(call)
-
-    samplers = {name: partial(sample, call) for name, call in calls.items()}
-    interleave(samplers, rounds=1)
-    times = interleave(samplers, rounds=20)
-    note = versus(times, own, "docker run true", "<= 0.15") if image else "no Docker engine answers"
+    times = _beside_docker(rig, calls)
+    note = (
+        versus(times, own, _DOCKER, "<= 0.15") if _DOCKER in times else "no Docker engine answers"
+    )
     show("A new sandbox", "ms", times, [note])
+
+
+@_with_worker
+def new_image_sandbox(rig: Rig, fleet: Client) -> None:
+    names, image = (f"new-{number}" for number in count()), machine_layout()
+
+    def in_workspace(**options: Any) -> object:
+        return fleet.workspace(next(names), **options).run(["true"], check=True)
+
+    calls: dict[str, Callable[[], object]] = {}
+    for suffix, options in _kinds(image).items():
+        calls[f"job{suffix}"] = partial(fleet.run, ["true"], check=True, **options)
+        calls[f"workspace{suffix}"] = partial(in_workspace, **options)
+    times = _beside_docker(rig, calls)
+    notes = [
+        versus(times, name, _DOCKER, "<= 0.2" if "public" in name else "<= 0.1")
+        for name in calls
+        if _DOCKER in times
+    ]
+    show("A new sandbox on a Debian image, with limits, and `true` in it", "ms", times, notes)
+
+
+@_with_worker
+def idle_image_sandboxes(rig: Rig, fleet: Client) -> None:
+    figures, notes = {}, []
+    for (suffix, options), target in zip(_kinds(machine_layout()).items(), (5, 10), strict=True):
+        figures[name := f"workspace{suffix}"], _, processes = _idle_cost(rig, fleet, 50, **options)
+        verdict = "met" if figures[name] <= target else "MISSED"
+        notes.append(f"{name}: {processes:.1f} processes; target <= {target} MiB: {verdict}")
+    show("Each of 50 idle sandboxes on a Debian image, with limits", "MiB", figures, notes)
+
+
+def sandboxes_at_once() -> None:
+    with Rig() as rig:
+        capacity = f"--cpus={AT_ONCE}", f"--memory={AT_ONCE}G"
+        fleet = Farhand(rig, AT_ONCE, "--data", f"{rig.folder}/data", *capacity).fleet
+        kinds = _kinds(machine_layout())
+        fleet.run(["true"], check=True, **kinds[""])  # The first unpacks the image.
+
+        def start(options: dict[str, Any]) -> None:
+            def one(_: int) -> None:
+                fleet.workspace(uuid4().hex, **options).run(["true"], check=True)
+
+            with ThreadPoolExecutor(AT_ONCE) as pool:
+                list(pool.map(one, range(AT_ONCE)))
+
+        times = {
+            f"workspaces{suffix}": _milliseconds(partial(start, options))
+            for suffix, options in kinds.items()
+        }
+        title = f"{AT_ONCE} new sandboxes at once, until `true` has run in the last"
+        show(title, "ms", times, ["none failed"])
 
 
 @_with_worker
@@ -81,18 +129,7 @@ def warm_sandbox(rig: Rig, fleet: Client) -> None:
 
 @_with_worker
 def idle_sandboxes(rig: Rig, fleet: Client) -> None:
-    worker = psutil.Process(fleet.workers()[0].pid)
-
-    def add(numbers: range) -> tuple[float, float, int]:
-        for number in numbers:
-            fleet.workspace(f"idle-{number}", sandbox=True).run("echo x > file", check=True)
-        _wait_for_checkpoints(rig)
-        processes = family(worker)
-        return memory_of(processes), memory_of([worker]), len(processes)
-
-    # The first loads what all of them share.
-    before, after = add(range(1)), add(range(1, 1 + IDLE))
-    whole, own, processes = ((new - old) / IDLE for old, new in zip(before, after, strict=True))
+    whole, own, processes = _idle_cost(rig, fleet, IDLE, sandbox=True)
     figures = {"memory": whole, "of that, the worker's own growth": own}
     verdict = "met" if whole <= 5 else "MISSED"
     notes = [f"{processes:.1f} processes each", f"target <= 5 MiB: {verdict}"]
@@ -125,6 +162,44 @@ def proxy_throughput(rig: Rig, fleet: Client) -> None:
     rates = interleave(samplers, rounds=5)
     notes = [f"{name} / direct = {rates[name] / rates['direct']:.2f}" for name in list(rates)[1:]]
     show("256 MiB from a server on loopback to curl in a sandbox", "MB/s", rates, notes)
+
+
+def _kinds(image: str) -> dict[str, dict[str, Any]]:
+    """The options of a sandbox with limits, by the end of its name in a table."""
+    limited = {"image": image, "real_root": True, "memory": "512M", "cpus": 1, "disk": "5G"}
+    return {"": limited, ", public network": limited | {"network": "public"}}
+
+
+def _beside_docker(rig: Rig, calls: Mapping[str, Callable[[], object]]) -> dict[str, float]:
+    """Milliseconds for each, and for `docker run true` if an engine answers."""
+    if image := _docker_image():
+        # Without --rm, which would count the removal. A workspace's is not counted either.
+        label = f"farhand-bench={rig.folder}"
+        rig.callback(_remove_containers, label)
+        calls = {**calls, _DOCKER: partial(_docker, "run", "--label", label, image, "true")}
+
+    def sample(call: Callable[[], object]) -> float:
+        _wait_for_checkpoints(rig)  # Or one candidate would pay for another's.
+        return _milliseconds(call)
+
+    samplers = {name: partial(sample, call) for name, call in calls.items()}
+    interleave(samplers, rounds=1)
+    return interleave(samplers, rounds=20)
+
+
+def _idle_cost(rig: Rig, fleet: Client, number: int, **options: Any) -> list[float]:
+    """For each workspace: all memory, the worker's own part of it, and the processes."""
+    worker = psutil.Process(fleet.workers()[0].pid)
+
+    def add(more: int) -> tuple[float, float, int]:
+        for _ in range(more):
+            fleet.workspace(uuid4().hex, **options).run("echo x > file", check=True)
+        _wait_for_checkpoints(rig)
+        processes = family(worker)
+        return memory_of(processes), memory_of([worker]), len(processes)
+
+    before, after = add(1), add(number)  # The first loads what all of them share.
+    return [(new - old) / number for old, new in zip(before, after, strict=True)]
 
 
 def _serve_zeros(listener: socket.socket) -> None:

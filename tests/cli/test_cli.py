@@ -43,6 +43,7 @@ def test_submit_show_and_ps(cluster):
         "due_at": None,
         "session": None,
         "context_lost": False,
+        "image_digest": None,
         "after": [],
         "after_any": [],
         "shard": None,

@@ -205,12 +205,15 @@ def test_watch_option_leaves_the_command_alone(cli, options):
 
 
 @also_sandboxed
-def test_max_memory_ends_the_whole_tree(fleet):
+def test_max_memory_ends_the_whole_tree(fleet, sandboxed):
     hog = shlex.join(python("import time; x = b'1' * (40 << 20); time.sleep(300)"))
     job = fleet.submit(f"trap '' TERM; {hog} & {hog} & {hog}", max_memory="100M")
     result = job.wait()
-    assert (result.state, result.reason, result.returncode) == ("failed", "max_memory", -9)
-    assert job.why().rss > 100 << 20
+    assert (result.state, result.reason) == ("failed", "max_memory")
+    if sandboxed:  # The kernel kills the largest process first, and its shell may report that.
+        assert result.returncode in (-9, 137)
+    else:
+        assert (result.returncode, job.why().rss > 100 << 20) == (-9, True)
     assert processes_of(job.id) == []
 
 

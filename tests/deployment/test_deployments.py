@@ -190,6 +190,7 @@ def test_systemd_unit_starts_a_worker_that_can_drain_and_is_not_its_jobs_user(cl
     text = (ROOT / "examples/farhand-worker.service").read_text().replace("\\\n", " ")
     unit = dict(re.findall(r"(?m)^(\w+)=(.*)$", text))
     assert (unit["KillMode"], unit.keys() & {"User", "StateDirectory"}) == ("mixed", set())
+    assert unit["Delegate"] == "yes"
     here = {"farhand": "nobody", "/var/lib/farhand": "/", "/var/lib/farhand-worker": tmp_path / "d"}
     _, _, *options = (here.get(word, word) for word in shlex.split(unit["ExecStart"]))
     worker = cluster.worker(*options)

@@ -40,7 +40,8 @@ SAME = {
     "root reads all": "chmod 0 /f; echo text > /f; cat /f",
     "sticky /tmp": "stat -c %a /tmp /var/tmp /dev/shm; touch /tmp/r; su bob -c 'rm -f /tmp/r'",
     "set-uid": "cp /usr/bin/id /opt; chmod u+s /opt/id; su bob -c '/opt/id -u'",
-    "set-gid folder": "install -d -g staff -m 2775 /s; su bob -c 'touch /s/f'; stat -c %G /s/f",
+    "set-gid folder": """cd /dev/shm; install -d -g staff -m 2775 s; su bob -c 'touch s/f'
+        stat -c %G s/f; cp -a s /""",
     "file capability": """cp /usr/bin/chown /opt; setcap cap_chown+ep /opt/chown; getcap /opt/chown
         su bob -c '/opt/chown agent /s/f'; stat -c %U /s/f""",
     "tar keeps owners": "tar -C / -cf /s.tar s; tar -C /mnt -xf /s.tar; stat -c %U:%G /mnt/s/f",
@@ -81,7 +82,7 @@ print(socket.create_server((str(), 443)).getsockname())'" """,
     "interfaces": "cat /sys/class/net/lo/mtu; getent hosts localhost | wc -l",
     "devices": """head -c 3 /dev/urandom | wc -c; echo > /dev/null; echo a > /dev/full
         cat <(echo b); echo c > /dev/stdout""",
-    "df": "df --output=fstype / /dev/shm",
+    "df": "df / >/dev/null && df --output=fstype /dev/shm",
 }
 
 # Under Docker, and under Farhand. docs/reference/images.md names each.

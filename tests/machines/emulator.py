@@ -5,11 +5,13 @@ import re
 import shlex
 import shutil
 import subprocess
+from contextlib import suppress
 from pathlib import Path
 
 CHECKOUT = Path(__file__).parents[2]
 _UNPACKED = CHECKOUT / ".tools/emulator"  # By scripts/ensure-emulator.
 _DRIVERS = "virtio_pci", "9pnet_virtio", "9p", "virtio_blk", "crc32c_generic", "ext4", "overlay"
+_BOOTED, _BOOTS_WITHIN = "the emulator has booted", 120
 _INIT = """#!/busybox sh
 set -e
 /busybox mkdir -p /bin /host /new /dev
@@ -32,6 +34,7 @@ mount -t sysfs sysfs /new/sys
 mount -t cgroup2 cgroup2 /new/sys/fs/cgroup
 echo +memory +cpu > /new/sys/fs/cgroup/cgroup.subtree_control
 ip link set lo up
+echo {booted}
 exec switch_root /new /bin/sh -c {command}
 """
 
@@ -51,10 +54,24 @@ def run_in_emulator(text, folder, timeout):
     libraries = _UNPACKED / "usr/lib/x86_64-linux-gnu"
     env = {"LD_LIBRARY_PATH": f"{libraries}:{_UNPACKED}/lib/x86_64-linux-gnu"}
     env |= {"QEMU_MODULE_DIR": libraries / "qemu"}
-    output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "errors": "replace"}
-    return subprocess.run(
-        command, env=env, stdin=subprocess.DEVNULL, timeout=timeout, **output
-    ).stdout
+    console = folder / "console"
+    # Under software emulation the kernel now and then hangs as it boots, before `text` has begun.
+    for _ in range(2):
+        with console.open("wb") as file:
+            qemu = subprocess.Popen(
+                command, env=env, stdin=subprocess.DEVNULL, stdout=file, stderr=file
+            )
+        try:
+            with suppress(subprocess.TimeoutExpired):
+                qemu.wait(_BOOTS_WITHIN)
+            if _BOOTED in console.read_text(errors="replace"):
+                with suppress(subprocess.TimeoutExpired):
+                    qemu.wait(timeout)
+                break
+        finally:
+            qemu.kill()
+            qemu.wait()
+    return console.read_text(errors="replace")
 
 
 def _pack_initramfs(text, folder):
@@ -66,7 +83,7 @@ def _pack_initramfs(text, folder):
     for name, content in modules.items():
         (root / f"{name}.ko").write_bytes(content)
     fields = {"checkout": shlex.quote(str(CHECKOUT)), "command": shlex.quote(text)}
-    (root / "init").write_text(_INIT.format(modules=" ".join(modules), **fields))
+    (root / "init").write_text(_INIT.format(modules=" ".join(modules), booted=_BOOTED, **fields))
     (root / "init").chmod(0o755)
     with open(packed := folder / "initramfs.cpio", "wb") as file:
         names = "\n".join(each.name for each in root.iterdir()).encode()

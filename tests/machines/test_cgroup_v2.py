@@ -28,7 +28,7 @@ def test_limits_hold_for_root_and_in_a_delegated_group(tmp_path):
     text = f"""cd {shlex.quote(str(CHECKOUT))}
         export PATH={shlex.quote(os.environ["PATH"])} HOME=/tmp TEST_PATIENCE=300
         stat -f -c %T /sys/fs/cgroup; {shlex.join(tests)}; sleep 1"""
-    printed = run_in_emulator(text, tmp_path, timeout=1200)
+    printed = run_in_emulator(text, tmp_path, timeout=900)
     print(printed)
     assert "cgroup2fs" in printed
     assert re.search(r"^16 passed, \d+ deselected in", printed, re.MULTILINE)

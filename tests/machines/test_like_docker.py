@@ -5,7 +5,7 @@ import subprocess
 import pytest
 
 from tests.machines.commands import DIFFERENT, INSTALL, SAME
-from tests.machines.conftest import container, docker
+from tests.machines.conftest import container
 from tests.support.cluster import Cluster
 from tests.support.sandbox_workers import WITH_ROOT, start_worker
 
@@ -18,10 +18,10 @@ FAILING = {"purge", "sudo refused", "unreadable", "sticky /tmp", "make and gcc"}
 @pytest.fixture(scope="module")
 def under_docker(docker_image):
     def run(text):
-        done = docker("exec", name, "bash", "-c", text, check=False, stderr=subprocess.PIPE)
-        return done.returncode, done.stdout, done.stderr
+        done = subprocess.run(["docker", "exec", name, "bash", "-c", text], capture_output=True)
+        return done.returncode, done.stdout.decode(), done.stderr.decode()
 
-    with container(docker_image, "--hostname=sandbox") as name:
+    with container(docker_image, "--hostname=sandbox", "--add-host=sandbox:127.0.0.1") as name:
         return {case: run(text) for case, text in COMMANDS.items()}
 
 

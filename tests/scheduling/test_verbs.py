@@ -234,7 +234,7 @@ def test_workers_and_show_print_resources(cli, queue, puppet):
     [job] = queue(cpus=0.5, memory="1G", limits={"api": 1})
     worker = puppet(cpus=4, memory=2**33)
     worker.claim()
-    assert cli("workers")[0].split()[-1] == "cpus=0.5/4,memory=1GiB/8GiB"
+    assert cli("workers")[0].split()[-2] == "cpus=0.5/4,memory=1GiB/8GiB"
     worker.finish(job, cpu_seconds=1.5, max_rss=2**21)
     shown = dict(line.split(maxsplit=1) for line in cli("show", job)[0].splitlines())
     assert shown["resources"] == "0.5 cores and 1 GiB of memory"

@@ -3,6 +3,7 @@
 import os
 import re
 import termios
+from contextlib import suppress
 from pathlib import Path
 
 import pexpect
@@ -38,7 +39,7 @@ class Shell:
     def close(self):
         family = self.bash.children(recursive=True) if self.bash.is_running() else []
         for process in family:
-            if process.is_running():
+            with suppress(psutil.NoSuchProcess):
                 process.kill()
         self.terminal.close(force=True)
 

@@ -29,12 +29,15 @@ _PATHS_AT_ONCE = 200
 def work(order: dict[str, Any]) -> dict[str, Any]:
     home, source = Home(Path(order["home"])), Path(order["folder"])
     lock_whole(home, fcntl.LOCK_EX)
+    before = home.files.stat()
     if home.restored.exists():
         for page in pages(list(_compare_restored(source, home)), _PATHS_AT_ONCE):
             _copy(source, page, home.files)
     else:
         _copy(source, ["."], home.files)
         _make_baseline(home)
+    if order["is_synced"]:  # The folder of a synced tree is its user's, whoever has the image's.
+        _set_owner(home.files, before)
     return {}
 
 

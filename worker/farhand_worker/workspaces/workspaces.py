@@ -67,17 +67,18 @@ class Workspaces:
         sandbox = claim.asked_sandbox
         if sandbox and sandbox.has_image and not self._sandboxes.is_filled(home.root.name):
             try:
-                await attempt.prepare(self._fill(home))
+                await attempt.prepare(self._fill(home, is_synced=not sandbox.in_workdir))
             except (FarhandError, OSError) as error:
                 raise _unusable(claim, f"cannot get its image's files: {error}") from None
 
-    async def _fill(self, home: Home) -> None:
+    async def _fill(self, home: Home, *, is_synced: bool) -> None:
         assert self._sandboxes.folders
         folder = self._sandboxes.folders.of_workspace(home.root.name)
         async with self._filling.setdefault(folder, asyncio.Lock()):
             if not (folder / FILLED).exists():
                 if (machine := read_machine(folder)) and machine.has_folder:
-                    await self.tools.run(_FILLING, home, folder=IMAGE + machine.folder)
+                    source = IMAGE + machine.folder
+                    await self.tools.run(_FILLING, home, folder=source, is_synced=is_synced)
                 (folder / FILLED).touch()
 
     async def stop(self, workspace_id: str, *, operations_too: bool = True) -> Outcome:
