@@ -7,6 +7,7 @@ from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
+from tests.support.internet import Internet
 from tests.support.namespaces import needs
 from tests.support.waiting import notices_of
 
@@ -50,11 +51,11 @@ def test_its_own_server_is_reached_by_each_of_its_names(boxes, name):
 
 @needs("mvn")
 @pytest.mark.slow
-def test_maven_starts_and_java_uses_the_proxy(cluster, port):
-    cluster.worker()
-    assert b"Apache Maven" in cluster.fleet.run(["mvn", "-v"], sandbox=True, check=True).stdout
-    # Maven asks its repository for this plugin, and the test's server answers that it has none.
-    mirror = f"<mirror><id>m</id><mirrorOf>*</mirrorOf><url>http://127.0.0.1:{port}</url></mirror>"
+def test_maven_starts_and_java_uses_the_proxy(tmp_path, place):
+    mirror = "<mirror><id>central</id><mirrorOf>*</mirrorOf><url>http://repo.test</url></mirror>"
     text = f"echo '<settings><mirrors>{mirror}</mirrors></settings>' > s; mvn -B -s s a:b:1:c"
-    printed = cluster.fleet.run(text, allow_hosts=f"127.0.0.1:{port}").stdout
-    assert b"Could not find artifact a:b" in printed
+    with Internet(tmp_path, place) as internet:
+        internet.add_worker("root")
+        assert b"Apache Maven" in internet.fleet.run(["mvn", "-v"], sandbox=True).stdout
+        printed = internet.fleet.run(text, allow_hosts="repo.test").stdout
+    assert b"Downloaded from central: http://repo.test/a/b/1/b-1.pom" in printed
