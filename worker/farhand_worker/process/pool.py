@@ -2,6 +2,7 @@
 
 import os
 import resource
+import select
 import signal
 import socket
 import subprocess
@@ -39,6 +40,7 @@ class KeeperPool:
         self._open_files = _raise_open_file_limit()
         self._keepers: set[Keeper] = set()
         self._idle: list[Keeper] = []
+        self._spare: socket.socket | None = None  # To the keeper that `fork` gives next.
         self.holders: set[int] = set()  # The pids of the processes that hold sandboxes open.
         self.first_processes: set[int] = set()  # Of those, the one inside each open sandbox.
         self._inherited = set() if self.is_portable else own_children()
@@ -47,18 +49,19 @@ class KeeperPool:
         self._start_fork_server()
 
     def take(self) -> Keeper:
-        return self._idle.pop() if self._idle else self.fork(Keeper)
+        if self._idle:
+            return self._idle.pop()
+        self._keepers.add(keeper := Keeper(self._connect(), self._forget))
+        return keeper
 
     def fork(self, make: Callable[[socket.socket, Callable[[Keeper], None]], K]) -> K:
-        ours, theirs = socket.socketpair()
-        with theirs:
-            try:
-                self._ask_for_keeper(theirs)
-            except OSError:
-                ours.close()
-                raise
-        keeper = make(ours, self._forget)
-        self._keepers.add(keeper)
+        """An unused keeper. The next one is forked now, so that its taker need not wait."""
+        if self._spare and _has_hung_up(self._spare):
+            self._drop_spare()
+        connection, self._spare = self._spare or self._connect(), None
+        self._keepers.add(keeper := make(connection, self._forget))
+        with suppress(OSError):
+            self._spare = self._connect()
         return keeper
 
     def give_back(self, keeper: Keeper, *, reusable: bool = True) -> None:
@@ -69,6 +72,7 @@ class KeeperPool:
             self._forget(keeper)
 
     def dismiss_idle(self) -> None:
+        self._drop_spare()
         while self._idle:
             self.give_back(self._idle.pop(), reusable=False)
 
@@ -81,7 +85,22 @@ class KeeperPool:
     def close(self) -> None:
         for keeper in self._keepers:
             keeper.close()
+        self._drop_spare()
         self._fork_server_socket.close()
+
+    def _connect(self) -> socket.socket:
+        """To a new keeper."""
+        ours, theirs = socket.socketpair()
+        with theirs, ExitStack() as on_failure:
+            on_failure.enter_context(ours)
+            self._ask_for_keeper(theirs)
+            on_failure.pop_all()
+        return ours
+
+    def _drop_spare(self) -> None:
+        if self._spare:
+            self._spare.close()
+            self._spare = None
 
     def _forget(self, keeper: Keeper) -> None:
         self._keepers.discard(keeper)
@@ -122,6 +141,11 @@ class KeeperPool:
             on_failure.pop_all()
         self._fork_server_socket = ours
         self._fork_server.returncode = 0  # Nobody waits for it: SIGCHLD is ignored.
+
+
+def _has_hung_up(connection: socket.socket) -> bool:
+    (poll := select.poll()).register(connection, select.POLLHUP)
+    return bool(poll.poll(0))
 
 
 def _raise_open_file_limit() -> int:

@@ -60,6 +60,7 @@ async def find_parts(
         await folders.remove_of_jobs()
         await cgroups.remove()
         features.widest.dismiss_idle()
+        pool.dismiss_idle()
 
     def check_base(name: str) -> None:
         check_allowed(SandboxSpec(name), settings)

@@ -56,11 +56,11 @@ class Saver:
                 if await self._retention.step(self._disk):
                     self.wanted.set()
                 pause = max(self._retention.idle_for, pause) if is_saved else pause
-            await asyncio.sleep(0.1)
             # Python 3.11's `wait_for` drops a cancellation that comes just as the event is set.
             with suppress(TimeoutError):
                 async with asyncio.timeout(pause):
                     await self.wanted.wait()
+            await asyncio.sleep(0.1)  # A job's end is often followed at once by the next job.
 
     async def let_go(self) -> None:
         """After a drain: save everything, so that other workers can take the workspaces over."""
