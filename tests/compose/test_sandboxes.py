@@ -67,7 +67,7 @@ class TestSandboxWorker:
         dockerfile = tmp_path / "Dockerfile"
         dockerfile.write_text("FROM scratch\nADD root.tar.gz /\nRUN >/f; chown 7 /f\n")
         result = session_stack.fleet.run("stat -c %u /f; id -u", dockerfile=dockerfile, run_as="8")
-        assert result.stdout == b"7\n8\n"
+        assert result.stdout == b"7\n8\n", result.status.message
 
     def test_it_has_the_other_workers_options_and_a_volume_of_its_own(self, session_stack, worker):
         own, other = worker.inspect(), session_stack.workers[0].inspect()
@@ -113,7 +113,7 @@ def test_on_the_default_workers_a_sandboxed_job_waits_and_is_told_the_cure(stack
     job = stack.fleet.submit("hostname", sandbox=True)
     why, doctor = stack.producer("why", job.id).stdout, stack.producer("doctor", check=False).stdout
     print(why, doctor)
-    assert why.count("offers no sandbox: bwrap: No permissions to create a new namespace; ") == 1
+    assert why.count("offers no sandbox: it may not make a user namespace: ") == 1
     assert "0 of 3 workers offer them" in doctor
     compose_file = (CHECKOUT / "docker-compose.yml").read_text()
     assert all(option in text for option in CURE for text in (why, doctor, compose_file))

@@ -86,7 +86,7 @@ def test_a_compose_file_with_one_service_is_run_as_that_service(tmp_path, image)
         found = await box.exec(["sh", "-c", "echo $(id -u) $PWD $WORD; cat /tmp/up"])
         assert found.stdout == "7 /srv hello\nserving\n"
         status = await box.as_type(FarhandSandboxEnvironment).workspace.status()
-        assert (status.sandbox.memory, status.sandbox.network) == (256 << 20, None)
+        assert (status.sandbox["memory"], status.sandbox.get("network")) == (256 << 20, None)
 
     (tmp_path / "compose.yaml").write_text(f"""services:
       default:

@@ -1,11 +1,13 @@
 """The same commands in the same image, under Docker and on each kind of worker."""
 
+import shutil
 import subprocess
 
 import pytest
 
 from tests.machines.commands import DIFFERENT, INSTALL, SAME
 from tests.machines.conftest import container
+from tests.sessions.test_real_claude import CLAUDE
 from tests.support.cluster import Cluster
 from tests.support.sandbox_workers import WITH_ROOT, start_worker
 
@@ -61,3 +63,13 @@ def test_apt_and_tar_work_without_a_range_of_uids(cluster, image):
     text = f"""apt-get update -qq && {INSTALL} jq >/dev/null && jq -n 42
         tar --owner=7 -C /etc -cf /a.tar passwd && tar -xf /a.tar && stat -c %u passwd"""
     assert cluster.fleet.run(text, image=image, check=True).stdout == b"42\n0\n"
+
+
+def test_claude_code_may_skip_its_prompts_as_root(cluster, image, place):
+    """The sandbox has no network and the CLI no login, so it gets no further than that check."""
+    cluster.worker()
+    claude = shutil.copy(CLAUDE, place)
+    command, options = [claude, "--dangerously-skip-permissions", "-p", "hi"], {"image": image}
+    options |= {"mounts": [claude], "merge_stderr": True, "text": True}
+    assert "root" in cluster.fleet.run(command, env={"IS_SANDBOX": ""}, **options).stdout
+    assert "login" in cluster.fleet.run(command, **options).stdout

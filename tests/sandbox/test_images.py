@@ -84,6 +84,16 @@ def test_a_tag_that_moves_gives_new_jobs_the_new_image(cluster, tmp_path):
         assert (late.wait().stdout, space.run(read).stdout) == (b"old\n", b"old\n")
 
 
+def test_a_batch_that_is_resumed_with_another_image_gets_that_one(cluster, tmp_path):
+    cluster.worker()
+    options = "--resume", "--allow-changes", "--tag=batch=b", "-k"
+    for items, marker in ((b"1\n", "old"), (b"1\n2\n", "new")):
+        image = build_layout(tmp_path / marker, marker=marker)
+        command = "map", *options, "--image", image, "-c", f": {{}}; cat {MARKER}"
+        done = cluster.cli(*command, input=items, stdin=None)
+    assert done.stdout == b"old\nnew\n"
+
+
 @pytest.mark.parametrize(
     "options",
     [

@@ -21,12 +21,15 @@ class ImageDigests:
         self._call = partial(pipeline.call, retry_for=FOREVER)
         self._transact = partial(transact, pipeline, retry_for=FOREVER)
 
-    async def of_job(self, fence: Fence, resolve: Resolve) -> str:
+    async def of_job(self, fence: Fence, image: str, resolve: Resolve) -> str:
+        """`image` is its name. A batch that is resumed with changes can have several."""
         key = to_bytes(KEY["job"] + fence.job)
         own, batch = await self._call("HMGET", key, _FIELD, "batch")
         if own is not None:
             return from_bytes(own)
-        digest = await (self._of_batch(from_bytes(batch), resolve) if batch else resolve())
+        digest = await (
+            self._of_batch(f"{from_bytes(batch)}:{image}", resolve) if batch else resolve()
+        )
         await self._transact(*fence.guards, ("HSET", key, _FIELD, digest))
         return digest
 
@@ -41,8 +44,8 @@ class ImageDigests:
         )
         return from_bytes(stored[1]) if stored else digest
 
-    async def _of_batch(self, batch: str, resolve: Resolve) -> str:
-        key = KEY["batch_image"] + batch
+    async def _of_batch(self, name: str, resolve: Resolve) -> str:
+        key = to_bytes(KEY["batch_image"] + name)
         renewal = "EXPIRE", key, _BATCH_REMEMBERED
         is_known, digest = await self._transact(renewal, ("GET", key))
         if not is_known:

@@ -125,9 +125,8 @@ def _tenant(attempt: Attempt, spec: Spec, beside: Attempt | None) -> Tenant:
     if claim and claim.id:
         pin = partial(store.image_digests.of_workspace, claim.name, claim.id)
     else:
-        pin = partial(
-            store.image_digests.of_job, Fence(attempt.id.job, store.worker_id, attempt.id.number)
-        )
+        fence = Fence(attempt.id.job, store.worker_id, attempt.id.number)
+        pin = partial(store.image_digests.of_job, fence, spec.image or spec.dockerfile or "")
     needs = attempt.claim.needs | read_amounts(claim.covered if claim else "")
     return Tenant(
         attempt.warn,
