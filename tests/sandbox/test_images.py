@@ -8,6 +8,7 @@ import pytest
 
 from farhand import InvalidInput, RequestRefused
 from tests.support.images import MARKER, WHITED_OUT, Registry, build_layout, link_entry
+from tests.support.waiting import wait_for_state
 
 
 def test_it_is_the_root_and_writes_last_as_long_as_the_job(boxes, image):
@@ -69,8 +70,10 @@ def test_a_tag_that_moves_gives_new_jobs_the_new_image(cluster, tmp_path):
         old = fleet.run(read, image=(ref := push("old")))
         space = fleet.workspace("w", image=ref)
         space.checkpoint()
-        early, late = fleet.map(read, shards=2, image=ref, hold=True)
-        early.update(hold=False)
+        wait_for_state(blocker := fleet.submit("sleep 300", limits={"one": 1}), "running")
+        early, late = fleet.map([read, read], image=ref, limits={"one": 1})
+        late.update(hold=True)
+        blocker.kill()
         early.wait()
         push("new")
         new = fleet.run(read, image=ref)

@@ -40,6 +40,8 @@ _SETTINGS = {
     "ignore": "",
 }
 _VARIABLES = {
+    # After pivot_root, buildah 1.39 remounts the sandbox's root, which it may not. So use chroot.
+    "BUILDAH_NOPIVOT": "true",
     "CONTAINERS_CONF": f"{_SCRATCH}/containers.conf",
     "CONTAINERS_STORAGE_CONF": f"{_SCRATCH}/storage.conf",
     **dict.fromkeys(["HOME", "TMPDIR", "XDG_RUNTIME_DIR"], f"{_SCRATCH}/tmp"),
