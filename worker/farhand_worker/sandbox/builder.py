@@ -136,16 +136,9 @@ class Builder:
         folder = writable[next(iter(writable))]
         with closing(Layout(self._hidden, spec.network)) as layout:
             layout.use_workers_programs(0, 0)
-            layout.arguments += ["--dir", "/sys"]
-            for target in ("/tmp", "/var/tmp", "/var/lib", "/run"):
-                layout.arguments += [
-                    "--perms",
-                    "0755",
-                    "--dir",
-                    os.path.dirname(target),
-                    "--tmpfs",
-                    target,
-                ]
+            layout.is_root_writable = True  # buildah keeps locks and caches in /run and /var.
+            for target in ("/sys", "/tmp", "/run", "/var", "/var/tmp", "/var/lib"):
+                layout.arguments += ["--dir", target]
             if not spec.network:
                 layout.add_text("/etc/resolv.conf", "")
             for target, source in (*writable.items(), *shown.items()):

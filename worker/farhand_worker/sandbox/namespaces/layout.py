@@ -35,6 +35,7 @@ class Layout:
     def __init__(self, hidden: Sequence[str], network: Network | None = None) -> None:
         self.network = network
         self.overlay: Overlay | None = None
+        self.is_root_writable = False
         self.suid_mounts: list[str] = []
         self.arguments: list[str | int] = ["--hostname", HOST_NAME]  # See `Opening`.
         self.descriptors: list[int] = []
@@ -57,7 +58,7 @@ class Layout:
 
     def use_image(self, overlay: Overlay, cgroups: Mapping[str, Path]) -> None:
         """`cgroups` are its own, by where they are shown. Runtimes read their limits there."""
-        self.overlay = overlay
+        self.overlay, self.is_root_writable = overlay, True
         self.suid_mounts.append("/")
         self.arguments += ["--bind", overlay.upper, "/", "--ro-bind", overlay.work, "/sys"]
         self.arguments += ["--tmpfs", "/sys/fs/cgroup"]
@@ -110,7 +111,9 @@ class Layout:
 
     def finish(self) -> None:
         if not self.overlay:
-            self.arguments += ["--remount-ro", "/dev", "--remount-ro", "/"]
+            self.arguments += ["--remount-ro", "/dev"]
+        if not self.is_root_writable:
+            self.arguments += ["--remount-ro", "/"]
 
     def add_text(self, target: str, text: str) -> None:
         self.descriptors.append(descriptor := os.memfd_create("text"))
