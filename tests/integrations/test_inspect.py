@@ -17,6 +17,7 @@ from inspect_ai.util import (
 from inspect_ai.util._sandbox.limits import override_max_exec_output_size
 
 from farhand import InvalidInput
+from farhand.integrations._compose import read_compose
 from farhand.integrations.inspect import FarhandConfig, FarhandSandboxEnvironment
 from tests.integrations.conftest import SECRET
 
@@ -88,18 +89,39 @@ def test_a_compose_file_with_one_service_is_run_as_that_service(tmp_path, image)
         status = await box.as_type(FarhandSandboxEnvironment).workspace.status()
         assert (status.sandbox["memory"], status.sandbox.get("network")) == (256 << 20, None)
 
-    (tmp_path / "compose.yaml").write_text(f"""services:
+    (tmp_path / "compose.yaml").write_text("""services:
       default:
-        image: {image}
+        image: $SAMPLE_METADATA_IMAGE
         command: sh -c 'echo serving > /tmp/new; mv /tmp/new /tmp/up; sleep 600'
-        healthcheck: {{test: cat /tmp/up}}
+        healthcheck: {test: cat /tmp/up}
         user: 7
         working_dir: /srv
-        environment: ["WORD=${{SAMPLE_METADATA_WORD:-none}}"]
+        environment: ["WORD=${SAMPLE_METADATA_WORD:-none}"]
         mem_limit: 256m
         network_mode: none
     """)
-    succeed(work, "compose.yaml", Sample("", metadata={"word": "hello"}))
+    succeed(work, "compose.yaml", Sample("", metadata={"word": "hello", "image": image}))
+
+
+def test_a_service_that_cannot_start_fails_its_sample(tmp_path, image):
+    (tmp_path / "compose.yaml").write_text(
+        f"services: {{default: {{image: '{image}', command: /bin/absent, network_mode: none}}}}"
+    )
+    assert "is no program" in evaluate(None, "compose.yaml").error.message
+
+
+@pytest.mark.parametrize(
+    ("written", "value"),
+    [
+        ("$A ${A} $$A $", "a a $A $"),
+        ("${EMPTY:-x} ${EMPTY-y} ${UNSET-z} ${UNSET:-${A}!}", "x  z a!"),
+        ("${A:+x} ${EMPTY:+y} ${EMPTY+z} ${A:?needed}", "x  z a"),
+    ],
+)
+def test_a_compose_file_has_the_variables_of_its_dotenv(tmp_path, written, value):
+    (tmp_path / ".env").write_text("A=a\nEMPTY=\n")
+    compose = {"services": {"one": {"image": "x", "environment": {"V": written}}}}
+    assert read_compose(compose, tmp_path, {})[0]["env"] == {"V": value}
 
 
 @pytest.mark.parametrize(
@@ -122,6 +144,8 @@ def test_a_workspace_that_cannot_be_made_fails_the_eval_with_the_cause(config, c
         ("compose.yaml", "services: {a: {image: x}, b: {image: x}}", "one service, and this has 2"),
         ("compose.yaml", "services: {a: {image: x, privileged: true}}", "`privileged`"),
         ("compose.yaml", "services: {a: {image: x, mem_limit: much}}", "'much', which is no size"),
+        ("compose.yaml", "services: {a: {image: '${UNSET:?set it}'}}", "variable UNSET: set it"),
+        ("compose.yaml", "services: {a: {image: '${A:-${B:-${C}}}'}}", "cannot read a variable"),
         ("compose.yaml", "services: [", "cannot use compose.yaml"),
     ],
 )

@@ -22,4 +22,4 @@ def test_builds_work_with_debians_buildah():
     with container(image, *options, *(f"--volume={it}:{it}:ro" for it in shown)) as name:
         tests = "tests/sandbox/test_builds.py", "-k", "root and not slow", "-pno:cacheprovider"
         printed = docker("exec", name, sys.executable, "-m", "pytest", *tests, check=False).stdout
-    assert " 4 passed, " in printed.splitlines()[-1], printed
+    assert " 5 passed, " in printed.splitlines()[-1], printed

@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from farhand import InvalidInput, RequestRefused
+from farhand import InvalidInput, Job, RequestRefused
 from farhand.submission.build_context import is_ignored, parse_rules
 from farhand_worker.sandbox.images.dockerfile import find_bases
 from tests.support.images import MARKER, Registry, build_layout
@@ -64,7 +64,7 @@ def test_a_failed_build_shows_its_output_and_leaves_nothing(rooted, write, name)
     before = set(rooted.stored_keys())
     done = rooted.cli("workspace", "create", name, "--dockerfile", dockerfile)
     assert (done.returncode, b"the cause" in done.stderr) == (125, True)
-    assert b"exit status 3" in done.stderr
+    assert b"exit status 3 (it had no network; --build-network public" in done.stderr
     assert name not in [each.name for each in rooted.fleet.workspaces()]
     assert drafts(rooted) == []
     assert not [key for key in set(rooted.stored_keys()) - before if name in key]
@@ -72,10 +72,12 @@ def test_a_failed_build_shows_its_output_and_leaves_nothing(rooted, write, name)
         rooted.fleet.workspace(name, dockerfile=write("FROB it"))
 
 
-def test_a_killed_build_leaves_nothing(rooted, write):
+@pytest.mark.parametrize("end", [Job.kill, lambda job: job.signal("INT")], ids=["kill", "signal"])
+def test_a_killed_build_leaves_nothing(rooted, write, end):
     job = rooted.fleet.submit("true", dockerfile=write("RUN echo armed; sleep 300"))
     until(lambda: any(str(getattr(it, "message", ""))[7:] == "armed" for it in job.events()), "RUN")
-    assert job.kill().state == "killed"
+    end(job)
+    assert job.wait().state == "killed"
     until(lambda: not drafts(rooted), "its draft to go")
 
 

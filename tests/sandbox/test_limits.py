@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from farhand import RequestRefused
+from tests.support.images import MORE_PROGRAMS, build_layout, entry, folder_entry
 from tests.support.sandbox_workers import WITH_ROOT, start_worker
 from tests.support.waiting import notices_of, until, wait_for_output, wait_for_state
 
@@ -105,6 +106,14 @@ def test_an_images_own_files_do_not_count_as_disk(boxes, image):
     assert boxes.fleet.run("echo 1 > /file; sleep 1.2", image=image, disk="1M").state == "succeeded"
 
 
+def test_a_workdir_that_a_workspace_was_given_does_not_count_as_disk(boxes, place, name):
+    files = [folder_entry("/app"), entry("/app/large", os.urandom(4 << 20))]
+    image = build_layout(place / name, programs=MORE_PROGRAMS, extra=files, WorkingDir="/app")
+    space = boxes.fleet.workspace(name, image=image, disk="3M")
+    space.run("head -c 2M /dev/zero > a; sleep 1.2", check=True)
+    assert space.run("head -c 2M /dev/zero > b; sleep 300").reason == "max_disk"
+
+
 def test_a_full_workspace_can_be_cleaned_up(boxes, image, name):
     space = boxes.fleet.workspace(name, image=image, disk="16M")
     fill = "for n in 1 2 3; do head -c 8M /dev/zero > /big$n; done; sleep 300"
@@ -126,7 +135,7 @@ def test_workers_and_doctor_say_what_is_enforced(boxes):
 
 def test_a_workspaces_limits_are_fixed_and_a_fork_has_them(boxes, name):
     space = boxes.fleet.workspace(name, memory="64M", cpus=1, disk="1G")
-    with pytest.raises(RequestRefused, match="--memory"):
+    with pytest.raises(RequestRefused, match=r"--memory 1 GiB \(it has 64 MiB\)"):
         boxes.fleet.workspace(name, memory="1G")
     assert b"--disk 1 GiB --memory 64 MiB --cpus 1" in boxes.cli("workspace", "show", name).stdout
     assert space.fork(name + "-2").status().sandbox == space.status().sandbox
@@ -146,6 +155,9 @@ def test_a_workspace_is_booked_only_while_something_runs_in_it(cluster):
     plain, waiting = fleet.submit("true", cpus=1), other.submit("echo ran")
     wait_for_state(waiting, "running")
     assert (plain.status().state, waiting.status().output_bytes) == ("queued", 0)
+    wait_for_state(interrupted := other.submit("true"), "running")
+    interrupted.signal("INT")
+    assert (interrupted.wait().state, interrupted.status().signal) == ("killed", "SIGINT")
     one.stop()
     assert (waiting.wait().stdout, plain.wait().state) == (b"ran\n", "succeeded")
     until(lambda: not fleet.workers()[0].in_use.get("cpus"), "the booking to end")

@@ -148,6 +148,54 @@ def test_file_calls_have_the_rights_of_their_user(rooted, task_image, name):
         space.write("/etc/other", "")
 
 
+def test_writing_a_file_keeps_its_owner(rooted, image, name, tmp_path):
+    space = rooted.fleet.workspace(name, image=image)
+    space.run("cd /etc; touch a open; chown 7:8 a; chmod 640 a; chmod 666 open", check=True)
+    for path, user in (("/etc/a", "root"), ("/etc/open", "agent"), ("/etc/hosts", "root")):
+        space.write(path, user, run_as=user)
+    found = output(space, "cd /etc; stat -c %u:%g:%a a open; cat a open hosts")
+    assert found == "7:8:640\n0:0:666\nrootagentroot"
+    for user, code in (("agent", 125), ("7", 0)):
+        assert rooted.cli("cp", "--run-as", user, f"{name}:/etc/a", tmp_path).returncode == code
+
+
+@pytest.mark.parametrize("is_repository", [False, True])
+def test_a_sync_replaces_the_images_files(rooted, task_image, name, tmp_path, is_repository):
+    if is_repository:
+        subprocess.run(["git", "init", "-q"], cwd=tmp_path, check=True)
+    for each in ("code", "roots", "given"):
+        (tmp_path / each).write_text("synced\n")
+    (later := rooted.fleet.workspace(name, image=task_image)).sync(tmp_path)
+    assert output(later, "cat code roots unwanted") == "synced\nsynced\nunwanted\n"
+    at_once = rooted.fleet.workspace(name + "2", image=task_image, sync=tmp_path)
+    assert (output(at_once, "cat given"), at_once.diff(), later.diff()) == ("synced\n", b"", b"")
+
+
+def test_a_jobs_own_folder_is_its_users(rooted, image):
+    assert output(rooted.fleet, "touch x; stat -c %u .", image=image, run_as="agent") == "1000\n"
+
+
+def test_the_workers_umask_does_not_reach_an_image(cluster, image):
+    cluster.worker(prefix=["sh", "-c", 'umask 077; exec "$@"', "sh"])
+    space = cluster.fleet.workspace("w", image=image)
+    assert output(space, "umask; stat -c %a .", run_as="agent") == "0022\n755\n"
+
+
+def test_its_keeper_is_not_called_python(boxes, image):
+    found = output(boxes.fleet, "cat /proc/$PPID/comm /proc/$PPID/cmdline", image=image)
+    assert found.rstrip("\0") == "farhand-keeper\nfarhand-keeper"
+
+
+def test_a_missing_program_is_looked_for_in_the_image(boxes, image):
+    message = boxes.fleet.run(["/usr/bin/perl"], image=image).status.message
+    assert message == "'/usr/bin/perl': command not found"
+
+
+def test_a_workdir_of_etc_has_its_hosts(boxes, place, name):
+    image = build_layout(place / name, WorkingDir="/etc")
+    assert "localhost" in output(boxes.fleet.workspace(name, image=image), "cat hosts")
+
+
 def test_shells_terminals_and_exec_have_their_user(rooted, image, name):
     fleet = rooted.fleet
     shell = fleet.shell(name, image=image, run_as="agent")
@@ -176,11 +224,19 @@ def test_a_move_keeps_the_changes_in_the_workdir(cluster, task_image, source, ta
     first = start_worker(cluster, source)
     space = cluster.fleet.workspace("w", image=task_image)
     space.run("echo new > code; rm unwanted", check=True)
+    if source != "bare":
+        text = "echo s > secret; chmod 4600 secret; mkdir -m 700 closed; chown 7:8 closed"
+        space.run(text, run_as="root", check=True)
     patch = space.diff()
     start_worker(cluster, target)
     cluster.fleet.drain("w1")
     assert first.process.wait(30) == 0
-    found = output(space, "ls; cat code; stat -c %u code roots; echo more > added; rm added")
+    if source != "bare":
+        assert output(space, "stat -c %u:%g:%a secret closed") == "0:0:4600\n7:8:700\n"
+    found = output(
+        space,
+        "ls -I secret -I closed; cat code; stat -c %u code roots; echo more > added; rm added",
+    )
     assert found.split() == ["built", "code", "roots", "new", "1000", "0"]
     assert space.diff() == patch
 

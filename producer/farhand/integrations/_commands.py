@@ -4,7 +4,7 @@ import json
 import re
 from typing import NamedTuple
 
-from farhand import AsyncWorkspace, JobFailed, JobOptions, Result
+from farhand import AsyncWorkspace, FarhandError, JobFailed, JobOptions, Result
 
 # An agent waits out the grace after each timeout, and has the output before Redis is asked for it.
 JOB_OPTIONS: JobOptions = {"grace": 2, "max_output": "1M"}
@@ -13,6 +13,8 @@ TAIL = 10 * 1024 * 1024
 LEFT_OUT = "[the start of the output is left out]\n"
 
 _IMAGE_SETTINGS = "/dev/.farhand/image.json"
+_DETACH = """case $1 in */*) [ -x "$1" ] ;; *) command -v "$1" ;; esac || exit 127
+"$@" >/dev/.farhand-tmp/entrypoint.log 2>&1 &"""
 _ONLY_WAITS = re.compile(r"(\S*sh -c )?(tail -f /dev/null|sleep infinity)")
 _NOT_STARTED = {"not_found": 127, "cannot_execute": 126, "bad_cwd": 1}
 
@@ -51,5 +53,8 @@ async def start_entrypoint(
         entrypoint = image.get("entrypoint", [])
         command = image.get("command") if command is None else command
     if (argv := [*entrypoint, *(command or ())]) and not _ONLY_WAITS.fullmatch(" ".join(argv)):
-        detached = ["/bin/sh", "-c", '"$@" >/dev/null 2>&1 &', "sh", *argv]
-        await space.run(detached, slot=False, check=True, **options)
+        started = await space.run(["/bin/sh", "-c", _DETACH, "sh", *argv], slot=False, **options)
+        if started.reason == "exit_code":
+            raise FarhandError(f"its first command cannot start: {argv[0]!r:.100} is no program")
+        if started.returncode != 0:
+            raise JobFailed(started)

@@ -7,10 +7,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from dotenv.variables import parse_variables
+from dotenv import dotenv_values
 
 from farhand import InvalidInput
 
+_OF_SAMPLE = "SAMPLE_METADATA_"
 # These change nothing that a command in the service could notice.
 _HARMLESS = {
     *("init", "stop_grace_period", "tty", "stdin_open", "restart", "pull_policy", "container_name"),
@@ -20,6 +21,15 @@ _READ = {
     *("image", "build", "command", "entrypoint", "working_dir", "user", "environment"),
     *("network_mode", "networks", "mem_limit", "cpus", "deploy", "healthcheck"),
 }
+# A default may hold one more level of variables. Any other `${` is refused.
+_VARIABLE = re.compile(
+    r"\$\$|\$(?P<bare>[A-Za-z_]\w*)|\$\{(?P<name>\w+)"
+    r"(?:(?P<sign>:?[-+?])(?P<word>(?:\$\{[^{}]*\}|\$(?!\{)|[^}$])*))?\}|\$\{"
+)
+
+
+class NeedsSample(Exception):
+    """The service depends on the metadata of a sample, and none was given."""
 
 
 class Service(NamedTuple):
@@ -33,16 +43,21 @@ class Service(NamedTuple):
 
 
 def read_compose(
-    compose: Any, folder: Path, variables: Mapping[str, str]
+    compose: Any, folder: Path, metadata: Mapping[str, object] | None
 ) -> tuple[dict[str, Any], Service]:
     """`compose` is the parsed file. A key that cannot be honoured is refused, not ignored."""
     services = compose.get("services") if isinstance(compose, dict) else None
     if not (isinstance(services, dict) and len(services) == 1):
         count = len(services) if isinstance(services, dict) else 0
         raise InvalidInput(f"Farhand runs a Compose file with one service, and this has {count}")
-    [service] = _interpolate(services, {**os.environ, **variables}).values()
+    [service] = services.values()
     if unknown := {key for key in service if not key.startswith("x-")} - _READ - _HARMLESS:
         raise InvalidInput(f"Farhand cannot give a Compose service its `{min(unknown)}`")
+    if metadata is None and _OF_SAMPLE in str(service):
+        raise NeedsSample
+    variables = {name: it or "" for name, it in dotenv_values(folder / ".env").items()} | os.environ
+    variables |= {_OF_SAMPLE + name.upper(): str(it) for name, it in (metadata or {}).items()}
+    service = _interpolate(service, variables)
     limits = service.get("deploy", {}).get("resources", {}).get("limits", {})
     options = _image(service, folder) | {
         "network": _network(service, compose.get("networks") or {}),
@@ -66,12 +81,21 @@ def _interpolate(value: Any, variables: Mapping[str, str]) -> Any:
         return [_interpolate(each, variables) for each in value]
     if not isinstance(value, str):
         return value
-    # dotenv reads only `${NAME}` and `${NAME:-default}`.
-    parts = (re.sub(r"\$([A-Za-z_]\w*)", r"${\1}", part) for part in value.split("$$"))
-    parts = (re.sub(r"\$\{(\w+)-", r"${\1:-", part) for part in parts)
-    return "$".join(
-        "".join(it.resolve(variables) for it in parse_variables(part)) for part in parts
-    )
+    return _VARIABLE.sub(lambda found: _substitute(found, variables), value)
+
+
+def _substitute(found: re.Match[str], variables: Mapping[str, str]) -> str:
+    if found[0] == "$$":
+        return "$"
+    if not (name := found["bare"] or found["name"]):
+        raise InvalidInput(f"Farhand cannot read a variable in {found.string!r:.80}")
+    value, sign = variables.get(name), found["sign"] or ""
+    is_set = bool(value) if ":" in sign else value is not None
+    if "?" in sign and not is_set:
+        raise InvalidInput(f"its Compose file needs the variable {name}: {found['word']:.80}")
+    if ("-" in sign and not is_set) or ("+" in sign and is_set):
+        return str(_interpolate(found["word"], variables))
+    return value or ""
 
 
 def _image(service: dict[str, Any], folder: Path) -> dict[str, Any]:

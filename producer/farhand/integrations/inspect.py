@@ -9,6 +9,7 @@ import shlex
 import socket
 import tomllib
 from collections.abc import Coroutine
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal, TypeVar, overload
 
@@ -33,13 +34,14 @@ from inspect_ai.util import (
 
 from farhand import AsyncClient, AsyncWorkspace, FarhandError, InvalidInput, JobFailed, JobOptions
 from farhand.integrations._commands import JOB_OPTIONS, read_end, start_entrypoint
-from farhand.integrations._compose import Service, read_compose
+from farhand.integrations._compose import NeedsSample, Service, read_compose
 from farhand.integrations._workspaces import WorkspaceOptions, discard, new_name
 from farhand.submission.options import current_user
 
 __all__ = ["FarhandConfig", "FarhandSandboxEnvironment"]
 
 T = TypeVar("T")
+_Metadata = dict[str, str] | None  # A sample's. None before there is one.
 
 _PREFIX = "inspect"
 _FOR_DOCKER = (
@@ -93,7 +95,8 @@ class FarhandSandboxEnvironment(SandboxEnvironment):
 
     @classmethod
     async def task_init(cls, task_name: str, config: SandboxEnvironmentConfigType | None) -> None:
-        _load(config, {})
+        with suppress(NeedsSample):
+            _load(config, None)
 
     @classmethod
     async def sample_init(
@@ -275,21 +278,20 @@ def _current_eval() -> _Eval:
 
 
 def _load(
-    config: SandboxEnvironmentConfigType | None, metadata: dict[str, str]
+    config: SandboxEnvironmentConfigType | None, metadata: _Metadata
 ) -> tuple[FarhandConfig, Service | None]:
     """With the service that Docker would start, for a Dockerfile or a Compose file."""
     if config is None or isinstance(config, FarhandConfig):
         return config or FarhandConfig(), None
-    variables = {f"SAMPLE_METADATA_{name.upper()}": str(value) for name, value in metadata.items()}
     try:
         if isinstance(config, ComposeConfig):
             compose = config.model_dump(by_alias=True, exclude_none=True)
-            options, service = read_compose(compose, Path.cwd(), variables)
+            options, service = read_compose(compose, Path.cwd(), metadata)
             return FarhandConfig(**options), service
         if isinstance(config, str) and config.endswith(".toml"):
-            return _load_toml(Path(config).absolute(), variables)
+            return _load_toml(Path(config).absolute(), metadata)
         if isinstance(config, str) and (is_dockerfile(config) or is_compose_yaml(config)):
-            options, service = _read_for_docker(Path(config).absolute(), variables)
+            options, service = _read_for_docker(Path(config).absolute(), metadata)
             return FarhandConfig(**options), service
     except (OSError, ValueError, TypeError, AttributeError, yaml.YAMLError) as error:
         raise InvalidInput(f"cannot use {config!s:.200}: {error}") from None
@@ -297,21 +299,21 @@ def _load(
     raise InvalidInput(f"farhand takes {kinds}, not {config!r:.200}")
 
 
-def _load_toml(path: Path, variables: dict[str, str]) -> tuple[FarhandConfig, Service | None]:
+def _load_toml(path: Path, metadata: _Metadata) -> tuple[FarhandConfig, Service | None]:
     """A file that names no image adds to the Dockerfile or Compose file beside it."""
     own: dict[str, Any] = tomllib.loads(path.read_text("utf-8-sig"))
     own |= {name: path.parent / own[name] for name in ("sync", "dockerfile") if name in own}
     beside = next(filter(Path.exists, (path.with_name(name) for name in _FOR_DOCKER)), None)
     if not beside or own.keys() & {"image", "dockerfile", "sandbox"}:
         return FarhandConfig(**own), None
-    options, service = _read_for_docker(beside, variables)
+    options, service = _read_for_docker(beside, metadata)
     options |= {"network": None} if "allow_hosts" in own else {}
     return FarhandConfig(**options | own | {"env": options["env"] | own.get("env", {})}), service
 
 
-def _read_for_docker(path: Path, variables: dict[str, str]) -> tuple[dict[str, Any], Service]:
+def _read_for_docker(path: Path, metadata: _Metadata) -> tuple[dict[str, Any], Service]:
     if not is_dockerfile(str(path)):
-        return read_compose(yaml.safe_load(path.read_bytes()), path.parent, variables)
+        return read_compose(yaml.safe_load(path.read_bytes()), path.parent, metadata)
     # As Inspect's own provider runs a Dockerfile.
     service = {
         "build": {"dockerfile": path.name},

@@ -78,7 +78,7 @@ def write_folder(archive: IO[bytes], target: str) -> None:
 
 @contextmanager
 def replacing(path: str, mode: int, drafts: str | None = None) -> Iterator[IO[bytes]]:
-    """The file appears whole or not at all, and keeps the permissions of one that it replaces.
+    """The file appears whole or not at all, and keeps the owner and mode of one that it replaces.
 
     Until then it lies in `drafts`, or beside its target. A link is replaced, not followed.
     """
@@ -91,12 +91,19 @@ def replacing(path: str, mode: int, drafts: str | None = None) -> Iterator[IO[by
     try:
         with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
             yield file
-            with suppress(FileNotFoundError):
-                if stat.S_ISREG(earlier := os.lstat(path).st_mode):
-                    os.fchmod(file.fileno(), earlier & 0o777)
+            take_over_rights(file.fileno(), path)
         os.replace(draft, path)
     except OSError as error:
         raise OSError(error.errno, error.strerror, path) from None
     finally:
         with suppress(OSError):
             os.unlink(draft)
+
+
+def take_over_rights(descriptor: int, path: str) -> None:
+    """Give a file the mode of the one at `path`, and its owner as far as that is allowed."""
+    with suppress(FileNotFoundError):
+        if stat.S_ISREG((earlier := os.lstat(path)).st_mode):
+            os.fchmod(descriptor, earlier.st_mode & 0o777)
+            with suppress(OSError):
+                os.fchown(descriptor, earlier.st_uid, earlier.st_gid)

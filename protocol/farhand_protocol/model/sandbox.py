@@ -12,7 +12,7 @@ from msgspec import Meta, Struct
 
 from farhand_protocol.model.errors import InvalidInput
 from farhand_protocol.model.names import check_text
-from farhand_protocol.model.units import show_value
+from farhand_protocol.model.units import format_size, show_value
 
 MOST_ITEMS = 64
 
@@ -79,8 +79,9 @@ class SandboxSpec(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields
         if self.network not in (None, other.network) and other.network != "host":
             return f"--network {self.network}"
         for limit in ("disk", "memory", "cpus"):
-            if getattr(self, limit) not in (None, getattr(other, limit)):
-                return f"this --{limit}"
+            if (asked := getattr(self, limit)) not in (None, has := getattr(other, limit)):
+                show = "{:g}".format if limit == "cpus" else format_size
+                return f"--{limit} {show(asked)} (it has {show(has) if has else 'no limit'})"
         for host in self.allow_hosts:
             if not other.network and host not in other.allow_hosts:
                 return f"--allow-host {host}"

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from farhand_protocol.model.entries import NoticeEntry, Outcome
 from farhand_protocol.model.errors import InvalidInput
 from farhand_protocol.model.probes import Probe
-from farhand_protocol.model.requests import Examine, Kill, Order, Request
+from farhand_protocol.model.requests import Examine, Kill, Order, Request, Signal
 from farhand_protocol.model.spec import Spec
 from farhand_protocol.store.payload import decode_spec
 from farhand_protocol.store.worker import AttemptId, Claim, WorkerStore
@@ -26,6 +26,8 @@ from farhand_worker.streams.output import OutputStream
 
 # A request arrives twice only just after a lost reply, so remembering the latest is enough.
 _MOST_REQUESTS = 1000
+# These end a job that has not started, as while its image is built.
+_ENDING_SIGNALS = "SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGKILL"
 
 
 class Attempt:
@@ -154,6 +156,8 @@ class Attempt:
     async def prepare(self, work: Coroutine[None, None, None]) -> None:
         """Do what must come before the command, and wait until it is safe. Raises NotRun."""
         self._preparing = asyncio.create_task(work)
+        if self._early_requests:  # A signal may have come between two steps.
+            asyncio.get_running_loop().call_soon(self._review_early_requests)
         try:
             await self._preparing
         except asyncio.CancelledError:
@@ -210,6 +214,9 @@ class Attempt:
         answer = partial(self._answer, request_id, request)
         if isinstance(request, Examine) and self._doing:
             answer(self._describe_wait(self._doing))
+        elif self._preparing and isinstance(request, Signal) and request.signal in _ENDING_SIGNALS:
+            self.stop(replace(outcomes.KILLED, signal=request.signal))
+            answer("applied")
         elif (early := self._early_requests) is not None:
             if len(early) < _MOST_REQUESTS or request_id in early:
                 early[request_id] = request
@@ -274,6 +281,12 @@ class Attempt:
         self.output.pipes.drain_and_close()
         self._execution = None
         self._early_requests = self._early_requests or {}
+
+    def _review_early_requests(self) -> None:
+        if requests := self._early_requests:
+            self._early_requests = {}
+            for request_id, request in requests.items():
+                self.obey(request_id, request)
 
     def _replay_early_requests(self) -> None:
         requests, self._early_requests = self._early_requests, None

@@ -189,10 +189,7 @@ def _unstartable(failure: Unstartable, launch: Launch) -> Outcome:
         raise CannotStart(worker_error(failure.error), failure.error)
     program = _quote(launch.argv[0])
     if failure.errno == errno.ENOENT:
-        is_there = b"/" in launch.argv[0] and os.path.isfile(
-            os.path.join(launch.cwd, launch.argv[0])
-        )
-        missing = "its interpreter was" if is_there else "command"
+        missing = "its interpreter was" if failure.culprit == "interpreter" else "command"
         return Outcome(State.FAILED, "not_found", f"{program}: {missing} not found", 127)
     return Outcome(State.FAILED, "cannot_execute", f"cannot execute {program}: {cause}", 126)
 

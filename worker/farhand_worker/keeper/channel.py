@@ -18,7 +18,7 @@ Keeper to worker:
     ("entered", pid)        its new pid, as the worker sees it
     ("done", result), with descriptors, or ("failed", errno, text)      for each step
     ("started", pid)        only for a command that has a stdin
-    ("unstartable", "cwd", "program" or "sandbox", errno)
+    ("unstartable", "cwd", "program", "interpreter" or "sandbox", errno)
     ("paused", signal, whether the worker asked for it), ("resumed",)
     ("exited",)             the command has gone, but has left processes behind
     ("left", fields of an Ended)    the job is over, but its processes go on in the background

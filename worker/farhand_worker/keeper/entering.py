@@ -57,6 +57,7 @@ def enter(entrance: Entrance) -> None:
     _limit_capabilities(allowed)
     keeps = entrance.has_root and entrance.keeps_root
     if entrance.has_root:
+        os.umask(0o022)  # As in Docker. The worker's own might keep the other users out.
         os.setgroups(groups)
         prctl(_PR_SET_SECUREBITS, _NO_SETUID_FIXUP * keeps)
     else:

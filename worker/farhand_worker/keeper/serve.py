@@ -14,6 +14,7 @@ from farhand_worker.keeper.quick_spawn import Environment
 from farhand_worker.keeper.spawn import BadDirectory, spawn
 from farhand_worker.keeper.steps import STEPS
 from farhand_worker.keeper.supervision import Supervision
+from farhand_worker.keeper.syscalls import rename_process
 from farhand_worker.keeper.tree import SubreapedTree, Tree
 from farhand_worker.keeper.waiting import Worker
 
@@ -86,6 +87,7 @@ def _perform(worker: Worker, name: str, arguments: tuple[object, ...]) -> None:
 
 def _move_into_sandbox(worker: Worker, entrance: Entrance) -> None:
     try:
+        rename_process(b"farhand-keeper")  # Or a job that kills every `python` would end itself.
         enter(entrance)
         pid = continue_in_child()
     except OSError as error:
@@ -108,6 +110,11 @@ def _run(
         leader = spawn(launch, environment, descriptors)
     except OSError as error:
         culprit = "cwd" if isinstance(error, BadDirectory) else "program"
+        is_there = b"/" in (name := launch.argv[0]) and os.path.isfile(
+            os.path.join(launch.cwd, name)
+        )
+        if is_there and isinstance(error, FileNotFoundError):
+            culprit = "interpreter"
         worker.tell("unstartable", culprit, error.errno)
         return True
     finally:

@@ -8,7 +8,7 @@ MOUNTS, CGROUPS, UTS, IPC = 0x20000, 0x2000000, 0x4000000, 0x8000000
 USERS, PIDS, NETWORK = 0x10000000, 0x20000000, 0x40000000
 # These bits mean the same to `mount` and to `mount_setattr`.
 READ_ONLY, NO_SUID, NO_DEVICES, NO_EXEC = 1, 2, 4, 8
-PR_SET_DUMPABLE = 4
+PR_SET_DUMPABLE, _PR_SET_NAME = 4, 15
 
 _OPEN_TREE, _MOVE_MOUNT, _MOUNT_SETATTR = 428, 429, 442  # The same on every processor.
 _AT_FDCWD, _OPEN_TREE_CLONE, _FROM_DESCRIPTOR, _RECURSIVE = -100, 1, 4, 0x8000
@@ -78,3 +78,11 @@ def _check(result: int) -> int:
     if result < 0:
         raise OSError(number := ctypes.get_errno(), os.strerror(number))
     return result
+
+
+def rename_process(name: bytes) -> None:
+    """Both its name and its command line, which must be longer than the new one."""
+    with open("/proc/self/stat", "rb") as file:
+        start, end = map(int, file.read().rpartition(b") ")[2].split()[45:47])  # arg_start, arg_end
+    ctypes.memmove(start, name.ljust(end - start, b"\0"), end - start)
+    prctl(_PR_SET_NAME, start)

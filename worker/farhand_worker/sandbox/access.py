@@ -107,6 +107,12 @@ class Access:
         uid, gid, _ = self.entrance.user if self.entrance.has_root else (0, 0, ())
         await self.sandbox.outer.perform("give", [(None, uid, gid)], descriptors=[slave])
 
+    async def own_folder(self) -> None:
+        """Give its user the folder that was made for it, in a sandbox that is its alone."""
+        files = self.sandbox.folder / folders.FILES
+        if self.tenant.run_as and self.entrance.has_root:
+            await self.sandbox.outer.perform("give", [(str(files), *self.entrance.user[:2])])
+
     def offer_program(self, name: str, text: str) -> bytes:
         """Returns its path inside."""
         if not (path := self.sandbox.folder / folders.FROM_WORKER / name).exists():

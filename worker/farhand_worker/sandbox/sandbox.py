@@ -97,11 +97,13 @@ class Sandbox:
             return CgroupMemory(size, group)
         return PolledMemory(size, keepers, [self.holder.devices, self.holder.shared_memory])
 
-    def disk_limit(self, size: int, *others: Path) -> DiskLimit:
+    def disk_limit(self, size: int, files: Path, given: int) -> DiskLimit:
+        """`given` is how many bytes of `files` do not count."""
+
         async def measure() -> int:
             in_memory = os.fstat(self.holder.shared_memory).st_dev
             unlinked = await self.outer.perform("measure_unlinked", self.keeper_pids(), in_memory)
-            return int(unlinked.result) + await self.outer.measure(self.folder, *others)
+            return int(unlinked.result) + await self.outer.measure(self.folder, files) - given
 
         return DiskLimit(size, self.folder, measure)
 

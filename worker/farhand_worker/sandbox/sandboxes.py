@@ -117,6 +117,7 @@ class Sandboxes:
 
         sandbox.on_unused = close_and_remove
         async with Access.to(sandbox, tenant) as access:
+            await access.own_folder()
             yield access
 
     @asynccontextmanager
@@ -136,6 +137,7 @@ class Sandboxes:
             if has_changed:  # Its files stay, and the new image has another user.
                 owner = parts.machines.owner_of(read_machine(folder))
                 await parts.features.widest.hand_over(folder / FILES, *owner)
+            await access.own_folder()
             yield access
 
     @asynccontextmanager
@@ -211,7 +213,8 @@ class Sandboxes:
         sandbox = await parts.builder.open_for_jobs(spec, site, is_throwaway=is_throwaway)
         try:
             if spec.disk:
-                sandbox.watch.limits.append(limit := sandbox.disk_limit(spec.disk, files))
+                given = await _measure_given(site)
+                sandbox.watch.limits.append(limit := sandbox.disk_limit(spec.disk, files, given))
                 if not is_empty:
                     await limit.accept_present_use()
         except BaseException:
@@ -270,6 +273,14 @@ class Sandboxes:
 def _with_limits(spec: SandboxSpec, tenant: Tenant) -> SandboxSpec:
     """For a sandbox that is one job's own."""
     return replace(spec, memory=tenant.memory, cpus=tenant.cpus)
+
+
+async def _measure_given(site: Site) -> int:
+    """The size of the image's files that a workspace's folder began with. No job wrote those."""
+    if not (site.image and site.machine and site.machine.has_folder):
+        return 0
+    is_copied = site.files.parent != site.folder
+    return await site.outer.measure(site.image / site.machine.folder[1:]) if is_copied else 0
 
 
 def _site(parts: Parts, folder: Path, files: Path, machine: Machine | None) -> Site:

@@ -68,10 +68,12 @@ def _unignored(home: Home) -> list[bytes]:
 
 
 def _compare_restored(source: Path, home: Home) -> Iterator[str]:
-    """A checkpoint has neither ignored files nor owners. This sets those, and names these.
+    """Names the image's files that git ignores, and that a checkpoint therefore lacks.
 
-    What is in the baseline and not in the checkpoint has been deleted.
+    What is in the baseline and not in the checkpoint has been deleted. A checkpoint from a sandbox
+    with one user has no owners, so its files get those that they have in the image.
     """
+    has_owners = home.owners.exists()
     known = set(map(os.fsdecode, read_manifest(home).files))
     holders = {str(parent) for name in known for parent in Path(name).parents}
     pending = ["."]
@@ -80,7 +82,8 @@ def _compare_restored(source: Path, home: Home) -> Iterator[str]:
         found = os.lstat(source / name)
         if os.path.lexists(own := home.files / name):
             if stat.S_IFMT(own.lstat().st_mode) == stat.S_IFMT(found.st_mode):
-                _set_owner(own, found)
+                if not has_owners:
+                    _set_owner(own, found)
                 if stat.S_ISDIR(found.st_mode):
                     pending += (f"{name}/{child}" for child in os.listdir(source / name))
         elif name not in known and name not in holders and ".git" not in name.split("/"):

@@ -16,6 +16,7 @@ class Home:
         self.baseline = root / "baseline"  # What was last synced: see baseline.py.
         self.incoming = root / "incoming"  # The journal of a sync that has not ended.
         self.applied = root / "applied"  # What each `apply` produced: see changes/receipts.py.
+        self.owners = root / "owners"  # For an image's users: see checkpoints/owners.py.
         self.setup = root / "setup"  # Its shell text, for when the workspace is restored.
         self.conversations = root / "conversations"  # Copies of its agents' transcripts.
         # Each is made when that step of a restore is complete.

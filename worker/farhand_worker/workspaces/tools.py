@@ -30,6 +30,7 @@ class Tools:
     ) -> dict[str, Any]:
         async with self.sandboxes.for_tools(home.root) as sandbox:
             order = {"home": str(WORKSPACES / home.root.name if sandbox else home.root), **details}
+            order["has_users"] = bool(sandbox and sandbox.entrance.has_root)
             with ExitStack() as stack:
                 file = file or stack.enter_context(tempfile.TemporaryFile())
                 return await self.files.helpers.run(order, file, sandbox, module)

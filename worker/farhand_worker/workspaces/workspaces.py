@@ -53,6 +53,8 @@ class Workspaces:
                 for folder in (home.root, home.files):
                     with suppress(FileExistsError):  # It may be an image's users' by now.
                         folder.mkdir(0o700 if folder == home.root else 0o777)
+                        if folder == home.files and claim.asked_sandbox:
+                            folder.chmod(0o755)  # For an image's other users, whatever the umask.
                         if user:
                             os.chown(folder, *user[:2], follow_symlinks=False)
             os.stat(home.files)

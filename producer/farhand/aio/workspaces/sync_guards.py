@@ -33,9 +33,9 @@ def refuse_other_origin(name: str, folder: str, then: Origin, now: Origin) -> No
     elif then.commits:
         is_same = then.folder == now.folder
     if not is_same:
-        raise _refusal(
-            name, f"was synced from another {'repository' if then.commits else 'folder'}"
-        )
+        # Without a folder, its repository came with its image.
+        how = "was synced from" if then.folder else "holds"
+        raise _refusal(name, f"{how} another {'repository' if then.commits else 'folder'}")
 
 
 async def find_waiting(backend: Backend, name: str) -> str | None:

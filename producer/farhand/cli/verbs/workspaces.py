@@ -129,6 +129,7 @@ def _as_flags(sandbox: dict[str, Any] | None) -> str | None:
     for keyword, given in sandbox.items():
         for value in (given if isinstance(given, list) else [given]) if keyword in OPTIONS else ():
             shown = format_size(value) if keyword in ("memory", "disk") else str(value)
+            shown = shown[:12] if keyword == "dockerfile" else shown  # The digest of its files.
             words += [OPTIONS[keyword].flag, *[shown] * (value is not True)]
     return " ".join(words)
 
@@ -199,14 +200,15 @@ def _complete_side(
 @click.argument("source", shell_complete=_complete_side)
 @click.argument("target", shell_complete=_complete_side)
 @click.option("-r", "-R", is_flag=True, expose_value=False, hidden=True)
+@click.option("--run-as", metavar="USER", help="With the rights of this user of its image.")
 @json_option
-def cp(source: str, target: str, as_json: bool) -> None:
+def cp(source: str, target: str, run_as: str | None, as_json: bool) -> None:
     """Copy a file or a folder to or from a workspace, as `cp -r` would. One side is NAME:PATH."""
     match _REMOTE.fullmatch(source), _REMOTE.fullmatch(target):
         case re.Match() as remote, None:
-            (space := connect()._workspace(remote[1])).download(remote[2], target)
+            (space := connect()._workspace(remote[1])).download(remote[2], target, run_as=run_as)
         case None, re.Match() as remote:
-            (space := connect()._workspace(remote[1])).upload(source, remote[2])
+            (space := connect()._workspace(remote[1])).upload(source, remote[2], run_as=run_as)
         case _:
             raise click.UsageError(
                 "exactly one side must be NAME:PATH; write a local name with a colon as ./NAME"

@@ -142,7 +142,9 @@ async def _run(
         await run_command(access, argv, env, cwd=_SCRATCH, look=look, on_output=output.feed)
     except CommandFailed:
         output.feed(b"\n")
-        raise FarhandError(f"it ended with: {' | '.join(output.last)}") from None
+        has_network = access.sandbox.spec.network or access.sandbox.spec.allow_hosts
+        hint = "" if has_network else " (it had no network; --build-network public gives it one)"
+        raise FarhandError(f"it ended with: {' | '.join(output.last)}{hint}") from None
     unpack = [tools.umoci, "raw", "unpack", "--image", f"{LAYOUT}:{TAG}", _RESULT]
     await run_command(access, unpack, env, cwd=_SCRATCH, look=look)
     return await read_config(

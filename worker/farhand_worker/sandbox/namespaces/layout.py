@@ -81,6 +81,8 @@ class Layout:
             raise FarhandError(f"its folder {source} cannot be used: {error.strerror}") from None
         self._add("--bind-fd", self._place_of(descriptor), target)
         self.suid_mounts.append(target)
+        if target == "/etc":
+            self._add_network_files()
 
     def mount(self, mount: Mount) -> str:
         """Returns the source without its links."""
@@ -133,6 +135,9 @@ class Layout:
     def _add_common(self) -> None:
         self.arguments += ["--proc", "/proc", "--dev", "/dev"]
         self.arguments += ["--perms", "1777", "--tmpfs", "/dev/shm"]
+        self._add_network_files()
+
+    def _add_network_files(self) -> None:
         if self.network == "host":
             for path in ("/etc/hosts", "/etc/resolv.conf"):
                 self._add("--ro-bind-try", path, path)

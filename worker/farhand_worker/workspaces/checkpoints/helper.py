@@ -21,6 +21,7 @@ from farhand_worker.workspaces.checkpoints.conversations import (
     is_among_files,
     mark_unmasked,
 )
+from farhand_worker.workspaces.checkpoints.owners import record_owners, restore_owners
 from farhand_worker.workspaces.home import Home
 from farhand_worker.workspaces.syncing.journal import lock_whole
 
@@ -34,6 +35,8 @@ def _save(home: Home, order: dict[str, Any]) -> Report:
     os.nice(10)
     lock_whole(home, fcntl.LOCK_SH)
     members = list_contents(home)
+    if order["has_users"]:
+        members.append(record_owners(home, members))
     digest = digest_of(members)
     if digest != order["digest"] and order["limit"]:
         notes = (Note(name, found.st_mtime_ns) for name, _, found in members)
@@ -48,6 +51,8 @@ def _restore(home: Home, order: dict[str, Any]) -> Report:
         unpack(sys.stdin.buffer, str(home.root), exact=True)
     finally:
         home.files.mkdir(exist_ok=True)
+    if order["has_users"] and home.owners.exists():
+        restore_owners(home)
     home.restored.touch()
     return {}
 

@@ -5,7 +5,7 @@ import time
 from collections.abc import Mapping
 
 from farhand_protocol.model.syncing import unpack_stamp
-from farhand_worker.workspaces.baseline import Entry
+from farhand_worker.workspaces.baseline import FROM_IMAGE, Entry
 from farhand_worker.workspaces.syncing.blobs import Arrival
 
 # In a larger workspace it is cheaper to assume that something was built.
@@ -27,7 +27,7 @@ def set_times(root: bytes, base: Mapping[bytes, Entry], writes: Mapping[bytes, A
 
 
 def _time_of(entry: Entry) -> int:
-    return unpack_stamp(entry.stamp).mtime if entry.stamp else 0
+    return unpack_stamp(entry.stamp).mtime if entry.stamp not in (b"", FROM_IMAGE) else 0
 
 
 def _has_made_since(root: bytes, base: Mapping[bytes, Entry], since: int) -> bool:
