@@ -72,7 +72,9 @@ def test_a_failed_build_shows_its_output_and_leaves_nothing(rooted, write, name)
         rooted.fleet.workspace(name, dockerfile=write("FROB it"))
 
 
-@pytest.mark.parametrize("end", [Job.kill, lambda job: job.signal("INT")], ids=["kill", "signal"])
+@pytest.mark.parametrize(
+    "end", [Job.kill, lambda job: job.send_signal("INT")], ids=["kill", "signal"]
+)
 def test_a_killed_build_leaves_nothing(rooted, write, end):
     job = rooted.fleet.submit("true", dockerfile=write("RUN echo armed; sleep 300"))
     until(lambda: any(str(getattr(it, "message", ""))[7:] == "armed" for it in job.events()), "RUN")

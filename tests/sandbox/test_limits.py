@@ -35,6 +35,7 @@ def kind(request, image):
 def test_promise_14_memory_covers_all_of_a_job(boxes, kind, text):
     status = boxes.fleet.run(text, memory="64M", **kind).status
     assert (status.reason, status.message) == ("max_memory", "it used more than 64 MiB of memory")
+    assert status.returncode in (-9, 137)
 
 
 def test_a_mapped_file_does_not_count(boxes, place, name):
@@ -156,7 +157,7 @@ def test_a_workspace_is_booked_only_while_something_runs_in_it(cluster):
     wait_for_state(waiting, "running")
     assert (plain.status().state, waiting.status().output_bytes) == ("queued", 0)
     wait_for_state(interrupted := other.submit("true"), "running")
-    interrupted.signal("INT")
+    interrupted.send_signal("INT")
     assert (interrupted.wait().state, interrupted.status().signal) == ("killed", "SIGINT")
     one.stop()
     assert (waiting.wait().stdout, plain.wait().state) == (b"ran\n", "succeeded")

@@ -123,11 +123,13 @@ class Execution(Running):
         except outcomes.CannotStart:
             # Its keeper may have been killed for a limit as it entered.
             if attempt.sandbox and (passed := await attempt.sandbox.judge(outcomes.KEEPER_DIED)):
-                return passed
+                return replace(passed, signal="SIGKILL")
             raise
         is_own_end = outcome.reason in (None, "exit_code", "signal", "keeper_died")
         if attempt.sandbox and is_own_end and (passed := await attempt.sandbox.judge(outcome)):
-            return outcomes.overrule(replace(outcome, message=None), passed)
+            # A limit that kills a keeper kills its command too.
+            name = "SIGKILL" if outcome.reason == "keeper_died" else outcome.signal
+            return outcomes.overrule(replace(outcome, message=None, signal=name), passed)
         return outcome
 
     def stop(self, grace: float | None) -> None:
