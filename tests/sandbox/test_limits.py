@@ -8,11 +8,8 @@ import pytest
 
 from farhand import RequestRefused
 from tests.support.images import MORE_PROGRAMS, build_layout, entry, folder_entry
-from tests.support.sandbox_workers import WITH_ROOT, start_worker
+from tests.support.sandbox_workers import HOG, WITH_ROOT, start_worker
 from tests.support.waiting import notices_of, until, wait_for_output, wait_for_state
-
-# `tail` keeps the whole of a line. The pipe stays open, so that it also keeps it for long.
-HOG = "{ head -c 200M /dev/zero; exec sleep 300; } | tail"
 
 
 def hold(mebibytes):

@@ -2,6 +2,7 @@
 
 import psutil
 
+from tests.support.sandbox_workers import HOG
 from tests.support.waiting import is_alive, until, wait_for_output
 
 
@@ -34,8 +35,6 @@ def test_a_job_that_kills_its_keeper_ends_and_leaves_nothing(boxes, image):
 
 
 def test_a_limit_too_small_for_anything_is_named(boxes, image):
-    status = boxes.fleet.run(
-        "x=$(head -c 20M /dev/zero | tail); sleep 300", image=image, memory="1M"
-    ).status
+    status = boxes.fleet.run(HOG, image=image, memory="1M").status
     assert (status.state, "memory" in status.message) == ("failed", True)
     boxes.fleet.run("true", image=image, check=True)

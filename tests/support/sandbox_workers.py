@@ -17,6 +17,9 @@ from tests.support.waiting import until
 FIRST_SUBORDINATE = 3_000_000
 WITH_ROOT = ["root", "user"] if os.geteuid() == 0 else ["user"]
 KINDS = [*WITH_ROOT, "bare"] if os.geteuid() == 0 else WITH_ROOT
+# `tail` keeps the whole of a line. The pipe stays open, since a `bare` worker polls memory and
+# would miss a brief peak.
+HOG = "{ head -c 200M /dev/zero; exec sleep 300; } | tail"
 
 
 def start_worker(cluster, kind, *options, data=None, env=None, script="", prefix=(), url=None):
