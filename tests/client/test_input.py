@@ -14,6 +14,7 @@ from farhand import Heartbeat, InvalidInput, Notice, Output, Paused, RequestRefu
 from tests.support.cluster import also_sandboxed, child, gate
 from tests.support.waiting import (
     processes_of,
+    read_each,
     until,
     wait_for_output,
     wait_for_processes,
@@ -197,7 +198,7 @@ class TestTerminal:
 
 
 def states(job):
-    return {process.status() for process in processes_of(job.id)}
+    return set(read_each(processes_of(job.id), "status").values())
 
 
 class TestPause:

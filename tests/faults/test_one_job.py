@@ -17,7 +17,7 @@ from farhand_protocol.model.requests import Pause
 from farhand_worker.files.cache import Cache
 from farhand_worker.job.attempt import Attempt
 from tests.support.cluster import Cluster, gate
-from tests.support.waiting import processes_of, until, wait_for_output, wait_for_state
+from tests.support.waiting import processes_of, read_each, until, wait_for_output, wait_for_state
 
 # Breaks the method that a job names in its variable BREAK, for that job alone.
 BREAKER = """
@@ -146,8 +146,7 @@ def test_cache_stays_locked_until_its_thread_ends(tmp_path):
 class TestKillDuringCollect:
     def packers(self, worker):
         family = psutil.Process(worker.process.pid).children(recursive=True)
-        described = [each.as_dict(["cmdline"]) for each in family if each.is_running()]
-        return [each for each in described if "files.helper" in str(each["cmdline"])]
+        return [it for it in read_each(family, "cmdline").values() if "files.helper" in str(it)]
 
     def assert_cut_short(self, status):
         assert (status.state, status.reason) == ("killed", "killed")

@@ -10,7 +10,7 @@ import pytest
 
 from farhand import InvalidInput, RequestRefused
 from tests.support.sandbox_workers import WITH_ROOT, start_worker
-from tests.support.waiting import is_alive, until, wait_for_output
+from tests.support.waiting import is_alive, named, until, wait_for_output
 
 
 @pytest.fixture(params=["programs", "image"])
@@ -213,7 +213,7 @@ def test_its_processes_go_with_a_killed_worker(cluster, image, kind):
     job = cluster.fleet.submit("echo armed; sleep 300", image=image, run_as="agent", memory="99M")
     wait_for_output(job, b"armed")
     processes = psutil.Process(worker.process.pid).children(recursive=True)
-    assert [each.name() for each in processes].count("bwrap") >= 2
+    assert len(named("bwrap", processes)) >= 2
     worker.kill()
     until(lambda: not any(map(is_alive, processes)))
     until(lambda: not list(worker.data.glob("*/.jobs-*")), "the job's files to go")
@@ -343,7 +343,7 @@ class TestWorkspaces:
         space = cluster.fleet.workspace("w", sandbox=True, idle_expiry=0.2)
         space.run("echo kept > ~/a", check=True)
         space.checkpoint()
-        until(lambda: "bwrap" not in [each.name() for each in worker.children() if is_alive(each)])
+        until(lambda: not any(map(is_alive, named("bwrap", worker.children()))))
         assert space.run("cat ~/a").stdout == b"kept\n"
         disk = os.path.dirname(os.path.dirname(space.status().path))
         space.remove(force=True)

@@ -3,19 +3,12 @@
 import psutil
 
 from tests.support.sandbox_workers import HOG
-from tests.support.waiting import is_alive, until, wait_for_output
+from tests.support.waiting import is_alive, named, until, wait_for_output
 
 
 def holders(boxes):
     family = psutil.Process(boxes.process.pid).children(recursive=True)
-    return [each for each in family if is_alive(each) and "bwrap" in name_of(each)]
-
-
-def name_of(process):
-    try:
-        return process.name()
-    except psutil.NoSuchProcess:
-        return ""
+    return list(filter(is_alive, named("bwrap", family)))
 
 
 def test_jobs_that_are_killed_as_they_start_leave_nothing(boxes, image):

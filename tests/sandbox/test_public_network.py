@@ -9,7 +9,7 @@ from farhand_worker.sandbox.network.public import rules
 from tests.support.internet import PRIVATE, PUBLIC, WORKERS_OWN, Internet
 from tests.support.namespaces import needs
 from tests.support.sandbox_workers import WITH_ROOT
-from tests.support.waiting import is_alive, until, wait_for_output
+from tests.support.waiting import is_alive, named, until, wait_for_output
 
 pytestmark = needs("nsenter")
 
@@ -70,8 +70,7 @@ def test_each_has_its_own_localhost_and_address(internet, name):
 
 def test_its_gateway_ends_with_it_and_changes_none_of_the_workers_mounts(internet):
     def gateways():
-        found = (each.as_dict(["name"]) | {"it": each} for each in worker.children(recursive=True))
-        return [each["it"] for each in found if each["name"] == "slirp4netns"]
+        return named("slirp4netns", worker.children(recursive=True))
 
     worker, mounts = (
         psutil.Process(internet.process.pid),

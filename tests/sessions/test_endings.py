@@ -4,12 +4,11 @@ import json
 import os
 import signal
 
-import psutil
 import pytest
 
 from tests.support.agents import failure, question_of
 from tests.support.shell import Shell
-from tests.support.waiting import until
+from tests.support.waiting import is_alive, until
 
 
 @pytest.mark.parametrize("reason", ["refusal", "max_tokens", "max_turn_requests"])
@@ -69,15 +68,8 @@ def test_question_stays_open_when_its_terminal_is_closed(agent, fleet, cli, tmp_
     shell.expect(r"\[y/N\] ")
     asking = shell.bash.children()
     shell.terminal.ptyproc.fileobj.close()
-    until(lambda: not any(_is_alive(each) for each in asking))
+    until(lambda: not any(map(is_alive, asking)))
     job = fleet.job(agent.status().turn)
     until(lambda: any("waits for permission" in str(each) for each in job.events()))
     agent.approve(question_of(agent))
     assert job.turn().text == "allow"
-
-
-def _is_alive(process):
-    try:
-        return process.status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False

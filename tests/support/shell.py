@@ -10,7 +10,7 @@ import pexpect
 import psutil
 
 from tests.support.servers import FARHAND, allow_interrupts
-from tests.support.waiting import TIMEOUT, until
+from tests.support.waiting import TIMEOUT, named, until
 
 PROMPT = "READY> "
 CTRL_C, CTRL_D, CTRL_Z, DETACH = "\x03", "\x04", "\x1a", "\x10\x11"
@@ -94,5 +94,5 @@ class Shell:
     @property
     def client(self):
         family = self.bash.children(recursive=True)
-        [client] = [process for process in family if process.name() == "farhand"]
+        [client] = named("farhand", family)
         return client

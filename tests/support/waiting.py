@@ -44,6 +44,19 @@ def is_alive(process):
         return False
 
 
+def read_each(processes, method):
+    """What a psutil method gives for each. One that has ended since it was listed is left out."""
+    found = {}
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            found[process] = getattr(process, method)()
+    return found
+
+
+def named(name, processes):
+    return [process for process, its in read_each(processes, "name").items() if its == name]
+
+
 def processes_of(job_id):
     """Every live process that inherited this job's id, wherever it has gone in the tree."""
     return [
@@ -67,17 +80,10 @@ def processes_printed(shell, command):
 
 def wait_for_processes(job, name, count):
     def enough():
-        named = [each for each in processes_of(job.id) if _name(each) == name]
-        return named if len(named) >= count else None
+        found = named(name, processes_of(job.id))
+        return found if len(found) >= count else None
 
     return until(enough, f"{count} {name} processes")
-
-
-def _name(process):
-    try:
-        return process.name()
-    except psutil.NoSuchProcess:
-        return None
 
 
 def notices_of(job):

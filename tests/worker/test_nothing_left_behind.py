@@ -10,7 +10,9 @@ import pytest
 from tests.support.cluster import also_sandboxed, child, gate
 from tests.support.waiting import (
     is_alive,
+    named,
     processes_of,
+    read_each,
     until,
     wait_for_output,
     wait_for_processes,
@@ -112,7 +114,7 @@ def test_job_that_kills_its_keeper_leaves_nothing_and_harms_no_other(cluster, tm
     # The shell's own child becomes the worker's, and is a stranger to every job.
     worker = cluster.worker(prefix=["sh", "-c", 'sleep 300 & exec "$@"', "sh"])
     children = psutil.Process(worker.process.pid).children()
-    [stranger] = [each for each in children if each.name() == "sleep"]
+    [stranger] = named("sleep", children)
     cluster.callback(stranger.kill)
     bystander = cluster.fleet.submit(gate(tmp_path / "go"))
     result = cluster.fleet.run("(setsid sleep 300 &); sleep 300 & kill -KILL $PPID; wait")
@@ -149,7 +151,8 @@ def test_worker_as_pid_1_leaves_no_zombies(cluster):
     assert cluster.fleet.run("for i in {1..200}; do (sleep 0.1 &); done").state == "succeeded"
     assert cluster.fleet.run("(sleep 300 &); kill -KILL $PPID").state == "lost"
     family = psutil.Process(worker.process.pid).children(recursive=True)
-    assert [each for each in family if each.status() == "zombie" or each.name() == "sleep"] == []
+    assert psutil.STATUS_ZOMBIE not in read_each(family, "status").values()
+    assert named("sleep", family) == []
 
 
 def test_late_request_never_reaches_the_keepers_next_job(cluster, tmp_path):

@@ -14,6 +14,7 @@ from farhand.local import cluster as local
 from farhand.local.home import Home
 from tests.support.cluster import Cluster, child
 from tests.support.namespaces import AS_TESTER, in_namespace, needs, open_python_to_all
+from tests.support.waiting import read_each
 
 pytestmark = needs()
 
@@ -87,8 +88,10 @@ def test_local_cluster_is_not_given_a_fleets_url(cluster, tmp_path, monkeypatch)
     cluster.callback(local.stop, home := Home(tmp_path / "home"))
     local.start(home)
     supervisor = psutil.Process(home.read_facts()["pid"])
-    for process in (supervisor, *supervisor.children(recursive=True)):
-        assert SECRET not in repr((process.environ(), process.cmdline()))
+    for part in ("environ", "cmdline"):
+        found = read_each([supervisor, *supervisor.children(recursive=True)], part)
+        assert supervisor in found
+        assert SECRET not in repr(found)
 
 
 @pytest.mark.slow

@@ -17,7 +17,7 @@ import pytest
 
 from farhand import FarhandError, InvalidInput, RequestRefused
 from tests.support.cluster import Cluster, also_sandboxed
-from tests.support.waiting import TIMEOUT, processes_of, until, wait_for_output
+from tests.support.waiting import TIMEOUT, processes_of, read_each, until, wait_for_output
 
 SERVES_NOTE = """
 import socket
@@ -260,9 +260,10 @@ def test_both_run_as_the_jobs_user(cluster):
             dial(local) as peer,
         ):
             assert peer.recv(1) == b"!"
+            family = psutil.Process(worker.process.pid).children(recursive=True)
             [relay] = [
                 process
-                for process in psutil.Process(worker.process.pid).children(recursive=True)
-                if any(each.raddr[1:] == (port,) for each in process.net_connections("tcp"))
+                for process, connections in read_each(family, "net_connections").items()
+                if any(each.raddr[1:] == (port,) for each in connections)
             ]
             assert relay.username() == "nobody"

@@ -14,7 +14,7 @@ from farhand_worker.workspaces.checkpoints.contents import list_contents
 from farhand_worker.workspaces.checkpoints.conversations import copy_newer
 from farhand_worker.workspaces.home import Home
 from tests.support.cluster import also_sandboxed, child
-from tests.support.waiting import is_alive, until, wait_for_state
+from tests.support.waiting import is_alive, named, until, wait_for_state
 
 SETUP = "echo $FARHAND_WORKER > built"
 
@@ -99,7 +99,7 @@ def test_background_processes_of_a_copy_end_when_its_worker_comes_back(cluster, 
     space = cluster.fleet.workspace("w", move_after=0.1)
     space.run("sleep 600 &", check=True)
     family = psutil.Process(first.process.pid).children
-    [left] = until(lambda: [each for each in family(recursive=True) if each.name() == "sleep"])
+    [left] = until(lambda: named("sleep", family(recursive=True)))
     space.checkpoint()
     first.signal(signal.SIGSTOP)
     cluster.end_lease(first)
