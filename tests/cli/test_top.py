@@ -95,7 +95,7 @@ def test_top_folds_a_batch_opens_it_filters_and_lists_workspaces(cluster, shell)
     shell.type("laterx")
     shell.expect("Nothing matches")
     shell.type("\x7f")
-    shell.expect("0/4")
+    shell.expect("▸")  # Only a batch's row has this mark.
     shell.type("\r")
     shell.expect("Workspaces")
     shell.type("k")
