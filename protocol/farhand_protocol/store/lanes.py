@@ -10,6 +10,7 @@ from farhand_protocol.keys import KEY, QUEUE_PREFIX, RQ
 from farhand_protocol.model.names import parse_route
 from farhand_protocol.model.resources import in_user_units
 from farhand_protocol.model.sandbox import abilities_in
+from farhand_protocol.model.sequences import pages
 from farhand_protocol.model.spec import from_bytes
 from farhand_protocol.model.status import QueueStatus
 from farhand_protocol.scheduling.facts import HostingFacts, LaneFacts, WorkerFacts
@@ -21,6 +22,7 @@ from farhand_protocol.store.records import Place, worker_in_route
 
 # A job is looked for among so many at each end of its lane.
 _SEARCHED = 100_000
+_LANES_AT_ONCE = 1000
 
 
 class Lane(NamedTuple):
@@ -73,17 +75,22 @@ async def read_lanes(
         ):
             fleet.add(Worker(fact, HostingFacts(fact.id)))
 
-    async def complete(entry: str, needs: Needs) -> Lane:
+    async def complete(entry: str, needs: Needs) -> Lane | None:
         queue, _, route = entry.partition("@")
         is_served = bool(fleet.audience(Demand(queue, labels_in(route), needs)))
+        if worker_id and not is_served:
+            return None
         keys = (RQ[kind] + QUEUE_PREFIX + entry for kind in ("scheduled", "deferred", "started"))
         others = [0] * 3 if needs else await asyncio.gather(*(call("ZCARD", it) for it in keys))
         delayed, deferred, running = others
         resources = in_user_units(dict(needs))
         return Lane(entry, queued[entry, needs], is_served, delayed, deferred, running, resources)
 
-    lanes = await asyncio.gather(*(complete(*each) for each in sorted(queued)))
-    return [each for each in lanes if each.served or not worker_id]
+    lanes: list[Lane] = []
+    # All at once, they would hold up a worker's event loop for long enough to cost it a lease.
+    for page in pages(sorted(queued), _LANES_AT_ONCE):
+        lanes += filter(None, await asyncio.gather(*(complete(*each) for each in page)))
+    return lanes
 
 
 async def read_place(pipeline: Pipeline, job_id: str) -> Place | None:
