@@ -95,7 +95,8 @@ def test_top_folds_a_batch_opens_it_filters_and_lists_workspaces(cluster, shell)
     shell.type("laterx")
     shell.expect("Nothing matches")
     shell.type("\x7f")
-    shell.expect("▸")  # Only a batch's row has this mark.
+    shell.expect("▸")  # A batch's row begins here. The worker's slots also read 0/4.
+    shell.expect("0/4")
     shell.type("\r")
     shell.expect("Workspaces")
     shell.type("k")
