@@ -79,17 +79,10 @@ def test_its_gateway_ends_with_it_and_changes_none_of_the_workers_mounts(interne
     before = mounts.read_text()
     job = internet.fleet.submit("echo armed; sleep 300", network="public")
     wait_for_output(job, b"armed")
-    started = until(lambda: _or_none(gateways), "its gateway")
+    started = until(gateways, "its gateway")
     job.kill()
     until(lambda: not any(map(is_alive, started)), "its gateway to end")
     assert mounts.read_text() == before
-
-
-def _or_none(look):
-    try:
-        return look()
-    except psutil.NoSuchProcess:
-        return None
 
 
 @pytest.mark.slow

@@ -88,8 +88,9 @@ def test_local_cluster_is_not_given_a_fleets_url(cluster, tmp_path, monkeypatch)
     cluster.callback(local.stop, home := Home(tmp_path / "home"))
     local.start(home)
     supervisor = psutil.Process(home.read_facts()["pid"])
+    family = [supervisor, *supervisor.children(recursive=True)]
     for part in ("environ", "cmdline"):
-        found = read_each([supervisor, *supervisor.children(recursive=True)], part)
+        found = read_each(family, part)
         assert supervisor in found
         assert SECRET not in repr(found)
 
