@@ -62,6 +62,7 @@ if TYPE_CHECKING:
     from farhand_protocol.model.status import Permission as Permission
     from farhand_protocol.model.status import QueueStatus as QueueStatus
     from farhand_protocol.model.status import SessionStatus as SessionStatus
+    from farhand_protocol.model.status import SnapshotStatus as SnapshotStatus
     from farhand_protocol.model.status import WorkerStatus as WorkerStatus
     from farhand_protocol.model.status import WorkspaceStatus as WorkspaceStatus
 
@@ -100,7 +101,7 @@ _EXPORTS = {
     "farhand_protocol.model.states": ["State"],
     "farhand_protocol.model.status": [
         *("JobStatus", "LimitStatus", "Permission", "QueueStatus", "SessionStatus"),
-        *("WorkerStatus", "WorkspaceStatus"),
+        *("SnapshotStatus", "WorkerStatus", "WorkspaceStatus"),
     ],
 }
 

@@ -42,6 +42,7 @@ _SINGLE = (
     *("ids", "ended", "timers", "idempotency", "awaited", "gone", "gone_order", "unfetched"),
     *("scheduler", "changed", "contested", "wakeup", "room", "limits", "waiting_sessions"),
     *("leases", "scopes", "sessions", "chunks", "uploads", "workspaces", "disks", "disks_seen"),
+    *("snapshots", "pins", "layer_bytes"),
 )
 _PER_JOB = ("job", "events", "tail", "beats", "holds", "requests", "recent", "input", "turn")
 _PER_WORKER = ("worker", "owned", "inbox", "drained", "hosted", "ready")
@@ -49,10 +50,11 @@ _INDEXES = (
     *("state", "name", "tag", "idle", "scope", "session", "line"),
     *("gate", "admitted", "batch_limit", "batch_image", "holders"),
     *("workspace", "on_disk", "slotless", "trash", "unsaved", "left_behind", "former_sandbox"),
+    *("checkpoint", "layer", "snapshot"),
     *("needed_by", "progress", "queueing", "gone_with", "gone_failed", "discarded"),
 )
 _FILES = ("archive", "chunk")
-_CHANNELS = ("poke", "news", "settled", "prompt", "permission", "secret")
+_CHANNELS = ("poke", "news", "settled", "prompt", "permission", "secret", "peer")
 
 KEY = {name: _ROOT + name for name in _SINGLE} | {
     name: f"{_ROOT}{name}:" for name in _PER_JOB + _PER_WORKER + _INDEXES + _FILES + _CHANNELS

@@ -15,6 +15,7 @@ from farhand_worker.config.logs import configure_logging, log
 from farhand_worker.config.password import hide_password
 from farhand_worker.config.settings import Settings
 from farhand_worker.duties.burst import drain_when_done
+from farhand_worker.duties.checkpoints import save_workspaces, tidy_disk
 from farhand_worker.duties.claims import claim_jobs
 from farhand_worker.duties.heartbeats import send_heartbeats
 from farhand_worker.duties.inbox import read_inbox
@@ -22,7 +23,7 @@ from farhand_worker.duties.lease import keep_lease, renew_lease, renewal_interva
 from farhand_worker.duties.memory import limit_memory
 from farhand_worker.duties.rq_commands import obey_rq
 from farhand_worker.duties.scheduling import schedule_when_elected
-from farhand_worker.duties.shutdown import handle_signals, unless_aborted, wait_until_drained
+from farhand_worker.duties.shutdown import handle_signals, unless_hurried, wait_until_drained
 from farhand_worker.duties.trash import empty_trash
 from farhand_worker.faults.containment import Containment
 from farhand_worker.files.contexts import BuildContexts
@@ -36,6 +37,8 @@ from farhand_worker.lifecycle.dispatch import Dispatcher
 from farhand_worker.lifecycle.preparation import Preparer
 from farhand_worker.process.pool import KeeperPool
 from farhand_worker.sandbox.sandboxes import Sandboxes
+from farhand_worker.workspaces.background import Background
+from farhand_worker.workspaces.copies import Copies
 from farhand_worker.workspaces.disk import find_disk, take_from_jobs
 from farhand_worker.workspaces.tools import Tools
 from farhand_worker.workspaces.workspaces import Workspaces
@@ -59,17 +62,22 @@ async def _serve(address: Address, settings: Settings) -> None:
     kept = disk and KeptFiles(store.archives, disk.id, disk.path, settings.keep_files)
     files = FileTransfer(store.archives, launcher, pool, settings.cache, kept)
     sandboxes = Sandboxes(settings, pool, disk and disk.path)
-    workspaces = Workspaces(store, settings, disk, Tools(files, sandboxes))
+    background, workspaces = Background(), None
     if settings.run_as and disk:
         take_from_jobs(disk.path.parent, settings.run_as.uid)
+    if disk and sandboxes.folders:
+        tools = Tools(disk, files, sandboxes, Copies(disk.path, sandboxes.folders, pool), launcher)
+        workspaces = Workspaces(store, settings, tools, background)
     health = Health(settings.workdir, launcher, pool, files.empty_cache)
     containment = Containment(store, settings.name)
-    preparer = Preparer(launcher, files, sandboxes, workspaces.restorer, settings.secrets)
-    dispatcher = Dispatcher(preparer, pool, files, workspaces, inventory, health, containment)
+    preparer = Preparer(launcher, files, sandboxes, workspaces, settings.secrets)
+    dispatcher = Dispatcher(
+        preparer, pool, files, workspaces, background, inventory, health, containment
+    )
     active = ActiveJobs(store, dispatcher, settings.slots)
     health.on_change = active.claim_wanted.set
-    renew = partial(renew_lease, store, active, health, workspaces, sandboxes, settings)
-    handle_signals(active)
+    renew = partial(renew_lease, store, active, health, disk, background, sandboxes, settings)
+    hurried = handle_signals(active)
     try:
         duties: list[partial[Coroutine[None, None, None]]] = [
             partial(read_inbox, store, active, containment),
@@ -79,9 +87,11 @@ async def _serve(address: Address, settings: Settings) -> None:
             partial(health.watch_health),
             partial(obey_rq, store, active),
             partial(schedule_when_elected, store, containment),
-            partial(empty_trash, store, store.chores(), active, workspaces),
-            partial(workspaces.saver.keep_saving),
         ]
+        if workspaces:
+            duties.append(partial(empty_trash, store, store.chores(), active, workspaces))
+            duties.append(partial(save_workspaces, workspaces))
+            duties.append(partial(tidy_disk, store, workspaces, settings))
         if kept:
             duties.append(partial(kept.delete_unwanted, store.chores()))
         if settings.burst:
@@ -93,7 +103,8 @@ async def _serve(address: Address, settings: Settings) -> None:
             dispatcher.on_outcome = metrics.count
             duties.append(partial(metrics.read_store, store))
         await sandboxes.try_out(address.socket_path, launcher.environment, BuildContexts(files))
-        await workspaces.tools.roll_back_killed_syncs(disk)
+        if workspaces:
+            await workspaces.take_over()
         await renew()
         log.info(
             "worker %s is ready: %d slots for %s on %s",
@@ -107,10 +118,11 @@ async def _serve(address: Address, settings: Settings) -> None:
             running += (containment.keep_running(duty.func.__name__, duty) for duty in duties)
             tasks = [group.create_task(each) for each in running]
             await wait_until_drained(active, settings.drain_timeout)
+            await background.end_leftovers()
+            if workspaces:  # It keeps its lease meanwhile, so that nothing moves half saved.
+                await unless_hurried(hurried, workspaces.schedule.let_go())
             for task in tasks:
                 task.cancel()
-        await workspaces.background.end_leftovers()
-        await unless_aborted(active, workspaces.saver.let_go())
         await _leave(store)
         log.info("worker %s has stopped", store.worker_id)
     finally:

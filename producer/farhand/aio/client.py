@@ -32,6 +32,7 @@ from farhand.aio.session import AsyncSession, AsyncShell
 from farhand.aio.submit import launch, launch_command
 from farhand.aio.workspace import AsyncWorkspace
 from farhand.aio.workspaces.beside import AsyncBeside
+from farhand.aio.workspaces.checkpoint import remove_snapshot
 from farhand.aio.workspaces.create import Recipe, get_or_create
 from farhand.results.overview import BatchProgress
 from farhand.results.result import Result
@@ -59,7 +60,8 @@ from farhand.submission.plan import Plan
 from farhand.submission.rows import Item
 from farhand.submission.sessions import define_agent, define_shell
 from farhand_protocol.model.errors import InvalidInput
-from farhand_protocol.model.names import check_reference, check_text, new_id
+from farhand_protocol.model.names import check_pairs, check_reference, check_text, new_id
+from farhand_protocol.model.option import parse_switch
 from farhand_protocol.model.spec import Word
 from farhand_protocol.model.states import State
 from farhand_protocol.model.status import (
@@ -67,6 +69,7 @@ from farhand_protocol.model.status import (
     LimitStatus,
     QueueStatus,
     SessionStatus,
+    SnapshotStatus,
     WorkerStatus,
     WorkspaceStatus,
 )
@@ -336,6 +339,9 @@ class AsyncClient(AsyncBeside):
         exclude: Word | Sequence[Word] | None = None,
         idle_expiry: Duration | None = None,
         move_after: Duration | None = None,
+        source: str | None = None,
+        tags: Mapping[str, str] | None = None,
+        require_whole: bool = False,
         **options: Unpack[WorkspaceOptions],
     ) -> AsyncWorkspace:
         """Get a workspace that is ready, or create it. One that exists must fit the options."""
@@ -351,17 +357,31 @@ class AsyncClient(AsyncBeside):
             exclude,
             idle_expiry,
             move_after,
+            source,
+            tags,
+            needs_whole=parse_switch(require_whole, "require_whole"),
             isolation=options,
         )
         space = AsyncWorkspace(self, name, recipe)
         await get_or_create(self._backend, name, recipe)
         return space
 
-    async def workspaces(self, *, user: str | None = None) -> list[WorkspaceStatus]:
-        """Every workspace, or those of one user."""
+    async def workspaces(
+        self, *, user: str | None = None, tags: Mapping[str, str] | None = None
+    ) -> list[WorkspaceStatus]:
+        """Every workspace, or those of one user that have all of `tags`."""
         user = None if user is None else check_text(user, "the user")
-        found = await self._backend.store.workspaces.read()
-        return [each.status for each in found if user in (None, each.status.user)]
+        wanted = check_pairs(tags or {}, "tag").items()
+        found = (each.status for each in await self._backend.store.workspaces.read())
+        return [it for it in found if user in (None, it.user) and wanted <= it.tags.items()]
+
+    async def snapshots(self) -> list[SnapshotStatus]:
+        """Every snapshot, by name."""
+        return await self._backend.store.snapshots.read()
+
+    async def remove_snapshot(self, name: str, *, force: bool = False) -> SnapshotStatus:
+        """Its copies stay. Another user's needs `force`. Returns it as it was."""
+        return await remove_snapshot(self._backend, name, force=parse_switch(force, "force"))
 
     async def workers(self) -> list[WorkerStatus]:
         """The workers that hold a lease."""

@@ -8,6 +8,7 @@ from contextlib import asynccontextmanager
 from farhand.aio.backend import Backend
 from farhand.aio.operations.dockerfile import sending_dockerfile
 from farhand.aio.operations.references import local_path, resolve_parents
+from farhand.aio.workspaces.checkpoint import copying
 from farhand.aio.workspaces.create import Recipe, get_or_create
 from farhand.submission.keywords import JobOptions
 from farhand.submission.options import NO_INPUTS, Inputs, as_list
@@ -43,6 +44,11 @@ async def _gather(backend: Backend, options: JobOptions) -> AsyncIterator[Inputs
     depth = parse_git_depth(options.get("git_depth"))
     if depth and folder is None:
         raise InvalidInput("--git-depth is for the repository of --sync, which is missing")
+    if (source := options.get("source")) is not None:
+        if folder is not None or workspace is not None:
+            raise InvalidInput("--from gives a job a copy of its own, so it takes no --sync or -w")
+        async with copying(backend, source, lingers=True) as fork:
+            inputs = inputs._replace(source=fork.source)
     if folder is None:
         if include or exclude:
             raise InvalidInput(

@@ -120,7 +120,7 @@ async def launch_command(
         if (
             backend.is_local
             and options.get("sync") is None
-            and not (options.get("workspace") or options.get("needs"))
+            and not any(map(options.get, ("workspace", "needs", "source")))
         ):
             job._local_folder = os.path.abspath(os.fsdecode(options.get("cwd") or "."))
         yield job

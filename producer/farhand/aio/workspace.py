@@ -14,7 +14,7 @@ from farhand.aio.operations.references import local_path
 from farhand.aio.scope import Scope
 from farhand.aio.session import AsyncSession, AsyncShell
 from farhand.aio.workspaces import files
-from farhand.aio.workspaces.checkpoint import checkpoint
+from farhand.aio.workspaces.checkpoint import checkpoint, take_snapshot
 from farhand.aio.workspaces.create import Recipe, get_or_create, sync_again
 from farhand.aio.workspaces.long_text import shorten
 from farhand.aio.workspaces.remove import remove
@@ -35,7 +35,7 @@ from farhand_protocol.model.names import check_identifier
 from farhand_protocol.model.option import parse_switch
 from farhand_protocol.model.sandbox import parse_user
 from farhand_protocol.model.spec import Word
-from farhand_protocol.model.status import WorkspaceStatus
+from farhand_protocol.model.status import SnapshotStatus, WorkspaceStatus
 from farhand_protocol.model.units import LARGEST, Size, parse_size
 
 if TYPE_CHECKING:
@@ -205,17 +205,23 @@ class AsyncWorkspace:
         return await apply(self._backend, self.name, chosen, branch=branch, source=source)
 
     async def fork(self, name: str) -> "AsyncWorkspace":
-        """A new workspace on the same worker, with a copy of all that this one holds now."""
+        """A new workspace with a copy of all that this one holds now."""
         fork = AsyncWorkspace(self._fleet, name, self._recipe)
-        await get_or_create(self._backend, name, Recipe(source=self.name))
+        await get_or_create(
+            self._backend, name, Recipe(source=self.name, needs_whole=self._recipe.needs_whole)
+        )
         return fork
+
+    async def snapshot(self, name: str) -> SnapshotStatus:
+        """Keep all that it holds now under this name, as a `source` for workspaces and jobs."""
+        return await take_snapshot(self._backend, self.name, name)
 
     async def status(self) -> WorkspaceStatus:
         """Read from Redis at each call."""
         return (await self._backend.store.workspaces.find(self.name)).status
 
     async def checkpoint(self) -> WorkspaceStatus:
-        """Return once Redis has its files as they are now."""
+        """Return once all that it holds now is saved outside its worker."""
         return await checkpoint(self._backend, self.name)
 
     async def stop(self) -> None:

@@ -11,7 +11,7 @@ from farhand.aio.client import AsyncClient
 from farhand.aio.operations.follow_many import follow_jobs
 from farhand.aio.operations.select import Selection, job_pages
 from farhand.aio.operations.wait import refuse_held, wait_for_ends
-from farhand.aio.workspaces.create import Recipe, get_or_create
+from farhand.aio.workspaces.create import Recipe, create_each
 from farhand.blocking.batch import Batch
 from farhand.blocking.facade import Facade, awaited, called, entered, signed_as
 from farhand.blocking.job import Job
@@ -76,6 +76,8 @@ class Client(Facade[AsyncClient]):
     close_sessions = awaited(AsyncClient.close_sessions)
     workspace = awaited(AsyncClient.workspace, Workspace)
     workspaces = awaited(AsyncClient.workspaces)
+    snapshots = awaited(AsyncClient.snapshots)
+    remove_snapshot = awaited(AsyncClient.remove_snapshot)
     workers = awaited(AsyncClient.workers)
     queues = awaited(AsyncClient.queues)
     drain = awaited(AsyncClient.drain)
@@ -145,15 +147,15 @@ class Client(Facade[AsyncClient]):
             for status, collector in group
         )
 
-    def _create_workspace(
-        self, name: str, on_output: Callable[[Output], None], **recipe: Any
-    ) -> bool:
-        """As `workspace`, but it shows the set-up's output, and returns whether it is new."""
+    def _create_workspaces(
+        self, names: list[str], on_output: Callable[[Output], None], **recipe: Any
+    ) -> list[bool]:
+        """As `workspace`, but it shows the set-up's output, and returns which are new."""
 
         async def show(output: Output) -> None:
             await asyncio.to_thread(on_output, output)  # A slow reader must not stop the renewals.
 
-        return self._call(lambda aio: get_or_create(aio._backend, name, Recipe(**recipe), show))
+        return self._call(lambda aio: create_each(aio._backend, names, Recipe(**recipe), show))
 
     def _stream_jobs(self, *, gone: bool = False, **keywords: Any) -> Iterator[JobStatus]:
         """As `jobs`, with only one page in memory."""

@@ -39,6 +39,7 @@ class Workspace(Facade[AsyncWorkspace]):
     diff = awaited(AsyncWorkspace.diff)
     apply = awaited(AsyncWorkspace.apply)
     _apply = awaited(AsyncWorkspace._apply)
+    snapshot = awaited(AsyncWorkspace.snapshot)
     status = awaited(AsyncWorkspace.status)
     checkpoint = awaited(AsyncWorkspace.checkpoint)
     stop = awaited(AsyncWorkspace.stop)
@@ -74,7 +75,7 @@ class Workspace(Facade[AsyncWorkspace]):
         return self._call(lambda space: space.run(*arguments, **keywords))
 
     def fork(self, name: str) -> "Workspace":
-        """A new workspace on the same worker, with a copy of all that this one holds now."""
+        """A new workspace with a copy of all that this one holds now."""
         return self._around(self._portal, self._call(lambda space: space.fork(name)))
 
     @classmethod

@@ -66,6 +66,7 @@ class WorkspaceOptions(BaseModel):
         given = {name: getattr(self, name) for name in WorkspaceOptions.model_fields}
         given["on"] = given.pop("labels")
         given["real_root"] = self.has_image if self.real_root is None else self.real_root
+        given["require_whole"] = True  # An eval must not go on from the wrong state.
         return given
 
 

@@ -80,6 +80,7 @@ class JobOptions(SandboxOptions, total=False):
     include: Word | Sequence[Word] | None
     exclude: Word | Sequence[Word] | None
     git_depth: int | str | None
+    source: str | None
     collect: Word | Sequence[Word] | None
     after: str | HasId | Sequence[str | HasId] | None
     after_any: str | HasId | Sequence[str | HasId] | None

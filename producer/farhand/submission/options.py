@@ -15,6 +15,7 @@ from msgspec.structs import asdict, replace
 from farhand.submission.keywords import HasId, JobOptions, SandboxOptions, parse_fields
 from farhand.submission.limits import Limits
 from farhand_protocol.environment import own_environment, own_umask
+from farhand_protocol.model.checkpoints import Source
 from farhand_protocol.model.errors import InvalidInput
 from farhand_protocol.model.names import (
     check_reference,
@@ -23,8 +24,10 @@ from farhand_protocol.model.names import (
 )
 from farhand_protocol.model.option import parse_switch
 from farhand_protocol.model.sandbox import (
+    SandboxSpec,
     abilities_for,
     add_abilities,
+    decode_sandbox,
     encode_sandbox,
 )
 from farhand_protocol.model.spec import (
@@ -41,6 +44,7 @@ from farhand_protocol.model.units import (
     parse_count,
     parse_milliseconds,
 )
+from farhand_protocol.scheduling.fit import HAS_DISK
 from farhand_protocol.store.payload import encode_spec
 
 T = TypeVar("T")
@@ -61,6 +65,7 @@ class Inputs(NamedTuple):
     files_of: Sequence[str] = ()
     synced: str | None = None
     dockerfile: str | None = None  # Its archive.
+    source: Source | None = None
 
 
 NO_INPUTS = Inputs()
@@ -205,6 +210,8 @@ def _build_record(spec: Spec, options: JobOptions, inputs: Inputs) -> Record:
         fields["route"] = add_abilities(fields.get("route"), abilities)
         if sandbox and "workspace" in fields:
             fields["sandbox"] = encode_sandbox(sandbox)
+    if inputs.source:
+        fields |= _of_source(inputs.source, fields)
     if inputs.files_of:
         fields["files_of"] = json.dumps(inputs.files_of)
     record = Record(
@@ -218,7 +225,7 @@ def _build_record(spec: Spec, options: JobOptions, inputs: Inputs) -> Record:
         collects=+bool(spec.collect),
         tree=inputs.tree,
         upload=inputs.upload,
-        context=spec.dockerfile,
+        context=spec.dockerfile or (inputs.source and inputs.source.context) or None,
         synced=inputs.synced,
         after=json.dumps(inputs.after) if inputs.after else None,
         after_any=json.dumps(inputs.after_any) if inputs.after_any else None,
@@ -227,6 +234,15 @@ def _build_record(spec: Spec, options: JobOptions, inputs: Inputs) -> Record:
         return record
     key, fingerprint = check_text(key, "the idempotency key"), _fingerprint(spec, record, inputs)
     return replace(record, idempotency_key=key, fingerprint=fingerprint)
+
+
+def _of_source(source: Source, own: Mapping[str, Any]) -> dict[str, Any]:
+    """A job's copy needs the kind of worker that its source needs, and books the same limits."""
+    labels = dict.fromkeys([*(own.get("route") or "").split("+"), *source.route.split("+")])
+    limits = decode_sandbox(source.sandbox) or SandboxSpec()
+    fields = {"queue": source.queue, "cpus": limits.cpus, "memory": limits.memory, **own}
+    route = "+".join(filter(None, [*labels, HAS_DISK]))
+    return fields | {"route": route, "source": source.checkpoint}
 
 
 def build_spec(
@@ -243,14 +259,14 @@ def build_spec(
     fields = parse_fields(Spec, {**options, "stdin": True} if inherits_stdin else options)
     if inputs.dockerfile:
         fields["dockerfile"] = inputs.dockerfile
-    if any(map(fields.get, _IMPLY_SANDBOX)):
+    if any(map(fields.get, _IMPLY_SANDBOX)) or (inputs.source and inputs.source.sandbox):
         caller = None  # On the local cluster too, it gets neither the folder nor the variables.
     is_at_home = fields.get("expand_env") and (cwd or "").startswith("~")
     if is_at_home and inputs.tree:
         raise InvalidInput("with --sync, the directory must be a relative one inside the tree")
     if is_at_home and inputs.files_of:
         raise InvalidInput("with --needs, the directory must be a relative one in its folder")
-    has_folder = inputs.tree or inputs.files_of
+    has_folder = inputs.tree or inputs.files_of or inputs.source
     if caller and not (has_folder or is_at_home) and options.get("workspace") is None:
         cwd = os.path.join(caller.cwd, cwd) if cwd else caller.cwd
     if (callback := options.get("on_askpass")) is not None:
@@ -270,6 +286,7 @@ def build_spec(
         tty=_terminal(options.get("tty_size")) if has_tty else None,
         inherits_stdin=inherits_stdin,
         tree=inputs.tree,
+        source=inputs.source,
         files_of=list(inputs.files_of),
         collect=[from_word(each, "a pattern") for each in as_list(options.get("collect"))],
     )

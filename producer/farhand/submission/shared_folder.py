@@ -15,7 +15,7 @@ _STARS = re.compile(r"\*[^/]*\*")
 def has_own_folder(options: JobOptions, cwd: str) -> bool:
     if options.get("workspace") is not None:
         return False
-    if options.get("sync") is not None or options.get("needs"):
+    if options.get("sync") is not None or options.get("needs") or options.get("source"):
         return True
     sandbox, _ = parse_sandbox(options)
     return sandbox is not None and not (sandbox.mounts and cwd.startswith("/"))

@@ -4,21 +4,28 @@ import hashlib
 import io
 import os
 import struct
-from collections.abc import Iterable, Iterator
-from itertools import islice
-from typing import IO
-from zlib import crc32
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import chain, islice
+from typing import IO, TypeVar
 
 import zstandard
+from pyfastcdc import FastCDC
 
 from farhand_protocol.model.errors import FarhandError
 from farhand_protocol.model.units import KIB, MIB
 
-SMALLEST_CHUNK, LARGEST_CHUNK = 32 * KIB, MIB
-# A line ends its chunk with the probability length / 128 KiB, decided by the line's CRC.
-_CHANCE_PER_BYTE = 2**32 // (128 * KIB)
-_MOST_LINES = 16384
+A, B = TypeVar("A"), TypeVar("B")
+
+LARGEST_CHUNK = 2 * MIB
+# Small chunks make an edit to a synced tree cheap to send. Large ones make fewer requests.
+SMALL_CHUNKS = FastCDC(128 * KIB, min_size=32 * KIB, max_size=512 * KIB)
+LARGE_CHUNKS = FastCDC(512 * KIB, min_size=128 * KIB, max_size=LARGEST_CHUNK)
 _HEADER = struct.Struct("32sI")
+# In a stream of several spools, this follows each.
+END_OF_SPOOL = bytes(_HEADER.size)
+_THREADS, _AHEAD = min(os.cpu_count() or 1, 4), 8
 
 
 class Spool:
@@ -45,6 +52,11 @@ class Spool:
         self._file.seek(offset)
         return self._file.read(size)
 
+    @property
+    def distinct_size(self) -> int:
+        """The bytes that it takes once it is stored, where equal chunks are one."""
+        return sum(size for _, size in self._places.values())
+
 
 def archive_id(digests: Iterable[str]) -> str:
     return hashlib.sha256("".join(digests).encode()).hexdigest()
@@ -55,31 +67,69 @@ def digest_in(entry: bytes) -> str:
     return digest.hex()
 
 
-def spool_entries(pieces: Iterable[bytes]) -> Iterator[bytes]:
+def entry_header(digest: str, frame: bytes) -> bytes:
+    return _HEADER.pack(bytes.fromhex(digest), len(frame))
+
+
+def spool_entries(pieces: Iterable[bytes], chunker: FastCDC = SMALL_CHUNKS) -> Iterator[bytes]:
     """What a `Spool` of this stream holds."""
-    compress = zstandard.ZstdCompressor(write_checksum=True).compress
-    for chunk in cut(pieces):
-        packed = compress(chunk)
-        yield _HEADER.pack(hashlib.sha256(chunk).digest(), len(packed)) + packed
+    return _in_threads(_as_entry, cut(pieces, chunker))
 
 
-def cut(pieces: Iterable[bytes]) -> Iterator[bytes]:
-    pending = bytearray()
+def read_spool(stream: IO[bytes], expected_id: str) -> Iterator[bytes]:
+    """The plain chunks up to `END_OF_SPOOL`, each checked against its digest."""
+    digests = []
+
+    def entries() -> Iterator[tuple[bytes, bytes]]:
+        while (header := stream.read(_HEADER.size)) != END_OF_SPOOL:
+            if len(header) < _HEADER.size:
+                raise ValueError("the archive is cut short")
+            digest, size = _HEADER.unpack(header)
+            digests.append(digest.hex())
+            yield digest, stream.read(min(size, 2 * LARGEST_CHUNK))
+
+    yield from _in_threads(_as_chunk, entries())
+    if archive_id(digests) != expected_id:
+        raise ValueError("the archive has other chunks than its id says")
+
+
+def cut(pieces: Iterable[bytes], chunker: FastCDC = SMALL_CHUNKS) -> Iterator[memoryview]:
+    pending: list[bytes | memoryview] = []
+    size = 0
     for piece in pieces:
-        pending += piece
-        while len(pending) >= LARGEST_CHUNK:
-            yield _take_chunk(pending)
-    while pending:
-        yield _take_chunk(pending)
+        pending.append(piece)
+        if (size := size + len(piece)) >= 4 * chunker.max_size:
+            # The last one may have ended only because the buffer does.
+            *chunks, rest = (each.data for each in chunker.cut_buf(b"".join(pending)))
+            yield from chunks
+            pending, size = [rest], len(rest)
+    if size:
+        yield from (each.data for each in chunker.cut_buf(b"".join(pending)))
 
 
-def _take_chunk(pending: bytearray) -> bytes:
-    # By lines, since a rolling hash over bytes is too slow in Python. Binaries have newlines too.
-    window = io.BytesIO(pending[:LARGEST_CHUNK])
-    window.seek(SMALLEST_CHUNK)
-    window.readline()
-    lines = islice(window, _MOST_LINES)
-    has_end = any(crc32(line) < len(line) * _CHANCE_PER_BYTE for line in lines)
-    chunk = window.getvalue()[: window.tell() if has_end else None]
-    del pending[: len(chunk)]
-    return chunk
+def _as_entry(chunk: memoryview) -> bytes:
+    frame = zstandard.ZstdCompressor(write_checksum=True).compress(chunk)
+    return _HEADER.pack(hashlib.sha256(chunk).digest(), len(frame)) + frame
+
+
+def _as_chunk(entry: tuple[bytes, bytes]) -> bytes:
+    digest, frame = entry
+    if zstandard.frame_content_size(frame) <= LARGEST_CHUNK:
+        chunk = zstandard.ZstdDecompressor().decompress(frame, LARGEST_CHUNK)
+        if hashlib.sha256(chunk).digest() == digest:
+            return chunk
+    raise ValueError(f"the chunk {digest.hex()[:12]} does not match its digest")
+
+
+def _in_threads(function: Callable[[A], B], items: Iterator[A]) -> Iterator[B]:
+    """As `map`. Hashing and compressing release the GIL. One item alone needs no thread."""
+    if len(first := list(islice(items, 2))) < 2:
+        yield from map(function, first)
+        return
+    with ThreadPoolExecutor(_THREADS) as pool:
+        running: deque[Future[B]] = deque()
+        for item in chain(first, items):
+            running.append(pool.submit(function, item))
+            if len(running) > _AHEAD:
+                yield running.popleft().result()
+        yield from (each.result() for each in running)

@@ -14,6 +14,7 @@ import zstandard
 
 from farhand_protocol.archive.links import stays_inside
 from farhand_protocol.archive.notes import Note, digest_at, digest_of
+from farhand_protocol.archive.tar_headers import Header
 from farhand_protocol.archive.tar_reader import read_members
 from farhand_protocol.model.errors import FarhandError
 from farhand_protocol.model.units import MIB
@@ -47,10 +48,10 @@ def unpack(
         return (replace or not os.path.lexists(os.path.join(root, name))) and allows(note)
 
     try:
-        with _reporting_damage():
+        with reporting_damage():
             os.makedirs(root, exist_ok=True)
             for member, content in read_members(_decompressed(chunks), notes):
-                own_name = _as_path(member.name)
+                own_name = os.fsdecode(member.name)
                 note = notes.pop(own_name, None) or Note(own_name)
                 if note.real_name and not exact:
                     entered.update(parents := [str(it) for it in PurePath(own_name).parents[:-1]])
@@ -62,9 +63,9 @@ def unpack(
                         _write_link(note, root, parts)
                     else:
                         _write(member, content, root, parts, exact, note.time)
-                    if member.isdir() and note.time:
+                    if member.is_folder and note.time:
                         folders[name] = note.time
-                if not member.isdir():
+                if not member.is_folder:
                     names[name] = None
             for note in notes.values():  # A link has no member, unless it may need one's content.
                 if not exact and note.link and stays_inside(note.name, note.link):
@@ -88,9 +89,9 @@ def read_digests(chunks: IO[bytes]) -> dict[str, str]:
     """Each file's, by its name and its real name. It leaves `chunks` at the start."""
     chunks.seek(0)
     digests, notes = {}, dict[str, Note]()
-    with _reporting_damage():
+    with reporting_damage():
         for member, content in read_members(_decompressed(chunks), notes):
-            digests[name := _as_path(member.name)] = digest_of(content, member.mode)
+            digests[name := os.fsdecode(member.name)] = digest_of(content, member.mode)
             if real_name := notes.pop(name, Note(name)).real_name:
                 digests[real_name] = digests[name]
     chunks.seek(0)
@@ -101,7 +102,7 @@ def read_notes(first_chunks: bytes) -> tuple[dict[str, Note], bool]:
     """The notes in the start of an archive, and whether those are all."""
     notes: dict[str, Note] = {}
     try:
-        with _reporting_damage():
+        with reporting_damage():
             next(read_members(_decompressed(io.BytesIO(first_chunks)), notes), None)
     except FarhandError:
         return notes, False
@@ -114,10 +115,10 @@ def _decompressed(chunks: IO[bytes]) -> IO[bytes]:
 
 
 @contextmanager
-def _reporting_damage() -> Iterator[None]:
+def reporting_damage() -> Iterator[None]:
     try:
         yield
-    except (tarfile.TarError, zstandard.ZstdError, ValueError) as error:
+    except (zstandard.ZstdError, ValueError) as error:
         raise FarhandError(f"the stored files are damaged: {error}") from None
 
 
@@ -140,10 +141,6 @@ def _set_time(time: int, descriptor: int) -> None:
             os.utime(descriptor, ns=(time, time))
 
 
-def _as_path(text: str) -> str:
-    return os.fsdecode(text.encode("utf-8", "surrogateescape"))
-
-
 def _parts(name: str) -> list[str]:
     if {"", ".", ".."}.intersection(parts := name.split("/")):
         raise ValueError(f"{name!r:.100} is not a name inside the folder")
@@ -151,7 +148,7 @@ def _parts(name: str) -> list[str]:
 
 
 def _write(
-    member: tarfile.TarInfo,
+    member: Header,
     content: Iterator[bytes],
     root: str,
     parts: list[str],
@@ -159,13 +156,13 @@ def _write(
     time: int,
 ) -> None:
     mode = member.mode & 0o777
-    with _folder(root, parts if member.isdir() else parts[:-1]) as folder:
-        if member.isdir():
+    with _folder(root, parts if member.is_folder else parts[:-1]) as folder:
+        if member.is_folder:
             if exact:
                 os.fchmod(folder, mode | stat.S_IRWXU)
-        elif member.issym() and exact:
+        elif member.is_link and exact:
             with _draft(folder, parts[-1]) as draft:
-                os.symlink(_as_path(member.linkname), draft, dir_fd=folder)
+                os.symlink(member.link, draft, dir_fd=folder)
             if time:
                 with suppress(OSError, OverflowError):
                     os.utime(parts[-1], ns=(time, time), dir_fd=folder, follow_symlinks=False)
@@ -178,7 +175,7 @@ def _write(
                 file.flush()
                 _set_time(time, file.fileno())
         else:
-            raise ValueError(f"{member.name!r:.100} is not a plain file")
+            raise ValueError(f"{os.fsdecode(member.name)!r:.100} is not a plain file")
 
 
 def _check_room(folder: int, size: int) -> None:

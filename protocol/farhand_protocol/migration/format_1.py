@@ -8,11 +8,15 @@ cursor, or None at its end. Nothing else writes meanwhile.
 """
 
 import hashlib
+import json
 import re
 from collections.abc import Awaitable, Callable
 from typing import Any
 
+from msgspec.json import encode
+
 from farhand_protocol.keys import KEY, QUEUE_PREFIX, RQ
+from farhand_protocol.model.checkpoints import Checkpoint, Layer
 from farhand_protocol.model.sequences import pairs
 from farhand_protocol.model.spec import from_bytes, to_bytes
 from farhand_protocol.scripts import Step
@@ -26,6 +30,8 @@ _OLD_LANES = KEY["format"] + ":lanes"
 _LANE = RQ["queue"] + QUEUE_PREFIX
 _MARKERS = {"~resources=1", "~needs=1"}
 _REGISTRIES = "started", "finished", "failed", "canceled", "scheduled", "deferred"
+_NEVER_SAVED = "0" * 64
+_UNSAVED_FILES = "the files that git ignores, and those of its sandbox (Farhand 0.1.0 saved it)"
 _PAGE, _MOST_STEPS = 100, 3000
 
 
@@ -138,6 +144,35 @@ async def _sessions(read: Read, cursor: str) -> Page:
     return steps, str(done + _PAGE) if len(keys) == _PAGE else None
 
 
+async def _checkpoints(read: Read, after: str) -> Page:
+    """A checkpoint was one archive, without ignored files and without the sandbox's own.
+
+    It becomes a layer, under an extra one that nobody has and that stands for those.
+    """
+    [names] = await read(("SMEMBERS", KEY["workspaces"]))
+    names = sorted(each for each in names if each > after)[:_PAGE]
+    fields = "id", "disk", "data", "sandbox", "checkpoint", "restoring"
+    stored = await _hashes(read, [KEY["workspace"] + each for each in names], *fields)
+    steps: list[Step] = []
+    for name, (own, disk, data, sandbox, archive, restoring) in zip(names, stored, strict=True):
+        key = KEY["workspace"] + name
+        if not own:
+            continue
+        steps.append(("HDEL", key, "digest", "source", "source_id", "checkpoint_problem"))
+        if disk:  # Its worker then makes a whole one.
+            steps += ("HINCRBY", key, "uses", 1), ("SADD", KEY["unsaved"] + disk, name)
+            steps.append(("HINCRBY", key, "settled_uses", 1))
+        if archive:
+            folder = f"{json.loads(data)}/{own}" if data else f"/{own}"
+            layers = [Layer(archive, 0), Layer(_NEVER_SAVED, 0, _UNSAVED_FILES, is_extra=True)]
+            new = Checkpoint(layers, path="" if sandbox else folder)
+            adding = "add_checkpoint", new.id, encode(new), f"{archive} {_NEVER_SAVED}"
+            steps += adding, adding, ("store_layer", archive, 0), ("release", archive)
+            steps.append(("HSET", key, "checkpoint", new.id, "latest", new.id))
+            steps.append(_set(key, "restoring", restoring and new.id))
+    return steps, names[-1] if len(names) == _PAGE else None
+
+
 async def _list_lanes(read: Read, cursor: str) -> Page:
     """RQ did not list every sub-lane."""
     [(cursor, filed)] = await read(("HSCAN", ROOT + "places", cursor or 0, "COUNT", _PAGE))
@@ -193,4 +228,13 @@ async def _drop_indexes(read: Read, _: str) -> Page:
     return steps + [("DEL", ROOT + each) for each in names], None
 
 
-STAGES = _workers, _jobs, _sessions, _list_lanes, _choose_lanes, _move_lanes, _drop_indexes
+STAGES = (
+    _workers,
+    _jobs,
+    _sessions,
+    _checkpoints,
+    _list_lanes,
+    _choose_lanes,
+    _move_lanes,
+    _drop_indexes,
+)

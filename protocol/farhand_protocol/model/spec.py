@@ -10,6 +10,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
+from farhand_protocol.model.checkpoints import Source
 from farhand_protocol.model.errors import InvalidInput
 from farhand_protocol.model.option import Option, parse_switch
 from farhand_protocol.model.sandbox import (
@@ -162,6 +163,10 @@ class Spec(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
             "--sync DIR", "Run in a copy of this tree's unignored files.", None, "single", "sync"
         ),
     ] = None
+    source: Annotated[
+        Source | None,
+        Option("--from SOURCE", "Run in a copy of this snapshot or workspace.", None, "single"),
+    ] = None
     files_of: Annotated[
         list[str],
         Option("--needs JOB", "As --after, and get its collected files.", None, "list", "needs"),
@@ -231,6 +236,10 @@ class Spec(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
         _check_variables(self.env)
         if self.tree and self.cwd and _leads_out(self.cwd):
             raise InvalidInput("with --sync, the directory must be a relative one inside the tree")
+        if self.source and (self.tree or self.asked_sandbox):
+            raise InvalidInput(
+                "with --from, a job has its source's files and sandbox, and no other"
+            )
         if self.files_of and self.cwd and _leads_out(self.cwd):
             raise InvalidInput("with --needs, the directory must be a relative one in its folder")
         if self.collect:

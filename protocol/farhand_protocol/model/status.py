@@ -102,6 +102,7 @@ class WorkerStatus(Report, frozen=True, kw_only=True):
     sandbox_lacks: dict[str, str] = {}  # For others: the cause and its cure.
     enforces: dict[str, str] = {}  # How it enforces each of a sandbox's limits that it can.
     secrets: list[str] = []
+    disk_full: bool = False  # Its --data has too little room for another workspace.
 
 
 class WorkspaceStatus(Report, frozen=True, kw_only=True):
@@ -118,6 +119,19 @@ class WorkspaceStatus(Report, frozen=True, kw_only=True):
     image_digest: str | None = None
     secrets: list[str] = []
     user: str | None = None  # Its owner: whoever created it. None if that was never recorded.
+    missing: str | None = None  # What it lacks, since it was restored in part or built afresh.
+    tags: dict[str, str] = {}
+
+
+class SnapshotStatus(Report, frozen=True, kw_only=True):
+    name: str
+    workspace: str  # The one that it was taken of.
+    user: str
+    queue: str
+    created_at: datetime
+    size: int  # In bytes, compressed. Other snapshots may share them.
+    state: str  # `ready`, or `unreachable` while no worker that has its files is online.
+    message: str | None  # Says what lies only on workers' disks.
 
 
 class LimitStatus(Report, frozen=True, kw_only=True):

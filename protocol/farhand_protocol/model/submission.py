@@ -91,6 +91,7 @@ class Record(Struct, frozen=True, omit_defaults=True):
     keep_context: int = 0
     tree: str | None = None
     upload: str | None = None  # The tree's, which the job ends.
+    source: str | None = None  # The checkpoint of its --from.
     context: str | None = None  # The archive of its --dockerfile.
     after: Annotated[
         str | None,

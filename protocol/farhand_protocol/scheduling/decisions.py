@@ -51,7 +51,6 @@ class Place(NamedTuple):
 
     space: WorkspaceFacts
     worker: WorkerFacts | None
-    source: WorkspaceFacts | None = None  # For a new fork.
 
 
 Decision = Offer | Seat | Reserve | Evict | Restart | Hostable | Place

@@ -95,8 +95,8 @@ class WorkspaceFacts(msgspec.Struct):
     setups: str | None = None
     idle_expiry: int = 3_600_000
     move_after: int = 120_000
-    source: str = ""
-    source_id: str = ""
+    tags: str = "{}"
+    near: str = ""
     placing: bool = False
     disk: str = ""
     worker: str | None = None
@@ -105,9 +105,14 @@ class WorkspaceFacts(msgspec.Struct):
     used_at: _Time = 0
     uses: int = 0
     settled_uses: int | None = None
+    ready_at: _Time = 0
     saved_uses: int = 0
+    latest: str = ""
+    stack: str = ""
     checkpoint: str = ""
-    digest: str = ""
+    only_on_disk: str = ""
+    was_busy: bool = False
+    missing: str = ""
     checkpointed_at: _Time = 0
     checkpoint_problem: str | None = None
     generation: int = 0
@@ -123,9 +128,8 @@ class WorkspaceFacts(msgspec.Struct):
 
     @property
     def is_saved(self) -> bool:
-        return (
-            bool(self.checkpoint) and self.saved_uses == self.uses and self.checkpoint_problem == ""
-        )
+        """Whether its latest checkpoint has all of it, though perhaps only on its worker."""
+        return bool(self.latest) and self.saved_uses == self.uses and not self.checkpoint_problem
 
 
 class Gone(NamedTuple):

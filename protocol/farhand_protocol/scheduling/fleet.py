@@ -1,6 +1,6 @@
 """The workers as the scheduler sees them, with indexes that spare it from comparing them all."""
 
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import count
@@ -24,6 +24,8 @@ class Worker:
     offered: list[tuple[str, str, Demand]] = field(default_factory=list)  # Kind, name, demand.
     offered_at: int = 0
     is_late: bool = False  # It has left an offer unclaimed for too long.
+    # When it was last given workspaces. Their jobs have yet to show in its load.
+    placed_at: deque[int] = field(default_factory=deque)
 
     @property
     def id(self) -> str:

@@ -5,34 +5,35 @@ from collections.abc import Iterator
 from farhand_protocol.model.resources import read_amounts
 from farhand_protocol.scheduling.decisions import Place
 from farhand_protocol.scheduling.facts import WorkspaceFacts
-from farhand_protocol.scheduling.fit import HAS_DISK, Demand, labels_in
+from farhand_protocol.scheduling.fit import DISK_FULL, HAS_DISK, Demand, labels_in
 from farhand_protocol.scheduling.fleet import Worker
 from farhand_protocol.scheduling.state import State
+
+# In milliseconds. For so long a new workspace counts as one job of its worker's.
+_NEW_FOR = 10_000
 
 
 def place_workspaces(state: State) -> None:
     """Those that a client has asked about, and those that have no worker while jobs wait there."""
     for name in sorted(state.homeless):
         space, worker = state.workspaces[name], None
-        source = None if space.disk else state.workspaces.get(space.source)
-        if source:
-            worker = _for_fork(state, source) if space.placing else None
-        elif _may_move(space, state.now):
+        if _may_move(space, state.now):
             choices = (_least_loaded(state, space, job) for job in _waiting_jobs(state, space))
             worker = next(filter(None, choices), None)
         if worker:
             worker.hosting = worker.hosting._replace(workspaces=worker.hosting.workspaces + 1)
+            worker.placed_at.append(state.now)
         if worker or space.placing:
             state.homeless.remove(name)
-            state.decisions.append(Place(space, worker.facts if worker else None, source))
+            state.decisions.append(Place(space, worker.facts if worker else None))
 
 
 def _may_move(space: WorkspaceFacts, now: int) -> bool:
     """Only once its worker's lease has gone, so that the jobs there have ended or are lost."""
-    if space.holder or (space.source and not space.disk):
+    if space.holder:
         return False
-    is_overdue = space.drained or now - space.seen_at > space.move_after
-    return not space.made or bool(space.checkpoint and is_overdue)
+    is_overdue = now - space.seen_at > space.move_after
+    return not space.made or space.drained or bool(space.checkpoint and is_overdue)
 
 
 def _waiting_jobs(state: State, space: WorkspaceFacts) -> Iterator[Demand]:
@@ -50,18 +51,17 @@ def _least_loaded(state: State, space: WorkspaceFacts, job: Demand) -> Worker | 
     needs |= {name: max(amount, needs.get(name, 0)) for name, amount in job.needs}
     labels = job.labels | labels_in(space.route) | {HAS_DISK}
     audience = state.fleet.audience(Demand(space.queue, labels, tuple(sorted(needs.items()))))
-    able = (each for each in audience if each.is_available)
-    return min(able, key=lambda it: (_load(it), it.hosting.workspaces, it.id), default=None)
+
+    def rank(worker: Worker) -> tuple[float, bool, int, str]:
+        """Of equally loaded workers, a fork takes the one that has its source's files."""
+        is_far = worker.facts.profile.disk != space.near
+        return _load(worker, state.now), is_far, worker.hosting.workspaces, worker.id
+
+    roomy = (each for each in audience if f"{DISK_FULL}=1" not in each.facts.profile.labels)
+    return min((each for each in roomy if each.is_available), key=rank, default=None)
 
 
-def _for_fork(state: State, source: WorkspaceFacts) -> Worker | None:
-    """Beside its source, unless that worker is full and the checkpoint can go to one with room."""
-    own = state.fleet.workers.get(source.worker_id or "")
-    if own and _load(own) >= 1 and source.is_saved:
-        other = _least_loaded(state, source, Demand(source.queue))
-        return other if other and _load(other) < 1 else own
-    return own
-
-
-def _load(worker: Worker) -> float:
-    return worker.facts.attempts / max(worker.facts.profile.slots, 1)
+def _load(worker: Worker, now: int) -> float:
+    while worker.placed_at and now - worker.placed_at[0] > _NEW_FOR:
+        worker.placed_at.popleft()
+    return (worker.facts.attempts + len(worker.placed_at)) / max(worker.facts.profile.slots, 1)

@@ -60,6 +60,7 @@ from farhand_protocol.store.records import (
 from farhand_protocol.store.replies import answer_about, job_is_gone
 from farhand_protocol.store.scopes import kill_scope, renew_scope
 from farhand_protocol.store.sessions import SessionStore
+from farhand_protocol.store.snapshots import SnapshotStore
 from farhand_protocol.store.streams import StreamStore
 from farhand_protocol.store.submitting import Submitter
 from farhand_protocol.store.transactions import milliseconds, transact
@@ -82,6 +83,7 @@ class ClientStore:
         self._input = Pipeline(address, overlaps=True)
         self.subscriptions = Subscriptions(address)
         self.workspaces = WorkspaceStore(self._control)
+        self.snapshots = SnapshotStore(self._control)
         self.submit = Submitter(self._control, self.workspaces).submit
         self._dependencies = Dependencies(self._control, RETRY_FOR)
         self.overview = OverviewStore(self._control)

@@ -23,7 +23,7 @@ from farhand_protocol.model.status import (
     WorkerStatus,
     from_milliseconds,
 )
-from farhand_protocol.scheduling.fit import WORKER_ID_LABEL
+from farhand_protocol.scheduling.fit import DISK_FULL, WORKER_ID_LABEL
 from farhand_protocol.store.payload import decode_spec
 from farhand_protocol.store.salvage import load, load_pairs, load_strings, reader
 
@@ -303,6 +303,7 @@ def worker_status(record: bytes) -> WorkerStatus:
         sandbox_has=[name for label, name in FEATURES.items() if label in abilities],
         sandbox_lacks=lacks,
         enforces=load_pairs(worker.enforces),
+        disk_full=DISK_FULL in abilities,
         secrets=[it.removeprefix(HAS_SECRET) for it in abilities if it.startswith(HAS_SECRET)],
     )
 

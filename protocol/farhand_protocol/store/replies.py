@@ -49,6 +49,8 @@ def accepted_id(job: Submission, verdict: bytes, subject: bytes) -> str:
         raise job_is_gone(from_bytes(subject))
     if verdict == b"no_tree":
         raise FarhandError("the synced files are gone from Redis; submit the job again")
+    if verdict == b"no_source":
+        raise RequestRefused("the source of --from has been removed meanwhile")
     if verdict == b"no_limit":
         name = from_bytes(subject)
         raise InvalidInput(

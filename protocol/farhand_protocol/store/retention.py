@@ -25,6 +25,7 @@ class Stale(NamedTuple):
     id: str
     uses: int
     made: bool  # It should have a folder.
+    ready_at: int  # When its creation ended, in milliseconds.
 
 
 class RetentionStore:
@@ -38,7 +39,7 @@ class RetentionStore:
 
     async def stale(self, disk: str, keep: float) -> list[Stale]:
         found = await self._stale(await scan(self._pipeline, KEY["on_disk"] + disk), keep)
-        return [Stale(each.name, each.id, each.uses, each.made) for each in found]
+        return [Stale(each.name, each.id, each.uses, each.made, each.ready_at) for each in found]
 
     async def forget(self, stale: Stale, keep: float) -> bool:
         """False if it has been used meanwhile, or an unfinished job names it."""

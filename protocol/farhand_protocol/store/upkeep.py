@@ -63,11 +63,11 @@ class Upkeep:
             ("SSCAN", RQ["queues"], self._lanes_cursor or 0, "COUNT", _PAGE),
             ("HGETALL", KEY["upkeep"]),
             ("ZRANGEBYLEX", KEY["ids"], b"(" + self._swept_to, "+", "LIMIT", 0, _PAGE),
-            *(("ZRANGE", KEY[name], *first) for name in ("scopes", "uploads", "sessions")),
+            *(("ZRANGE", KEY[name], *first) for name in ("scopes", "uploads", "pins", "sessions")),
             ("EXISTS", *(KEY[name] for name in ("ended", "unfetched", "gone", "awaited"))),
         )
         now = milliseconds(time)
-        scope, upload, session = (float(each[1]) if each else now for each in firsts)
+        scope, upload, pin, session = (float(each[1]) if each else now for each in firsts)
         served = {it for each in state.fleet.workers.values() for it in each.facts.profile.queues}
         lanes = served.union(lanes_among(map(from_bytes, queues)))
         limits = await self._settle_limits(state, now, dict(pairs(stored)))
@@ -77,6 +77,8 @@ class Upkeep:
             await self._expire_scopes()
         if upload < now:
             await self._expire("uploads", "end_upload", now)
+        if pin < now:
+            await self._expire("pins", "unpin", now)
         if session < now - limits.keep:
             await self._expire("sessions", "forget_session", now - limits.keep)
         state.tidy()

@@ -13,7 +13,7 @@ import msgspec
 from msgspec.json import encode
 
 from farhand_protocol.connection.address import Address
-from farhand_protocol.connection.pipeline import FOREVER, REPLY_TIMEOUT, Pipeline
+from farhand_protocol.connection.pipeline import FOREVER, REPLY_TIMEOUT, RETRY_FOR, Pipeline
 from farhand_protocol.connection.subscriptions import Subscriptions
 from farhand_protocol.connection.transport import Argument
 from farhand_protocol.keys import KEY, QUEUE_PREFIX, RQ
@@ -26,7 +26,7 @@ from farhand_protocol.model.sandbox import SandboxSpec, decode_sandbox
 from farhand_protocol.model.spec import from_bytes, to_bytes
 from farhand_protocol.model.units import KIB
 from farhand_protocol.scheduling.facts import SessionFacts, WorkerFacts
-from farhand_protocol.scheduling.fit import could_run
+from farhand_protocol.scheduling.fit import DISK_FULL, could_run
 from farhand_protocol.scheduling.rules import LONGEST_BACKOFF
 from farhand_protocol.scripts import library
 from farhand_protocol.store.archives import ArchiveStore
@@ -35,6 +35,8 @@ from farhand_protocol.store.dependencies import Dependencies
 from farhand_protocol.store.facts import read_facts, scan
 from farhand_protocol.store.image_digests import ImageDigests
 from farhand_protocol.store.lanes import Lane, read_lanes
+from farhand_protocol.store.layers import LayerStore
+from farhand_protocol.store.peers import Peers
 from farhand_protocol.store.presence import AttemptId as AttemptId
 from farhand_protocol.store.presence import Presence
 from farhand_protocol.store.records import Contained, contained_faults
@@ -88,7 +90,13 @@ class WorkspaceClaim(msgspec.Struct, frozen=True):
     is_new: bool = False  # No job has run there, so its folder may have yet to be made.
     slotless: bool = False
     has_moved: bool = False
-    checkpoint: str | None = None  # The archive to restore it from, unless that has been done.
+    checkpoint: str | None = None  # What to restore it from, unless that has been done.
+    is_shared: bool = False  # Other forks are likely to have the same checkpoint.
+    is_throwaway: bool = False  # It is the copy of one job, which no record names.
+    move_after: int = 120_000  # In milliseconds.
+    missing: str = ""  # What an earlier restore has left out.
+    may_lack_work: bool = False  # It has moved before all of its work was saved.
+    needs_whole: bool = False  # Its jobs must then fail.
     restored_from: int = 0  # The time of the checkpoint that it came here with, in milliseconds.
     idle_expiry: Annotated[float, msgspec.Meta(ge=0)] = 3_600_000  # In milliseconds.
     env: str = "{}"  # JSON, with names and values in hexadecimal.
@@ -151,6 +159,9 @@ class WorkerStore:
         self._input = Pipeline(address)  # Keystrokes must not wait behind other jobs' output.
         self.subscriptions = Subscriptions(address, self._patience)
         self.checkpoints = CheckpointStore(self._bulk)
+        self.layers = LayerStore(self._bulk)
+        self._pieces = Subscriptions(address, lambda: _IDLE_WAIT)
+        self.peers = Peers(self._bulk, self.subscriptions, self._pieces)
         self.retention = RetentionStore(self._bulk)
         self.archives = ArchiveStore(self._bulk, FOREVER)
         self.image_digests = ImageDigests(self._jobs)
@@ -165,6 +176,7 @@ class WorkerStore:
 
     async def close(self) -> None:
         await self.subscriptions.close()
+        await self._pieces.close()
         for pipeline in (self._inbox, self._input, self._bulk, self._jobs, self._lease):
             await pipeline.close()
 
@@ -199,6 +211,7 @@ class WorkerStore:
         self.presence.refresh_soon()
         self._inbox.reconnect()
         self.subscriptions.reconnect()
+        self._pieces.reconnect()
         # It may have a request as delivered, but lack its answer.
         for arguments in self._answers:
             self._jobs.run("acknowledge", *arguments)
@@ -230,6 +243,19 @@ class WorkerStore:
             for job, attempt, data, held, has_retries, seat, workspace, needs in jobs
         ]
         return claims, due_in / 1000 if due_in >= 0 else None
+
+    async def other_disks(self) -> list[str]:
+        """Those of the workers that share a queue with this one, have room, and are staying."""
+        ids = map(from_bytes, await self._jobs.call("HVALS", KEY["disks"]))
+        _, facts = await read_facts(self._jobs, [f"worker {each}" for each in ids], RETRY_FOR)
+        workers = [each for each in facts.values() if isinstance(each, WorkerFacts)]
+        queues = {it for each in workers if each.id == self.worker_id for it in each.profile.queues}
+        return [
+            each.profile.disk
+            for each in sorted(workers, key=lambda it: it.attempts)
+            if each.id != self.worker_id and not (each.is_silent or each.is_draining)
+            if queues & {*each.profile.queues} and f"{DISK_FULL}=1" not in each.profile.labels
+        ]
 
     async def lanes(self) -> list[Lane]:
         return await read_lanes(self._jobs, self.worker_id, retry_for=FOREVER)

@@ -42,23 +42,16 @@ def copies_of(stored: str) -> list[tuple[str, str]]:
 
 
 def placement(decision: Place) -> list[Step]:
-    space, worker, source = decision
+    space, worker = decision
     answer: Step = "HDEL", key_of(space), "placing"
     if not worker:
         return [*unchanged(space), answer]
     disk = worker.profile.disk
-    guards = [*unchanged(space, "disk", "uses", "checkpoint"), _has(disk, worker.id)]
+    guards = [*unchanged(space, "disk", "uses", "latest", "checkpoint"), _has(disk, worker.id)]
     steps: list[Step] = []
     if space.disk:  # Its worker has lost its lease, so the jobs there have ended or are lost.
         guards.append(_has(space.disk, ""))
         steps = _leaving(space)
-    elif source:
-        guards.append(expect(space.source_id, "HGET", key_of(source), "id"))
-        if source.disk != disk:
-            guards += unchanged(source, "uses", "checkpoint")
-            saved = "checkpoint", source.checkpoint, "checkpointed_at", source.checkpointed_at
-            steps = [("use", source.checkpoint), ("HSET", key_of(space), *saved, "generation", 0)]
-            steps.append(_restoring(space, source))
     home = {"disk": disk, "worker": worker.profile.name, "data": worker.profile.data}
     steps += write(key_of(space), home), ("SADD", KEY["on_disk"] + disk, space.name)
     return [*guards, answer, *steps, *tell_scheduler(space.name, worker.id)]
@@ -68,26 +61,35 @@ def _has(disk: str, worker_id: str) -> Step:
     return expect(worker_id, "HGET", KEY["disks"], disk)
 
 
-def _restoring(space: WorkspaceFacts, saved: WorkspaceFacts) -> Step:
-    return write(
-        key_of(space), {"restoring": saved.checkpoint, "restored_from": saved.checkpointed_at}
-    )
+def switching(space: WorkspaceFacts, field: str, checkpoint: str) -> list[Step]:
+    """Its `latest` or its `checkpoint` becomes this one, which must exist."""
+    old = getattr(space, field)
+    steps: list[Step] = [("use_checkpoint", checkpoint), ("HSET", key_of(space), field, checkpoint)]
+    return [] if old == checkpoint else steps + [("release_checkpoint", old)] * bool(old)
 
 
 def _leaving(space: WorkspaceFacts) -> list[Step]:
     """A new generation has a new id, and so a new folder. The copy that stays behind then gets no
-    job and stores no checkpoint. Its worker compares it with this digest when it is back.
+    job and stores no checkpoint. Its worker compares it with what has moved when it is back.
     """
     generation, copy = space.generation + 1, f"{space.disk} {space.id}\n"
     fields = {"id": f"{first_id(space.id)}.{generation}", "copies": space.copies + copy}
-    if space.made and not space.is_saved:
+    # A drain has left the latest one's layers with other workers, if they are not stored.
+    moving = space.latest if space.drained else space.checkpoint
+    is_in_part = bool(space.only_on_disk) and not space.drained
+    if space.made and (is_in_part or space.was_busy or not space.is_saved):
         fields["unsaved_copies"] = space.unsaved_copies + copy
+    if moving:
+        fields["restoring"] = moving
+        since = space.used_at if moving != space.checkpoint else space.checkpointed_at
+        fields["restored_from"] = str(since)
+    stack = "" if is_in_part else space.stack
     return [
         *(("SREM", KEY[kind] + space.disk, space.name) for kind in ("unsaved", "on_disk")),
-        ("HSET", KEY["left_behind"] + space.disk, space.id, f"{space.name} {space.digest}"),
+        ("HSET", KEY["left_behind"] + space.disk, space.id, f"{space.name} {stack}"),
         write(key_of(space), {**fields, "generation": generation}),
-        *[_restoring(space, space)] * bool(space.checkpoint),
-        ("HDEL", key_of(space), "made", "drained"),
+        *(switching(space, "latest", moving) if moving else ()),
+        ("HDEL", key_of(space), "made", "drained", "checkpoint_problem"),
     ]
 
 
@@ -99,7 +101,7 @@ def first_id(workspace_id: str) -> str:
 
 def removal(space: WorkspaceFacts) -> list[Step]:
     """Its worker deletes the folder, now or when it is back."""
-    steps = unchanged(space, "disk", "uses", "checkpoint")
+    steps = unchanged(space, "disk", "uses", "latest", "checkpoint")
     steps += ("DEL", key_of(space)), ("SREM", KEY["workspaces"], space.name)
     if space.sandbox and space.made and space.state != "creating":
         former = KEY["former_sandbox"] + space.name
@@ -108,5 +110,6 @@ def removal(space: WorkspaceFacts) -> list[Step]:
     for disk, folder in copies_of(space.copies) + [(space.disk, space.id)] * bool(space.disk):
         steps.append(("HDEL", KEY["left_behind"] + disk, folder))
         steps += ("SADD", KEY["trash"] + disk, folder), ("chores", disk)
-    steps += [("release", each) for each in (space.checkpoint, space.context) if each]
+    steps += [("release_checkpoint", each) for each in (space.latest, space.checkpoint) if each]
+    steps += [("release", space.context)] * bool(space.context)
     return steps + tell_scheduler(space.name, space.holder)

@@ -13,6 +13,7 @@ import msgspec
 from farhand_protocol.connection.pipeline import Pipeline
 from farhand_protocol.connection.transport import Argument
 from farhand_protocol.keys import KEY
+from farhand_protocol.model.checkpoints import Source
 from farhand_protocol.model.errors import InvalidInput, RequestRefused
 from farhand_protocol.model.sandbox import (
     SandboxSpec,
@@ -23,10 +24,12 @@ from farhand_protocol.model.sandbox import (
 )
 from farhand_protocol.model.spec import from_bytes, to_bytes
 from farhand_protocol.model.status import WorkspaceStatus, from_milliseconds
+from farhand_protocol.model.units import format_duration
 from farhand_protocol.scheduling.facts import WorkspaceFacts
 from farhand_protocol.scheduling.rules import SILENT_AFTER
 from farhand_protocol.store.facts import read_owned, scan
 from farhand_protocol.store.salvage import load, load_pairs
+from farhand_protocol.store.snapshots import name_taken
 from farhand_protocol.store.transactions import Step, expect, transact, write
 from farhand_protocol.store.workspace_records import (
     copies_of,
@@ -45,6 +48,7 @@ INTERRUPTED = "its creation was interrupted"  # The message that it then has.
 # In seconds. That is time enough for a worker to take over from a scheduler that has died.
 _PLACED_WITHIN = 10.0
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.001, 0.1
+_SHOWN_LAG = 10_000  # In milliseconds.
 
 
 class StoredWorkspace(NamedTuple):
@@ -56,6 +60,7 @@ class StoredWorkspace(NamedTuple):
     checkpoint_problem: str
     settled_uses: int | None  # How many had when its creation ended.
     set_aside: str  # Says where a move left changes behind, if it did.
+    only_on_disk: str = ""  # Names what its checkpoint lacks, with the cause.
 
 
 class MadeWith(NamedTuple):
@@ -82,6 +87,8 @@ class NewWorkspace(msgspec.Struct, frozen=True, omit_defaults=True):
     sandbox: str = ""  # As JSON.
     context: str = ""  # The archive of its --dockerfile.
     secrets: str = ""  # With spaces between them.
+    tags: str = ""  # As JSON.
+    needs_whole: int = 0  # Its jobs fail once a move may have lost any of its work.
     is_for_job: bool = False  # A job's --sync makes it. This is not stored.
 
 
@@ -94,8 +101,10 @@ def encode_variables(env: Mapping[str, str]) -> str:
     return json.dumps({to_bytes(k).hex(): to_bytes(v).hex() for k, v in env.items()})
 
 
-class Created(NamedTuple):
-    source_id: str | None  # For a fork.
+class Fork(NamedTuple):
+    source: Source
+    near: str  # The disk that has the source, if that is a workspace.
+    is_shared: bool  # Other copies of the same source are likely to follow.
 
 
 class WorkspaceStore:
@@ -107,20 +116,23 @@ class WorkspaceStore:
         name: str,
         token: str,
         wanted: NewWorkspace,
-        source: str | None = None,
+        fork: Fork | None = None,
         first_route: str = "",
-    ) -> Created | None:
-        """None if it exists. It is `creating` until `settle` says otherwise, with this token.
+    ) -> bool:
+        """False if it exists. It is `creating` until `settle` says otherwise, with this token.
 
         Its first worker must also have the labels of `first_route`.
         """
         own_id, key = f"{name}-{token}", KEY["workspace"] + name
-        (now, known), former = await asyncio.gather(
+        (now, known), former, is_snapshot = await asyncio.gather(
             read_workspaces(self._pipeline, [name]),
             self._pipeline.call("GET", KEY["former_sandbox"] + name),
+            self._pipeline.call("EXISTS", KEY["snapshot"] + name),
         )
+        if is_snapshot:
+            raise name_taken(name, "snapshot")
         if name in known:
-            return None
+            return False
         fields = msgspec.to_builtins(wanted) | {"first_route": first_route, "placing": 1}
         fields |= {"id": own_id, "state": "creating", "used_at": now}
         steps: list[Step] = [("SADD", KEY["workspaces"], name), *tell_scheduler(name)]
@@ -128,43 +140,26 @@ class WorkspaceStore:
             steps.append(("DEL", KEY["former_sandbox"] + name))
         elif former and not wanted.sandbox:  # A job's --sync must not thereby leave its sandbox.
             fields |= _with_former_sandbox(wanted.route, from_bytes(former))
-        if source:
-            fields = await self._inherit(source, fields)
+        guards = [expect("", "HGET", key, "id"), expect(0, "EXISTS", KEY["snapshot"] + name)]
+        if fork:
+            fields, checkpoint = _inherit(fork, fields, now), fork.source.checkpoint
+            guards.append(expect(1, "EXISTS", KEY["checkpoint"] + checkpoint))
+            steps += [("use_checkpoint", checkpoint)] * 2  # As its `latest` and its `checkpoint`.
         if context := fields.get("context"):
             if await self._pipeline.call("EXISTS", KEY["archive"] + context):
                 steps.append(("use", context))
             else:  # A worker that has built it needs none.
                 del fields["context"]
         creation = write(key, fields | {"creating_until": now + 1000 * CREATION_LEASE})
-        await transact(self._pipeline, expect("", "HGET", key, "id"), creation, *steps)
+        await transact(self._pipeline, *guards, creation, *steps)
         if not (space := await self._await_worker(name)) or first_id(space.id) != own_id:
-            return None
+            if fork and not await self._pipeline.call("EXISTS", KEY["checkpoint"] + checkpoint):
+                raise RequestRefused(f"{fork.source.name} has been removed meanwhile")
+            return False
         if not space.disk:
             await transact(self._pipeline, *removal(space))
-            raise _source_away(source) if source else NoWorker
-        return Created(None if space.restoring else space.source_id or None)
-
-    async def _inherit(self, name: str, own: dict[str, Any]) -> dict[str, Any]:
-        """The first fields of a fork of this workspace."""
-        if not (source := await self.find_worker(name)):
-            raise await self.missing(name)
-        if source.state != "ready":
-            raise RequestRefused(f"workspace {name} is not ready, so it cannot be forked")
-        if not source.worker_id:
-            raise _source_away(name)
-        env = from_bytes(await self._pipeline.call("HGET", key_of(source), "env") or b"")
-        fields = {"idle_expiry": source.idle_expiry, "move_after": source.move_after} | own
-        same = "queue", "route", "needs", "sandbox", "context", "image_digest", "secrets"
-        fields |= {it: getattr(source, it) for it in same}
-        fields |= {"env": json.dumps(load_pairs(env) | load_pairs(own["env"]))}
-        fields |= {
-            "setups": f"{source.setups} {own['setups']}",
-            "source": name,
-            "source_id": source.id,
-        }
-        if source.setups is None:  # They were never recorded.
-            del fields["setups"]
-        return {field: value for field, value in fields.items() if value != ""}
+            raise NoWorker
+        return True
 
     async def find_worker(self, name: str) -> WorkspaceFacts | None:
         """Ask the scheduler to move the workspace if its worker has gone, and return its record."""
@@ -194,15 +189,14 @@ class WorkspaceStore:
             pause = min(1.5 * pause, _LONGEST_PAUSE)
 
     async def _read_one(self, name: str) -> WorkspaceFacts | None:
-        return (await self._read([name])).get(name)
+        return (await self._read([name]))[1].get(name)
 
-    async def _read(self, names: Sequence[str]) -> dict[str, WorkspaceFacts]:
+    async def _read(self, names: Sequence[str]) -> tuple[int, dict[str, WorkspaceFacts]]:
         reaping, reading = (
             transact(self._pipeline, ("reap",)),
             read_workspaces(self._pipeline, names),
         )
-        found: dict[str, WorkspaceFacts] = (await asyncio.gather(reaping, reading))[1][1]
-        return found
+        return (await asyncio.gather(reaping, reading))[1]
 
     async def settle(
         self,
@@ -221,6 +215,7 @@ class WorkspaceStore:
             fields: dict[str, Argument] = {"state": state, "settled_uses": space.uses}
             fields |= {"message": cause.encode(errors="replace")}
             fields |= {"creating_until": now + 1000 * CREATION_LEASE}
+            fields |= {"ready_at": now} if state == "ready" and not space.ready_at else {}
             fields |= {"setup_job": setup_job} if setup_job else {}
             steps = *unchanged(space, "state", "uses"), write(key_of(space), fields)
             if space.state == "ready" or await transact(
@@ -230,14 +225,14 @@ class WorkspaceStore:
 
     async def read(self, *names: str) -> list[StoredWorkspace]:
         """Those of them that exist, or with no name all, by name."""
-        found = await self._read(names or await scan(self._pipeline, KEY["workspaces"]))
+        now, found = await self._read(names or await scan(self._pipeline, KEY["workspaces"]))
         workers = {each.worker_id for each in found.values() if each.worker_id}
         owned = await asyncio.gather(
             *(self._pipeline.call("HVALS", KEY["owned"] + it) for it in workers)
         )
         attempts = (read_owned(each) for of_worker in owned for each in of_worker)
         running = Counter(each.workspace for each in attempts if each.kind != "host")
-        return [_stored(found[name], running[name]) for name in sorted(found)]
+        return [_stored(found[name], running[name], now) for name in sorted(found)]
 
     async def find(self, name: str) -> StoredWorkspace:
         if not (found := await self.read(name)):
@@ -248,6 +243,8 @@ class WorkspaceStore:
         """The error for a name that no workspace has. It suggests the nearest."""
         from difflib import get_close_matches  # Slow to import.
 
+        if await self._pipeline.call("EXISTS", KEY["snapshot"] + name):
+            return InvalidInput(f"{name} is a snapshot, and nothing runs in one; use --from {name}")
         names = {
             it.lower(): it for it in await scan(self._pipeline, KEY["workspaces"]) if it != name
         }
@@ -296,8 +293,18 @@ def _with_former_sandbox(route: str, stored: str) -> dict[str, str]:
     return {"sandbox": encode_sandbox(sandbox), "route": route, "context": sandbox.dockerfile or ""}
 
 
-def _source_away(name: str) -> RequestRefused:
-    return RequestRefused(f"the worker that has workspace {name} is not online")
+def _inherit(fork: Fork, own: dict[str, Any], now: int) -> dict[str, Any]:
+    """The first fields of a fork's record."""
+    source, fields = fork.source, msgspec.structs.asdict(fork.source)
+    del fields["name"]
+    fields |= {name: own[name] for name in own if name != "queue"}
+    fields["env"] = json.dumps(load_pairs(source.env) | load_pairs(own["env"]))
+    fields["setups"] = None if source.setups is None else f"{source.setups} {own['setups']}"
+    fields |= dict.fromkeys(("latest", "restoring"), source.checkpoint)
+    fields |= {"checkpointed_at": now, "near": fork.near, "shares_source": +fork.is_shared}
+    if own["setups"]:
+        del fields["ready_at"]
+    return {name: value for name, value in fields.items() if value}
 
 
 def other_queue(name: str, queue: str, asked: str) -> RequestRefused:
@@ -307,16 +314,16 @@ def other_queue(name: str, queue: str, asked: str) -> RequestRefused:
     )
 
 
-def _stored(space: WorkspaceFacts, running: int) -> StoredWorkspace:
+def _stored(space: WorkspaceFacts, running: int, now: int) -> StoredWorkspace:
     is_away = space.made and space.state == "ready" and not space.worker_id
     data, sandbox = load(space.data), load(space.sandbox)
     if isinstance(sandbox, dict):
         sandbox.pop("in_workdir", None)  # It follows from the options, and is none itself.
-    unsaved = space.checkpoint_problem and f"its work is not saved: {space.checkpoint_problem}"
+    notes = space.message, _unsaved(space, now), space.missing, space.set_aside
     status = WorkspaceStatus(
         name=space.name,
         state="unreachable" if is_away else space.state,
-        message="; ".join(filter(None, (space.message, unsaved, space.set_aside))) or None,
+        message="; ".join(filter(None, notes)) or None,
         worker=space.worker,
         path=os.path.join(data, space.id, "files") if isinstance(data, str) else None,
         queue=space.queue,
@@ -327,6 +334,8 @@ def _stored(space: WorkspaceFacts, running: int) -> StoredWorkspace:
         image_digest=space.image_digest or None,
         secrets=space.secrets.split(),
         user=space.user,
+        missing=space.missing or None,
+        tags=load_pairs(space.tags),
     )
     return StoredWorkspace(
         space.id,
@@ -337,4 +346,16 @@ def _stored(space: WorkspaceFacts, running: int) -> StoredWorkspace:
         space.checkpoint_problem or "",
         space.settled_uses,
         space.set_aside,
+        space.only_on_disk,
     )
+
+
+def _unsaved(space: WorkspaceFacts, now: int) -> str:
+    if space.checkpoint_problem:
+        return f"its work is not saved: {space.checkpoint_problem}"
+    if space.only_on_disk:
+        return f"some of its work is not saved: {space.only_on_disk}"
+    lag = now - space.used_at
+    if space.worker_id and space.made and space.saved_uses < space.uses and lag > _SHOWN_LAG:
+        return f"its checkpoint is still due, {format_duration(lag // 1000)} after its last job"
+    return ""

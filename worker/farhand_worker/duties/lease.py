@@ -15,6 +15,7 @@ from farhand_protocol.model.requests import Kill
 from farhand_protocol.model.resources import format_amounts
 from farhand_protocol.model.sandbox import abilities_for
 from farhand_protocol.model.spec import from_bytes
+from farhand_protocol.scheduling.fit import DISK_FULL
 from farhand_protocol.store.presence import Description
 from farhand_protocol.store.worker import WorkerStore
 from farhand_worker.config.logs import log
@@ -23,7 +24,8 @@ from farhand_worker.config.settings import Settings
 from farhand_worker.job.health import Health
 from farhand_worker.lifecycle.active_jobs import ActiveJobs
 from farhand_worker.sandbox.sandboxes import Sandboxes
-from farhand_worker.workspaces.workspaces import Workspaces
+from farhand_worker.workspaces.background import Background
+from farhand_worker.workspaces.disk import Disk, is_full
 
 # The share of a lease that the worker relies on. The rest allows for killing and for clock drift.
 _TRUSTED = 0.8
@@ -66,14 +68,16 @@ async def renew_lease(
     store: WorkerStore,
     active: ActiveJobs,
     health: Health,
-    workspaces: Workspaces,
+    disk: Disk | None,
+    background: Background,
     sandboxes: Sandboxes,
     settings: Settings,
 ) -> None:
     attempts = list(active.attempts.values())
     if attempts:
         store.note_busy()
-    deadline, disk = time.monotonic() + _TRUSTED * settings.lease, workspaces.disk
+    deadline = time.monotonic() + _TRUSTED * settings.lease
+    abilities = [*sandboxes.abilities, *abilities_for(None, list_secrets(settings.secrets))]
     description = Description(
         name=settings.name,
         host=socket.gethostname(),
@@ -86,13 +90,11 @@ async def renew_lease(
         lease=int(settings.lease * 1000),
         offers=format_amounts(active.inventory.offered),
         kept=format_amounts(active.inventory.kept),
-        background=workspaces.background.count(),
+        background=background.count(),
         workdir=_as_json(settings.workdir),
         disk=disk.id if disk else None,
         data=_as_json(disk.path) if disk else None,
-        abilities=" ".join(
-            [*sandboxes.abilities, *abilities_for(None, list_secrets(settings.secrets))]
-        ),
+        abilities=" ".join(abilities + [DISK_FULL] * bool(disk and is_full(disk))),
         requires_sandbox=+settings.require_sandbox,
         sandbox_lacks=json.dumps(sandboxes.lacks) if sandboxes.lacks else "",
         enforces=json.dumps(sandboxes.enforces) if sandboxes.enforces else "",

@@ -137,5 +137,5 @@ class Metrics:
 def _count_folders(disk: Disk | None) -> int:
     if disk:
         with suppress(OSError):
-            return sum(each.is_dir() for each in disk.path.iterdir())
+            return sum(each.is_dir() and each.name[0] not in ".+" for each in disk.path.iterdir())
     return 0

@@ -1,4 +1,4 @@
-"""How a worker stops: a first signal drains it, and a second ends its jobs."""
+"""How a worker stops: a first signal drains it, a second ends its jobs, a third its last saves."""
 
 import asyncio
 import signal
@@ -12,17 +12,18 @@ _REPORT_TIMEOUT = 8.0
 _LOOK_EVERY = 0.5
 
 
-def handle_signals(active: ActiveJobs) -> None:
-    signalled = False
+def handle_signals(active: ActiveJobs) -> asyncio.Event:
+    """Returns an event that is set once it should not even save its workspaces."""
+    steps = iter((active.drain, active.abort))
+    hurried = asyncio.Event()
 
     # Counted apart from `farhand drain`, after which a service manager's one TERM must not kill.
     def on_signal() -> None:
-        nonlocal signalled
-        active.abort() if signalled else active.drain()
-        signalled = True
+        next(steps, hurried.set)()
 
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, on_signal)
+    return hurried
 
 
 async def wait_until_drained(active: ActiveJobs, drain_timeout: float | None) -> None:
@@ -35,8 +36,8 @@ async def wait_until_drained(active: ActiveJobs, drain_timeout: float | None) ->
         ending.cancel()
 
 
-async def unless_aborted(active: ActiveJobs, work: Coroutine[None, None, None]) -> None:
-    tasks = [asyncio.create_task(work), asyncio.create_task(active.aborting.wait())]
+async def unless_hurried(hurried: asyncio.Event, work: Coroutine[None, None, None]) -> None:
+    tasks = [asyncio.create_task(work), asyncio.create_task(hurried.wait())]
     await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
     for task in tasks:
         task.cancel()

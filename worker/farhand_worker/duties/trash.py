@@ -13,7 +13,7 @@ async def empty_trash(
     store: WorkerStore, wanted: asyncio.Event, active: ActiveJobs, workspaces: Workspaces
 ) -> None:
     deleted: list[str] = []
-    while workspaces.disk:
+    while True:
         wanted.clear()
         trash, deleted = await store.trash(workspaces.disk.id, deleted), []
         await asyncio.gather(*map(workspaces.stop, trash))

@@ -15,6 +15,7 @@ from farhand_protocol.model.errors import FarhandError
 from farhand_worker.files.serving import NOTHING_LEFT
 from farhand_worker.job.launch import Launcher
 from farhand_worker.keeper.channel import pack
+from farhand_worker.keeper.views import View
 from farhand_worker.process.handle import Unstartable
 from farhand_worker.process.pool import KeeperPool
 from farhand_worker.process.rights import launch_server
@@ -69,9 +70,11 @@ class Helpers:
         sandbox: Access | None,
         module: str = ARCHIVES,
         env: dict[bytes, bytes] | None = None,
+        view: View | None = None,
     ) -> dict[str, Any]:
         """Return its report. `file` is its stdin and its stdout. `env` replaces a job's usual."""
-        message = pack((json.dumps(order), self._launcher.helper(module, [], sandbox, env).env))
+        rights = self._launcher.helper(module, [], sandbox, env, view).env
+        message = pack((json.dumps(order), rights))
         with tempfile.TemporaryFile() as errors:
             server, is_reusable = self._take(module, errors.fileno()), False
             try:

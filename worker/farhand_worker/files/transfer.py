@@ -153,7 +153,8 @@ class FileTransfer:
         with tempfile.TemporaryFile() as chunks:
             await self.fetch(archive, chunks)
             order = {"folder": folder, "collected": True}
-            attempt.filled_at = (await self.helpers.run(order, chunks, _writer(attempt)))["stamp"]
+            report = await self.helpers.run(order, chunks, _writer(attempt), view=attempt.view)
+            attempt.filled_at = report["stamp"]
 
     async def _upload(
         self, attempt: Attempt, spec: Spec, launch: Launch, outcome: Outcome
@@ -162,7 +163,7 @@ class FileTransfer:
         try:
             self._launcher.restore_temporary_folder()
             with tempfile.TemporaryFile() as file:
-                report = await self.helpers.run(order, file, attempt.sandbox)
+                report = await self.helpers.run(order, file, attempt.sandbox, view=attempt.view)
                 for warning in report["warnings"]:
                     attempt.output.add_mark(NoticeEntry(f"--collect: {warning}"))
                 if report["left_out"]:
@@ -194,7 +195,8 @@ class FileTransfer:
                 return outcome
             room = kept.room()
             with kept.draft() as draft:
-                report = await self.helpers.run(order | {"room": room}, draft, attempt.sandbox)
+                order["room"] = room
+                report = await self.helpers.run(order, draft, attempt.sandbox, view=attempt.view)
                 if count := report["count"]:
                     name = await kept.add(draft)
                     outcome = replace(outcome, kept=count, kept_on=kept.disk_id, kept_as=name)
@@ -216,7 +218,7 @@ def _matching(attempt: Attempt, spec: Spec, launch: Launch) -> dict[str, Any]:
     """What the helper needs to find the files that the job collects."""
     patterns = [to_local(pattern) for pattern in spec.collect]
     # In a folder that a batch's jobs share, an older file is another job's or an earlier batch's.
-    is_shared = "FARHAND_SHARD" in spec.env and not attempt.own_folder
+    is_shared = "FARHAND_SHARD" in spec.env and not (attempt.own_folder or spec.source)
     return {
         "folder": os.fsdecode(launch.cwd),
         "copy": launch.scratch,

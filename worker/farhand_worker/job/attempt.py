@@ -21,6 +21,7 @@ from farhand_worker.faults.owner import Owner
 from farhand_worker.job import outcomes
 from farhand_worker.job.inventory import NOTHING
 from farhand_worker.job.running import Running
+from farhand_worker.keeper.views import View
 from farhand_worker.sandbox.access import Access
 from farhand_worker.streams.output import OutputStream
 
@@ -40,6 +41,7 @@ class Attempt:
     own_folder: str | None = None
     filled_at = 0
     sandbox: Access | None = None
+    view: View | None = None  # Without a sandbox, for a workspace that has its source's path.
     stop_reason: Outcome | None = None
     restored = False  # Whether its workspace is restored for it.
     _cpu_seconds: float | None = None

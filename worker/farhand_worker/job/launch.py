@@ -11,6 +11,7 @@ from farhand_protocol.model.spec import Spec, to_bytes
 from farhand_protocol.store.worker import AttemptId
 from farhand_worker.config.settings import Settings
 from farhand_worker.keeper.channel import Launch
+from farhand_worker.keeper.views import View
 from farhand_worker.process.rights import launch_helper
 from farhand_worker.sandbox.access import Access
 
@@ -71,13 +72,14 @@ class Launcher:
         arguments: list[bytes],
         sandbox: Access | None,
         env: dict[bytes, bytes] | None = None,
+        view: View | None = None,
     ) -> Launch:
         """One of the worker's modules, with the job's rights, and with `env` or a job's usual."""
         if env is None:
             own = self.environment | self._account_variables
             env = sandbox.helper_variables if sandbox else own
         entrance = sandbox.entrance if sandbox else None
-        return launch_helper(module, arguments, self.environment, self.user, entrance, env)
+        return launch_helper(module, arguments, self.environment, self.user, entrance, env, view)
 
     def prepare(
         self,

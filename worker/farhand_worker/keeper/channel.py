@@ -53,6 +53,7 @@ class Launch(NamedTuple):
     grace: float = 0  # Seconds between TERM and KILL for what the command leaves behind.
     scratch: str | None = None  # A folder for the keeper to remove if the worker dies.
     background: bool = False  # What the command leaves behind may go on, if it exits by itself.
+    view: list[tuple[str, str]] | None = None  # See views.py. Its keeper takes no other job.
 
 
 class Ended(NamedTuple):

@@ -40,7 +40,7 @@ _MS_RELATIME, _MS_STRICTATIME = 1 << 21, 1 << 24
 class Overlay(NamedTuple):
     """It is mounted on `upper`, and /sys on `work`, for bubblewrap to bind them from there."""
 
-    lower: str
+    lower: list[str]  # The topmost first.
     upper: str
     work: str
     is_throwaway: bool  # So it need never be written to disk.
@@ -54,7 +54,7 @@ class Opening(NamedTuple):
     owner: int  # Linux counts a namespace's processes under this outer uid.
     hides_cgroups: bool  # The jobs' user owns the worker's cgroups, and must not mount them.
     has_own_network: bool
-    overlay: tuple[str, str, str, bool] | None
+    overlay: tuple[list[str], str, str, bool] | None
     suid_mounts: list[str]  # Where set-uid programs work.
     gateway: list[str] | None  # The command that connects its network, and then the firewall's.
     firewall: list[str] | None
@@ -129,8 +129,9 @@ def _set_up_network(network: int, opening: Opening) -> None:
 def _mount_root(overlay: Overlay) -> None:
     syscalls.unshare(syscalls.MOUNTS)
     # By descriptor, since a comma or a colon in a path would be read as a separator.
-    lower, upper, work = (f"/proc/self/fd/{os.open(each, os.O_PATH)}" for each in overlay[:3])
-    options = f"lowerdir={lower},upperdir={upper},workdir={work},userxattr"
+    folders = *overlay.lower, overlay.upper, overlay.work
+    *lower, upper, work = (f"/proc/self/fd/{os.open(each, os.O_PATH)}" for each in folders)
+    options = f"lowerdir={':'.join(lower)},upperdir={upper},workdir={work},userxattr"
     try:
         syscalls.mount("overlay", overlay.upper, 0, options + ",volatile" * overlay.is_throwaway)
     except OSError as error:

@@ -10,12 +10,14 @@ from math import inf
 from farhand_worker.keeper.channel import Ended, Launch
 from farhand_worker.keeper.entering import Entrance, become_overseer, continue_in_child, enter
 from farhand_worker.keeper.linux import become_subreaper
+from farhand_worker.keeper.overlays import unmount_watched
 from farhand_worker.keeper.quick_spawn import Environment
 from farhand_worker.keeper.spawn import BadDirectory, spawn
 from farhand_worker.keeper.steps import STEPS
 from farhand_worker.keeper.supervision import Supervision
 from farhand_worker.keeper.syscalls import rename_process
 from farhand_worker.keeper.tree import SubreapedTree, Tree
+from farhand_worker.keeper.views import View, enter_view
 from farhand_worker.keeper.waiting import Worker
 
 _REMOVALS = 100
@@ -70,6 +72,7 @@ def serve(connection: socket.socket, *, portable: bool) -> None:
     # Also if its job has just ended: the worker's death may be what ended it.
     for folder in scratch:
         _remove(folder)
+    unmount_watched()
 
 
 def _perform(worker: Worker, name: str, arguments: tuple[object, ...]) -> None:
@@ -107,6 +110,8 @@ def _run(
         if time.monotonic() >= fence:
             worker.tell("ended", tuple(Ended(fenced=True)))
             return True
+        if launch.view:
+            _enter_view(launch.view)
         leader = spawn(launch, environment, descriptors)
     except OSError as error:
         culprit = "cwd" if isinstance(error, BadDirectory) else "program"
@@ -124,6 +129,13 @@ def _run(
         worker.tell("started", leader)
     tree = make_tree(leader, launch.user[0] if launch.user else os.getuid())
     return Supervision(worker, tree, launch, fence).supervise()
+
+
+def _enter_view(view: View) -> None:
+    try:
+        enter_view(view)
+    except OSError as error:
+        raise BadDirectory(error.errno, error.strerror) from None
 
 
 def _remove(folder: str) -> None:

@@ -11,8 +11,12 @@ from contextlib import suppress
 from typing import Any
 
 from farhand_worker.keeper import accounts, syscalls
+from farhand_worker.keeper.channel import User
 from farhand_worker.keeper.linux import Family
 from farhand_worker.keeper.opening import open_sandbox
+from farhand_worker.keeper.overlays import mount_overlay, unmount_overlay, watch_mounts
+from farhand_worker.keeper.spawn import rights_of
+from farhand_worker.keeper.views import View, enter_view
 
 Reply = tuple[Any, list[int]]
 
@@ -80,6 +84,14 @@ def change_devices(descriptors: list[int], added: list[str], removed: list[str])
     return _DONE
 
 
+def try_view(_: list[int], view: View, user: User | None) -> Reply:
+    """For a keeper that then exits. Whether a job's user would find its folder in this view."""
+    enter_view(view)
+    with rights_of(user):
+        os.chdir(view[0][1])
+    return _DONE
+
+
 def find_user(_: list[int], asked: str) -> Reply:
     """For a keeper in a sandbox."""
     return accounts.find_user(asked), []
@@ -95,4 +107,5 @@ def listen(_: list[int], port: int) -> Reply:
 
 _ALL: list[Callable[..., Reply]] = [make_user_namespace, open_sandbox, give]
 _ALL += [inspect_image, measure_unlinked, change_devices, find_user, listen]
+_ALL += [try_view, watch_mounts, mount_overlay, unmount_overlay]
 STEPS = {step.__name__: step for step in _ALL}

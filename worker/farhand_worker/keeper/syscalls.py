@@ -13,6 +13,7 @@ PR_SET_DUMPABLE, _PR_SET_NAME = 4, 15
 _OPEN_TREE, _MOVE_MOUNT, _MOUNT_SETATTR = 428, 429, 442  # The same on every processor.
 _AT_FDCWD, _OPEN_TREE_CLONE, _FROM_DESCRIPTOR, _RECURSIVE = -100, 1, 4, 0x8000
 _DETACH, _NO_FOLLOW = 2, 8
+_MS_REC, _MS_SLAVE = 1 << 14, 1 << 19
 _CAPABILITY_VERSION = 0x20080522
 
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -33,6 +34,20 @@ def prctl(option: int, *values: int) -> None:
 def mount(kind: str, target: str, flags: int = 0, options: str = "") -> None:
     name = kind.encode()
     _check(_libc.mount(name, os.fsencode(target), name, ctypes.c_ulong(flags), options.encode()))
+
+
+def stop_sharing_mounts() -> None:
+    """In a new mount namespace. It still gets the machine's later mounts, but keeps its own."""
+    _check(_libc.mount(None, b"/", None, ctypes.c_ulong(_MS_REC | _MS_SLAVE), None))
+
+
+def become_sole_user(uid: int, gid: int) -> None:
+    """Enter a new user namespace, in which this process has these ids and every capability."""
+    maps = {"uid_map": f"{uid} {os.geteuid()} 1", "gid_map": f"{gid} {os.getegid()} 1"}
+    prctl(PR_SET_DUMPABLE, 1)  # Or its own files in /proc are closed to it.
+    unshare(USERS)
+    for name, text in {"setgroups": "deny", **maps}.items():
+        write_setting(f"/proc/self/{name}", text)
 
 
 def unmount(target: str) -> None:

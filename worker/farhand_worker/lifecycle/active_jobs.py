@@ -11,6 +11,7 @@ from farhand_worker.job.attempt import Attempt
 from farhand_worker.job.inventory import NOTHING
 from farhand_worker.job.running import Running
 from farhand_worker.lifecycle.dispatch import Dispatcher
+from farhand_worker.workspaces.workspaces import throwaway_copy
 
 # Shared out among the slots, for output that is written while Redis is away.
 _OUTAGE_BUFFER = 512 * MIB
@@ -19,7 +20,7 @@ _OUTAGE_BUFFER = 512 * MIB
 class ActiveJobs:
     def __init__(self, store: WorkerStore, dispatcher: Dispatcher, slots: int) -> None:
         self._store = store
-        self._dispatcher, self._background = dispatcher, dispatcher.workspaces.background
+        self._dispatcher, self._background = dispatcher, dispatcher.background
         self.slots = slots
         self.inventory, self.attempts = dispatcher.inventory, dispatcher.attempts
         self._in_slots: set[AttemptId] = set()  # A session's host and its turns take no slot.
@@ -50,6 +51,8 @@ class ActiveJobs:
         if claim.attempt in self.attempts:
             return  # Redis forgot the claim, and has handed out the same attempt again.
         attempt = Attempt(self._store, claim, self.safe_until, _OUTAGE_BUFFER // self.slots)
+        if attempt.spec and attempt.spec.source and not claim.workspace:
+            attempt.claim = claim._replace(workspace=throwaway_copy(attempt.spec.source))
         if self.aborting.is_set():
             attempt.stop(outcomes.SHUT_DOWN)
         if booking := self.inventory.book(claim.needs) if claim.needs else NOTHING:

@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 
 from farhand_protocol.model.entries import Outcome
 from farhand_protocol.model.spec import Spec
+from farhand_protocol.model.states import State
+from farhand_protocol.store.worker import WorkspaceClaim
 from farhand_worker.config.logs import log, log_end, log_start
 from farhand_worker.faults.containment import Containment
 from farhand_worker.files.transfer import FileTransfer
@@ -16,15 +18,17 @@ from farhand_worker.job.attempt import Attempt, Attempts
 from farhand_worker.job.execution import Execution
 from farhand_worker.job.health import Health
 from farhand_worker.job.inventory import Inventory
-from farhand_worker.lifecycle.isolation import check_fits_workspace, give_image
+from farhand_worker.lifecycle.isolation import check_fits_workspace, give_image, tenant_of
 from farhand_worker.lifecycle.preparation import Preparer
 from farhand_worker.lifecycle.reservations import Reservations
 from farhand_worker.process.pool import KeeperPool
 from farhand_worker.sessions.session import HostedSession
 from farhand_worker.sessions.turns import take_turn
 from farhand_worker.streams.output import OutputStream
-from farhand_worker.workspaces.launching import operation_name
-from farhand_worker.workspaces.workspaces import Workspaces
+from farhand_worker.workspaces.background import Background
+from farhand_worker.workspaces.home import Home
+from farhand_worker.workspaces.launching import may_write, needs_tools, operation_name
+from farhand_worker.workspaces.workspaces import Workspaces, unusable
 
 # Seconds before each further start, after a shortage that had passed when the worker checked.
 _PAUSES = (0.01, 0.05, 0.2, 1.0)
@@ -35,7 +39,8 @@ class Dispatcher:
     preparer: Preparer
     pool: KeeperPool
     files: FileTransfer
-    workspaces: Workspaces
+    workspaces: Workspaces | None  # None without a --data folder.
+    background: Background
     inventory: Inventory
     health: Health
     containment: Containment
@@ -55,7 +60,9 @@ class Dispatcher:
         started = time.monotonic()
         attempt.owner.adopt_task()
         attempt.owner.call(log_start, attempt.id, attempt.spec)
+        self._note_writer(attempt)
         outcome = await self._run_or_hand_back(attempt)
+        self._note_writer(attempt)
 
         # Report.
         try:
@@ -73,9 +80,17 @@ class Dispatcher:
                 session.end(outcome)
         if outcome.reason in ("worker_error", "bad_spec"):
             self.containment.note("job", f"job {attempt.id.job}: {outcome.message}")
-        if attempt.claim.workspace:
-            self.workspaces.saver.wanted.set()
         self.on_outcome(outcome, seconds)
+        if (workspace := attempt.claim.workspace) and workspace.id and self.workspaces:
+            if workspace.is_throwaway:
+                await self.workspaces.delete(workspace.id)
+            else:
+                self.workspaces.schedule.wanted.set()
+
+    def _note_writer(self, attempt: Attempt) -> None:
+        claim = attempt.claim.workspace
+        if claim and claim.id and self.workspaces and may_write(attempt) and not claim.is_throwaway:
+            self.workspaces.schedule.note_writer(claim.name, claim.id)
 
     async def _run_or_hand_back(self, attempt: Attempt) -> Outcome:
         health, pauses = self.health, iter(() if attempt.claim.seat else _PAUSES)
@@ -101,30 +116,36 @@ class Dispatcher:
             await asyncio.sleep(pause)
 
     async def _run(self, attempt: Attempt) -> Outcome:
-        # First of all, since Redis takes any end of a job to mean that its workspace has a folder.
-        workspace = attempt.claim.workspace
-        if workspace and workspace.id and operation_name(attempt.spec) == "stop":
-            with suppress(outcomes.NotRun):  # Its processes can be ended even without its folder.
-                self.workspaces.enter(workspace)
-            return await self.workspaces.stop(workspace.id, operations_too=False)
-        home = self.workspaces.enter(workspace) if workspace else None
+        workspace, spaces, home = attempt.claim.workspace, self.workspaces, None
+        if workspace:
+            if not spaces:
+                raise unusable(workspace, workspace.problem or "is not on this worker")
+            if workspace.id and operation_name(attempt.spec) == "stop":
+                with suppress(outcomes.NotRun):  # Its processes can be ended even without a folder.
+                    spaces.enter(workspace, spaces.find(workspace))
+                return await spaces.stop(workspace.id, operations_too=False)
+            home = spaces.find(workspace)
+            # First of all, since Redis takes any end of a job to mean that it has a folder.
+            if not workspace.checkpoint:
+                spaces.enter(workspace, home)
         spec = await attempt.wait_until_safe()
         if operation_name(spec) == "kept":
             return await Execution(attempt, spec, self.pool).run(self.files.launch_sender(spec))
         if spec.operation and not (home or spec.beside):
             return outcomes.bad_spec("an operation needs a workspace, or a job to run beside")
-        if workspace and home:
-            check_fits_workspace(workspace, spec, self.preparer.sandboxes)
-            await give_image(attempt, spec, home, self.preparer.sandboxes)
-            if workspace.has_moved:
-                await self.workspaces.restorer.restore_files(attempt, spec, workspace, home)
-            await self.workspaces.fill_from_image(attempt, workspace, home)
-            await self.workspaces.tools.roll_back_killed_sync(home)
+        if workspace and spaces and home:
+            await self._open_workspace(attempt, spec, workspace, spaces, home)
+            if operation_name(spec) == "checkpoint":
+                return await spaces.checkpoint(attempt, workspace)
+            if operation_name(spec) == "open":
+                return Outcome(State.SUCCEEDED, exit_code=0)
         session = self._find_session(attempt, spec)
         if session and spec.turn:
             return await take_turn(session, attempt, spec)
         async with AsyncExitStack() as steps:
             limits = workspace and workspace.asked_sandbox
+            if self.workspaces and needs_tools(spec):
+                await attempt.prepare(_enter(steps, self.workspaces.operations))
             is_command = not (spec.operation or spec.verbatim)
             if workspace and limits and (limits.cpus or limits.memory) and is_command:
                 await steps.enter_async_context(
@@ -140,9 +161,8 @@ class Dispatcher:
             execution = Execution(attempt, spec, self.pool)
             outcome = await execution.run(launch)
             if workspace and workspace.id and execution.leftovers:
-                self.workspaces.background.keep(workspace.id, execution.leftovers)
+                self.background.keep(workspace.id, execution.leftovers)
                 self.reservations.keep_for(workspace.id, execution.leftovers)
-                self.workspaces.saver.had_background.add(workspace.name)
                 if self.inventory.keep_for(attempt.booking, execution.leftovers):
                     attempt.warn(
                         "its GPUs and resources stay booked until its background processes end; "
@@ -151,6 +171,18 @@ class Dispatcher:
             if outcome.reason != "worker_lost":
                 outcome = await self.files.collect(attempt, spec, launch, outcome)
             return outcome
+
+    async def _open_workspace(
+        self, attempt: Attempt, spec: Spec, claim: WorkspaceClaim, spaces: Workspaces, home: Home
+    ) -> None:
+        if claim.checkpoint:
+            await spaces.restore(attempt, claim, home, tenant_of(attempt, spec, None))
+            spaces.enter(claim, home)
+        check_fits_workspace(claim, spec, self.preparer.sandboxes)
+        await give_image(attempt, spec, home, self.preparer.sandboxes)
+        spaces.report_restore(attempt, spec, claim, home)
+        await spaces.fill_from_image(attempt, claim, home)
+        await spaces.tools.roll_back_killed_sync(home)
 
     def _find_session(self, attempt: Attempt, spec: Spec) -> HostedSession | None:
         """The session that the job hosts or is a turn of. None for an ordinary job."""
@@ -165,3 +197,7 @@ class Dispatcher:
         else:
             refusal = outcomes.bad_spec("a session's job needs `turn` or `hosting` in its spec")
         raise outcomes.NotRun(refusal)
+
+
+async def _enter(steps: AsyncExitStack, turns: asyncio.Semaphore) -> None:
+    await steps.enter_async_context(turns)

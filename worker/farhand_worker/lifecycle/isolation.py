@@ -1,6 +1,6 @@
 """The steps that give a job its sandbox and its secrets. Each raises NotRun if it cannot."""
 
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, contextmanager
 from functools import partial
 from pathlib import Path
@@ -11,6 +11,7 @@ from farhand_protocol.model.resources import CORE, read_amounts
 from farhand_protocol.model.sandbox import why_not_in_workspace
 from farhand_protocol.model.spec import Spec
 from farhand_protocol.model.states import State
+from farhand_protocol.store.image_digests import Resolve
 from farhand_protocol.store.transactions import Fence
 from farhand_protocol.store.worker import WorkspaceClaim
 from farhand_worker.config.secret_files import read_secrets
@@ -21,7 +22,7 @@ from farhand_worker.sandbox.sandboxes import Sandboxes
 from farhand_worker.sandbox.tenant import NoSuchUser, Tenant
 from farhand_worker.streams.masking import Masker
 from farhand_worker.workspaces.home import Home
-from farhand_worker.workspaces.launching import fork_source, needs_tools
+from farhand_worker.workspaces.launching import needs_tools
 
 
 async def give_sandbox(
@@ -56,8 +57,8 @@ async def give_image(attempt: Attempt, spec: Spec, home: Home, sandboxes: Sandbo
     if chosen and chosen.has_image and not sandboxes.is_filled(home.root.name):
 
         async def prepare() -> None:
-            tenant = _tenant(attempt, spec, None)
-            await sandboxes.prepare_image(chosen, home.files, tenant, fork_source(spec))
+            tenant = tenant_of(attempt, spec, None)
+            await sandboxes.prepare_image(chosen, home.files, tenant)
 
         with _or_no_sandbox():
             await attempt.prepare(prepare())
@@ -104,25 +105,28 @@ def _choose(
             raise FarhandError(f"job {spec.beside} {problem}")
         if sandbox and not sandbox.holder.is_open:
             raise FarhandError(f"job {spec.beside}, which it was to run beside, has ended")
-        return sandboxes.join(sandbox, _tenant(attempt, spec, beside)) if sandbox else None
+        return sandboxes.join(sandbox, tenant_of(attempt, spec, beside)) if sandbox else None
     if (claim := attempt.claim.workspace) and home:
         if not (chosen := sandboxes.choose(claim.asked_sandbox, claim.id)):
             return None
         if needs_tools(spec):
             sandboxes.check(chosen)
-            return sandboxes.for_tools(home.root, fork_source(spec))
-        idle_expiry, tenant = claim.idle_expiry / 1000, _tenant(attempt, spec, None)
+            return sandboxes.for_tools(home.root)
+        idle_expiry, tenant = claim.idle_expiry / 1000, tenant_of(attempt, spec, None)
         return sandboxes.for_workspace(chosen, home.files, idle_expiry, tenant)
     if not (chosen := sandboxes.choose(spec.asked_sandbox, None)):
         return None
     if (seat := attempt.claim.seat) and seat.folder:
-        return sandboxes.for_session(chosen, seat.folder, _tenant(attempt, spec, None))
-    return sandboxes.for_job(chosen, _tenant(attempt, spec, None))
+        return sandboxes.for_session(chosen, seat.folder, tenant_of(attempt, spec, None))
+    return sandboxes.for_job(chosen, tenant_of(attempt, spec, None))
 
 
-def _tenant(attempt: Attempt, spec: Spec, beside: Attempt | None) -> Tenant:
+def tenant_of(attempt: Attempt, spec: Spec, beside: Attempt | None) -> Tenant:
     store, claim = attempt.store, attempt.claim.workspace
-    if claim and claim.id:
+    pin: Callable[[Resolve], Awaitable[str]]
+    if spec.source:
+        pin = partial(_as_pinned, spec.source.image_digest)
+    elif claim and claim.id:
         pin = partial(store.image_digests.of_workspace, claim.name, claim.id)
     else:
         fence = Fence(attempt.id.job, store.worker_id, attempt.id.number)
@@ -138,3 +142,7 @@ def _tenant(attempt: Attempt, spec: Spec, beside: Attempt | None) -> Tenant:
         cpus=needs.get("cpus", 0) / CORE or None,
         gpus=(beside or attempt).booking.gpus,
     )
+
+
+async def _as_pinned(digest: str, resolve: Resolve) -> str:
+    return digest or await resolve()

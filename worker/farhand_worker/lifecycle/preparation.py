@@ -19,9 +19,9 @@ from farhand_worker.keeper.channel import Launch
 from farhand_worker.lifecycle.isolation import give_sandbox, give_secrets
 from farhand_worker.sandbox.places import WORKSPACES
 from farhand_worker.sandbox.sandboxes import Sandboxes
-from farhand_worker.workspaces.checkpoints.restoring import Restorer
 from farhand_worker.workspaces.home import Home
 from farhand_worker.workspaces.launching import launch_operation, needs_tools
+from farhand_worker.workspaces.workspaces import Workspaces
 
 
 @dataclass
@@ -29,26 +29,33 @@ class Preparer:
     launcher: Launcher
     files: FileTransfer
     sandboxes: Sandboxes
-    restorer: Restorer
+    workspaces: Workspaces | None
     secrets_folder: Path | None
 
     async def prepare(
         self, attempt: Attempt, spec: Spec, home: Home | None, jobs: Attempts, steps: AsyncExitStack
     ) -> tuple[Spec, Launch]:
         """Raises NotRun. What must be undone after the job is added to `steps`."""
-        folder, gpus, beside = str(home.files) if home else None, attempt.booking.gpus, None
+        folder, gpus, beside = (
+            home.seen_in(attempt.view) if home else None,
+            attempt.booking.gpus,
+            None,
+        )
         if spec.beside:
             spec, folder, gpus, beside = await find_surroundings(attempt, spec, jobs)
+            attempt.view = beside.view
         give_secrets(attempt, spec, beside, self.secrets_folder)
         await give_sandbox(attempt, spec, home, beside, self.sandboxes, steps)
         sandbox = attempt.sandbox
 
         if spec.operation:
             root = str(home.root) if home else folder or ""
+            if home and attempt.view and not needs_tools(spec):
+                root = attempt.view[0][1]  # Links to its jobs' path then lead inside it.
             if sandbox:
                 has_tools = home and not beside and needs_tools(spec)
                 root = str(WORKSPACES / home.root.name) if home and has_tools else ""
-            return spec, launch_operation(self.launcher, spec, root, sandbox)
+            return spec, launch_operation(self.launcher, spec, root, attempt)
 
         if sandbox and not beside:
             folder = sandbox.folder
@@ -67,6 +74,7 @@ class Preparer:
             of_workspace = attempt.claim.workspace.variables if attempt.claim.workspace else {}
             spec = _expand(attempt, spec, bare.base_env | of_workspace | bare.env)
         launch = self.launcher.prepare(spec, attempt.id, gpus, folder, sandbox)
+        launch = launch._replace(view=attempt.view) if attempt.view else launch
         if spec.tty and "TERM" not in spec.env:
             _fit_terminal(attempt, spec.tty.term, launch)
         launch.env.update(attempt.secrets)
@@ -86,18 +94,12 @@ class Preparer:
         self, attempt: Attempt, spec: Spec, launch: Launch, claim: WorkspaceClaim, home: Home
     ) -> Launch:
         """The folder outlives the job, and the job's own variables outweigh the workspace's."""
-        if claim.has_moved and not spec.verbatim and self.restorer.needs_set_up(home):
-            sandbox = attempt.sandbox and await attempt.sandbox.as_usual_user()
-            plain = Spec(["true"], inherited=spec.inherited)
-            folder = sandbox.folder if sandbox else home.files
-            like = self.launcher.prepare(plain, attempt.id, (), str(folder), sandbox)
-            like = like._replace(env=claim.variables | like.env | attempt.secrets)
-            await self.restorer.set_up_again(attempt, claim, home, like, sandbox)
+        lasts = not (spec.hosting or claim.is_throwaway)
         env = launch.env if spec.verbatim else claim.variables | launch.env
-        launch = launch._replace(scratch=None, env=env, background=not spec.hosting)
-        if spec.hosting and spec.hosting.dialect == "claude":
+        launch = launch._replace(scratch=None, env=env, background=lasts)
+        if spec.hosting and spec.hosting.dialect == "claude" and self.workspaces:
             # Even without a move: a replaced container keeps its data volume, but not its home.
-            await self.restorer.bring_conversations(attempt, claim, home, launch)
+            launch = await self.workspaces.bring_conversations(attempt, claim, home, launch)
         return launch
 
 

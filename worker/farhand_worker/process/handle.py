@@ -63,6 +63,7 @@ class Keeper:
         self._receiver = Receiver(connection)
         self._on_death = on_death
         self._unsent = bytearray()
+        self._has_view = False
         self._base_env: dict[bytes, bytes] | None = None
         self._awaiting_answers: deque[Callable[[str], None]] = deque()
         self._ending: asyncio.Future[Ending] | None = None
@@ -82,7 +83,7 @@ class Keeper:
         fields: list[object] = [*launch]
         if launch.base_env is self._base_env:
             fields[1] = None
-        self._base_env = launch.base_env
+        self._base_env, self._has_view = launch.base_env, bool(launch.view)
         self._send(("run", fields, fence), descriptors)
         return self._ending
 
@@ -91,7 +92,7 @@ class Keeper:
         """Whether it is alive, and free of its last job and of all that came with it."""
         if self._ending is None or self._steps:
             return self.alive and not self._steps
-        if not self._ending.done() or self._ending.cancelled():
+        if not self._ending.done() or self._ending.cancelled() or self._has_view:
             return False
         ending = self._ending.result()
         return self.alive and (not isinstance(ending, Ended) or ending.reusable)

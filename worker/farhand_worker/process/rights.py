@@ -11,6 +11,7 @@ from importlib.machinery import BuiltinImporter, FrozenImporter
 
 from farhand_worker.keeper.channel import Launch, User
 from farhand_worker.keeper.entering import Entrance, enter
+from farhand_worker.keeper.views import View, enter_view
 
 _RIGHTS, _LATER = b"FARHAND_RIGHTS", b"FARHAND_LATER_"
 _FOR_PYTHON = (b"PYTHON", b"LC_", b"LANG=", b"LD_LIBRARY_PATH=", b"HOME=")
@@ -23,12 +24,13 @@ def launch_helper(
     user: User | None,
     entrance: Entrance | None,
     jobs_env: dict[bytes, bytes],
+    view: View | None = None,
 ) -> Launch:
     """The module must call `take_jobs_rights` once it has imported all that it needs."""
     if entrance:  # What it starts with stays in its memory.
         workers_env = _for_python(workers_env)
     env = {_LATER + name: value for name, value in jobs_env.items()}
-    env[_RIGHTS] = json.dumps([user, entrance]).encode()
+    env[_RIGHTS] = json.dumps([user, entrance, view]).encode()
     argv = [os.fsencode(sys.executable), b"-P", b"-m", module.encode(), *arguments]
     return Launch(argv, workers_env, env, stdin="pipe")
 
@@ -47,11 +49,13 @@ def _for_python(env: dict[bytes, bytes]) -> dict[bytes, bytes]:
 def take_jobs_rights() -> bool:
     """Returns whether it is in a sandbox now."""
     given = dict(os.environb)
-    user, entrance = json.loads(given[_RIGHTS])
+    user, entrance, view = json.loads(given[_RIGHTS])
     os.environb.clear()
     os.environb.update(
         {k.removeprefix(_LATER): v for k, v in given.items() if k.startswith(_LATER)}
     )
+    if view:
+        enter_view(view)
     if entrance:
         enter(Entrance(*entrance))
         sys.meta_path[:] = [BuiltinImporter, FrozenImporter]  # Others would find the job's files.

@@ -36,6 +36,13 @@ from farhand_worker.sandbox.tenant import Notify, Tenant
 _ROOT: User = 0, 0, [0]
 
 
+class Shown(NamedTuple):
+    """A folder that a tool needs beside its workspace's own."""
+
+    path: Path
+    is_writable: bool = False
+
+
 class Site(NamedTuple):
     """Where a sandbox stands on the worker."""
 
@@ -86,11 +93,8 @@ class Builder:
             )
         return sandbox
 
-    async def open_for_tools(self, site: Site, source: Path | None) -> Sandbox:
-        """Where git and cp work on a workspace. An image may lack them. It has no network.
-
-        For a fork, `source` is the folder of the other workspace's sandbox.
-        """
+    async def open_for_tools(self, site: Site, shown: Mapping[str, Shown]) -> Sandbox:
+        """Where git and cp work on a workspace. An image may lack them. It has no network."""
         folder, root, machine = site.folder, site.files.parent, site.machine
         ids = machine.ids if machine and site.outer.users.is_range else self._user[:2]
         with closing(Layout(self._hidden)) as layout:
@@ -102,17 +106,8 @@ class Builder:
             if site.image:
                 layout.bind(site.image, places.IMAGE, writable=False)
                 layout.bind(await self._make_upper(site), places.WRITTEN, writable=False)
-            if source:
-                layout.bind(
-                    root.with_name(source.name), str(WORKSPACES / source.name), writable=False
-                )
-                has_home = not machine or machine.binds_home
-                for name in [part.HOME] * has_home + [part.UPPER] * bool(machine):
-                    if (source / name).exists():
-                        layout.bind(
-                            source / name, f"{WORKSPACES / source.name}.{name}", writable=False
-                        )
-                        layout.bind(folder / name, f"{WORKSPACES / folder.name}.{name}")
+            for name, (path, is_writable) in shown.items():
+                layout.bind(path, str(places.SHOWN / name), writable=is_writable)
             inside = self._plain(SandboxSpec(), site)._replace(
                 folder=machine.folder if machine else FOLDER
             )
@@ -188,7 +183,9 @@ class Builder:
             str(it.mount) if it.version == 1 else "/sys/fs/cgroup": it.folder
             for it in (leaf.controllers.values() if leaf else ())
         }
-        layout.use_image(Overlay(str(site.image), str(upper), str(work), is_throwaway), cgroups)
+        lower = [site.folder / part.LOWER] if (site.folder / part.LOWER).is_symlink() else []
+        layers = [str(each) for each in (*lower, site.image)]
+        layout.use_image(Overlay(layers, str(upper), str(work), is_throwaway), cgroups)
         for target, source in driver_files().items() if self._settings.gpus else ():
             layout.bind(Path(source).resolve(), target, writable=False)
         has_root = site.outer.users.is_range

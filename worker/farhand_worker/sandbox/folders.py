@@ -20,6 +20,7 @@ FILES = "files"  # Where a job without a workspace runs.
 HOME, TMP = "home", "tmp"
 FROM_WORKER = "run"  # What the worker gives its jobs to read.
 UPPER, WORK = "upper", "work"  # What has been written over its image, and overlayfs's own.
+LOWER = "lower"  # For a fork, a link to what its source had written over the image.
 IMAGE_KEY = "image"  # A file. The cache keeps the image that it names.
 MACHINE = "machine.json"  # How the sandbox uses that image: see machine.py.
 FILLED = "filled"  # A file. The workspace's folder has been given the image's files.
@@ -89,7 +90,9 @@ class SandboxFolders:
         """Whether no job has written anything yet."""
         with suppress(OSError):
             written = (
-                it for it in (files, folder / UPPER, folder / HOME, folder / TMP) if it.exists()
+                it
+                for it in (files, *(folder / it for it in (UPPER, LOWER, HOME, TMP)))
+                if it.exists()
             )
             return not any(map(os.listdir, written))
         return False

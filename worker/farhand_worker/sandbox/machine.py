@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import shutil
 from functools import partial
 from pathlib import Path
 from weakref import WeakValueDictionary
@@ -29,6 +28,7 @@ from farhand_worker.sandbox.tenant import Tenant
 _Facts = tuple[tuple[int, int], str, list[tuple[str, bool]]]
 # Covered by other mounts, so none of them can be the jobs' folder.
 _SPECIAL = "/proc", "/sys", "/dev"
+_ONE_USER_AS_SOURCE = "it is a copy of a workspace that had only one"
 
 
 class Machine(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -77,7 +77,12 @@ class Machines:
         return outer
 
     async def prepare(
-        self, spec: SandboxSpec, folder: Path, files: Path, tenant: Tenant
+        self,
+        spec: SandboxSpec,
+        folder: Path,
+        files: Path,
+        tenant: Tenant,
+        like: Machine | None = None,
     ) -> Machine:
         """Afterwards the image is on this worker. `files` is the folder in which jobs work."""
         if machine := read_machine(folder):
@@ -85,6 +90,10 @@ class Machines:
                 spec, machine.digest, machine.key, self.outer_of(machine), tenant.warn
             )
             return machine
+        if like:
+            return await self._keep(
+                await self._like(like, spec, folder, files, tenant), folder, files
+            )
         if (folder / part.UPPER).exists():
             return await self._keep(await self._from_format_1(spec, folder, tenant), folder, files)
         why_one_user = self._why_one_user(spec, tenant)
@@ -97,12 +106,18 @@ class Machines:
             machine = await self._choose(spec, folder, files, why, tenant)
         return await self._keep(machine, folder, files)
 
-    async def inherit(self, source: Path, folder: Path, files: Path) -> None:
-        """For a fork, which gets copies of all that its source has written."""
-        if (machine := read_machine(source)) and not read_machine(folder):
-            shutil.copyfile(source / part.IMAGE_KEY, folder / part.IMAGE_KEY)
-            await self._keep(machine, folder, files)
-            (folder / part.FILLED).touch()
+    async def _like(
+        self, like: Machine, spec: SandboxSpec, folder: Path, files: Path, tenant: Tenant
+    ) -> Machine:
+        """A copy has one user or all of them as its source had, whatever this worker could give."""
+        why_one_user = like.why_one_user and _ONE_USER_AS_SOURCE
+        if not (why_one_user or self._features.all_users):
+            cause = self._features.why_no_users
+            raise FarhandError(f"its files have several owners, and this worker has one: {cause}")
+        own = await self._choose(spec, folder, files, why_one_user, tenant)
+        return msgspec.structs.replace(
+            like, key=own.key, digest=own.digest, first_uid=own.first_uid
+        )
 
     def _why_one_user(self, spec: SandboxSpec, tenant: Tenant) -> str:
         """Empty if it can have them all."""

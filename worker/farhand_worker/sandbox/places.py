@@ -10,9 +10,9 @@ FROM_WORKER = "/dev/.farhand"  # What the worker gives jobs to read.
 SHARED = "/dev/.farhand-tmp"  # What the worker can read. Without an image it is also /tmp.
 DRIVER = "/dev/.farhand-driver"  # The GPU driver's `lib` and `bin`, in an image.
 
-# In a sandbox for tools. Each workspace's folder is here under its id. For a fork, `<id>.home` and
-# `<id>.upper` are those parts of its own sandbox.
-WORKSPACES = Path("/workspaces")
+# In a sandbox for tools. Each workspace's folder is here under its id, and any other folder
+# that the tool needs is in the second under a name of its own.
+WORKSPACES, SHOWN = Path("/workspaces"), Path("/shown")
 IMAGE, WRITTEN = "/image", "/written"  # The workspace's image, and what it has written over that.
 
 FOLDER_VARIABLE = "FARHAND_FOLDER"

@@ -1,8 +1,7 @@
 """A worker's sandboxes: one for each job or session that asks, and one for each workspace."""
 
 import asyncio
-import os
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from functools import partial
 from pathlib import Path
@@ -17,8 +16,8 @@ from farhand_worker.config.settings import Settings
 from farhand_worker.faults.owner import NOBODY
 from farhand_worker.process.pool import KeeperPool
 from farhand_worker.sandbox.access import Access
-from farhand_worker.sandbox.builder import Site
-from farhand_worker.sandbox.folders import FILES, FILLED, SandboxFolders
+from farhand_worker.sandbox.builder import Shown, Site
+from farhand_worker.sandbox.folders import FILES, FILLED, UPPER, SandboxFolders
 from farhand_worker.sandbox.images.building import Contexts
 from farhand_worker.sandbox.machine import Machine, read_machine
 from farhand_worker.sandbox.policy import check_allowed, sandbox_user
@@ -84,19 +83,22 @@ class Sandboxes:
         if self.folders:
             self.folders.make_for_workspace(workspace_id)
 
+    def make_upper(self, workspace_id: str) -> None:
+        """The folder for its writes over its image."""
+        if self.folders:
+            self.folders.make_part(self.folders.of_workspace(workspace_id), UPPER)
+
     def is_filled(self, workspace_id: str) -> bool:
         """Whether its folder has been given the files that its image has there."""
         return bool(self.folders and (self.folders.of_workspace(workspace_id) / FILLED).exists())
 
     async def prepare_image(
-        self, spec: SandboxSpec, files: Path, tenant: Tenant, source_id: str | None
+        self, spec: SandboxSpec, files: Path, tenant: Tenant, like: Machine | None = None
     ) -> Machine:
-        """For a workspace, before anything writes its folder. A fork has its source's."""
+        """For a workspace, before anything writes its folder. A copy is `like` its source."""
         parts = self._parts(spec)
         folder = parts.folders.make_for_workspace(files.parent.name)
-        if source := self._find_source(files.parent, source_id):
-            await parts.machines.inherit(source, folder, files)
-        return await parts.machines.prepare(spec, folder, files, tenant)
+        return await parts.machines.prepare(spec, folder, files, tenant, like)
 
     @asynccontextmanager
     async def for_job(self, spec: SandboxSpec, tenant: Tenant) -> AsyncIterator[Access]:
@@ -170,7 +172,7 @@ class Sandboxes:
 
     @asynccontextmanager
     async def for_tools(
-        self, root: Path, source_id: str | None = None
+        self, root: Path, shown: Mapping[str, Shown] = {}
     ) -> AsyncIterator[Access | None]:
         """For the workspace with this folder, or None if that has no sandbox."""
         if self.choose(None, root.name) is None:
@@ -180,15 +182,15 @@ class Sandboxes:
         root.stat()  # A removed workspace must not get a folder again.
         folder = parts.folders.make_for_workspace(root.name)
         site = _site(parts, folder, root / "files", read_machine(folder))
-        sandbox = await parts.builder.open_for_tools(site, self._find_source(root, source_id))
+        sandbox = await parts.builder.open_for_tools(site, shown)
         async with Access.to(sandbox, Tenant()) as access:
             yield access
 
-    async def close(self, workspace_id: str) -> None:
-        """Unless it is in use. Its files stay."""
+    async def close(self, workspace_id: str, *, even_if_used: bool = False) -> None:
+        """Its files stay."""
         # Under the lock, since an overlay must not be mounted twice.
         async with self._lock(workspace_id):
-            if (sandbox := self.open.get(workspace_id)) and not sandbox.is_used:
+            if (sandbox := self.open.get(workspace_id)) and (even_if_used or not sandbox.is_used):
                 if timer := self._idle_timers.pop(workspace_id, None):
                     timer.cancel()
                 await self.open.pop(workspace_id).close()
@@ -231,17 +233,6 @@ class Sandboxes:
                 f"worker {self._settings.name} offers no {lacking}: {self.lacks.get(lacking)}"
             )
         return self._found
-
-    def _find_source(self, root: Path, source_id: str | None) -> Path | None:
-        """The folder of the sandbox of a workspace that lies beside the one with this folder."""
-        if (
-            self.folders
-            and source_id
-            and source_id[0] != "."
-            and source_id in os.listdir(root.parent)
-        ):
-            return self.folders.of_workspace(source_id)
-        return None
 
     def _has_folder(self, workspace_id: str | None) -> bool:
         folders = self.folders

@@ -1,25 +1,30 @@
 """Knows what runs in each workspace, and ends it when the workspace stops."""
 
 import asyncio
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
 
 from farhand_protocol.model.entries import Outcome
 from farhand_protocol.model.states import State
 from farhand_worker.faults.owner import NOBODY
 from farhand_worker.job import outcomes
 from farhand_worker.job.attempt import Attempt
+from farhand_worker.keeper.linux import Family
 from farhand_worker.process.leftovers import Leftovers
 from farhand_worker.process.proc_reader import ProcReader
+from farhand_worker.workspaces.launching import may_write
 
 # More than the timers of a server or a file watcher that nobody uses.
 _IDLE_SHARE_OF_CORE = 0.05
+_LONGEST_LOOK = 2.0  # In seconds. A read of /proc can hang.
 
 
 class _Running:
     """All that runs in one workspace."""
 
-    def __init__(self) -> None:
+    def __init__(self, name: str) -> None:
+        self.name = name
         self.attempts: dict[Attempt, asyncio.Event] = {}  # Set once Redis has its outcome.
         self.leftovers: set[Leftovers] = set()
         self.idle_timer: asyncio.Task[None] | None = None
@@ -51,6 +56,28 @@ class _Running:
 class Background:
     def __init__(self) -> None:
         self._workspaces: dict[str, _Running] = {}  # By id. Only those in which something runs.
+        # Gets a workspace's name and id when what a job left there has ended.
+        self.on_leftovers_gone: Callable[[str, str], None] = lambda name, workspace_id: None
+
+    def has_processes(self, workspace_id: str) -> bool:
+        """Any that could write there, even a session that waits for its next turn."""
+        running = self._workspaces.get(workspace_id)
+        return bool(running and (running.leftovers or any(map(may_write, running.attempts))))
+
+    def is_busy(self, workspace_id: str) -> bool:
+        running = self._workspaces.get(workspace_id) or _Running("")
+        working = (may_write(each) and not each.hosts_session for each in running.attempts)
+        return bool(running.leftovers or any(working))
+
+    async def mapped_files(self, workspace_id: str) -> list[int]:
+        """The inodes that its processes can write through a shared mapping."""
+        running = self._workspaces.get(workspace_id) or _Running("")
+        keepers = [each.execution.keeper for each in running.attempts if each.execution]
+        pids = [it.pid for it in (*keepers, *(each.keeper for each in running.leftovers)) if it.pid]
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_LONGEST_LOOK):
+                return await ProcReader().read(None, partial(_read_mappings, pids)) if pids else []
+        return []
 
     def count(self) -> int:
         """How many jobs have left processes that still run."""
@@ -63,7 +90,7 @@ class Background:
         if not (claim and claim.id):
             yield
             return
-        running = self._workspaces.setdefault(claim.id, _Running())
+        running = self._workspaces.setdefault(claim.id, _Running(claim.name))
         running.attempts[attempt] = asyncio.Event()
         if not attempt.hosts_session:  # A session that only waits for a turn is no use of it.
             running.cancel_idle_timer()
@@ -83,6 +110,7 @@ class Background:
 
         def forget(_: object) -> None:
             running.leftovers.discard(leftovers)
+            self.on_leftovers_gone(running.name, workspace_id)
             self._forget_if_empty(workspace_id)
 
         running.leftovers.add(leftovers)
@@ -90,7 +118,7 @@ class Background:
 
     async def stop(self, workspace_id: str, *, operations_too: bool = False) -> Outcome:
         """End its jobs and sessions, and then the background processes that they may still need."""
-        running = self._workspaces.get(workspace_id) or _Running()
+        running = self._workspaces.get(workspace_id) or _Running("")
         ending = {
             attempt: reported
             for attempt, reported in running.attempts.items()
@@ -115,6 +143,15 @@ class Background:
         if running and not (running.attempts or running.leftovers):
             running.cancel_idle_timer()
             del self._workspaces[workspace_id]
+
+
+def _read_mappings(keepers: list[int]) -> list[int]:
+    inodes = set[int]()
+    with suppress(OSError):  # Only Linux has these files.
+        for process in (each for keeper in keepers for each in Family().descendants(keeper)):
+            with suppress(OSError), open(f"/proc/{process.pid}/maps", "rb") as file:
+                inodes.update(int(line.split()[4]) for line in file if b" rw-s " in line)
+    return list(inodes)
 
 
 async def _end(leftovers: Iterable[Leftovers]) -> int:

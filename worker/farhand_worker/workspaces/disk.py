@@ -8,7 +8,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from farhand_protocol.model.names import new_id
+from farhand_protocol.model.units import MIB
 from farhand_worker.config.logs import log
+
+_LEAST_ROOM, _LEAST_FILES = 256 * MIB, 1000  # Or a twentieth of a small disk.
 
 
 class Disk(NamedTuple):
@@ -22,6 +25,17 @@ def find_disk(data: Path, worker_name: str) -> Disk | None:
     except OSError as error:
         log.warning("it keeps no workspaces: --data %s: %s", data, error.strerror)
         return None
+
+
+def is_full(disk: Disk) -> bool:
+    """Whether it has too little room for another workspace. Some file systems give no figures."""
+    with suppress(OSError):
+        found = os.statvfs(disk.path)
+        least = min(_LEAST_ROOM, found.f_blocks * found.f_frsize // 20)
+        return found.f_bavail * found.f_frsize < least or found.f_favail < min(
+            found.f_files // 20, _LEAST_FILES
+        )
+    return False
 
 
 def _take_disk(data: Path, worker_name: str) -> Disk:

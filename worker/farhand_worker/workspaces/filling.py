@@ -6,43 +6,44 @@ They become its baseline, so that `diff` shows what has changed since.
 import fcntl
 import os
 import shutil
-import stat
 import subprocess
-from collections.abc import Iterator, Sequence
+import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
 from farhand_protocol.model.errors import FarhandError
-from farhand_protocol.model.sequences import pages
-from farhand_worker.workspaces.baseline import FROM_IMAGE, Entry, Manifest, read_manifest
+from farhand_worker.workspaces.baseline import FROM_IMAGE, Entry, Manifest
 from farhand_worker.workspaces.changes.comparison import baseline_git
 from farhand_worker.workspaces.changes.listing import list_paths, open_repository
 from farhand_worker.workspaces.home import Home
 from farhand_worker.workspaces.syncing.blobs import store_file
 from farhand_worker.workspaces.syncing.journal import lock_whole
 
-_PATHS_AT_ONCE = 200
-
 
 def work(order: dict[str, Any]) -> dict[str, Any]:
     home, source = Home(Path(order["home"])), Path(order["folder"])
     lock_whole(home, fcntl.LOCK_EX)
     before = home.files.stat()
-    if home.restored.exists():
-        for page in pages(list(_compare_restored(source, home)), _PATHS_AT_ONCE):
-            _copy(source, page, home.files)
-    else:
-        _copy(source, ["."], home.files)
-        _make_baseline(home)
+    copy_into(home.files, source, ["."])
+    _make_baseline(home)
     if order["is_synced"]:  # The folder of a synced tree is its user's, whoever has the image's.
         _set_owner(home.files, before)
     return {}
 
 
-def _copy(source: Path, names: Sequence[str], target: Path) -> None:
-    command = ["cp", "-a", "--reflink=auto", "--parents", "-t", str(target), "--", *names]
+def copy_into(target: Path, source: Path, names: Sequence[str]) -> None:
+    """Where the file system can, GNU cp shares the blocks until either side writes."""
+    command = [
+        "cp",
+        "-a",
+        *["--reflink=auto"] * (sys.platform == "linux"),
+        "--",
+        *names,
+        f"{target}/",
+    ]
     done = subprocess.run(command, cwd=source, stderr=subprocess.PIPE, text=True, errors="replace")
     if done.returncode:
         raise FarhandError(done.stderr.strip().partition("\n")[0])
@@ -65,29 +66,6 @@ def _unignored(home: Home) -> list[bytes]:
         return [bytes(each.relative_to(home.files)) for each in home.files.rglob("*")]
     with baseline_git(home) as git:
         return list(list_paths(git, home.files, b""))
-
-
-def _compare_restored(source: Path, home: Home) -> Iterator[str]:
-    """Names the image's files that git ignores, and that a checkpoint therefore lacks.
-
-    What is in the baseline and not in the checkpoint has been deleted. A checkpoint from a sandbox
-    with one user has no owners, so its files get those that they have in the image.
-    """
-    has_owners = home.owners.exists()
-    known = set(map(os.fsdecode, read_manifest(home).files))
-    holders = {str(parent) for name in known for parent in Path(name).parents}
-    pending = ["."]
-    while pending:
-        name = os.path.normpath(pending.pop())
-        found = os.lstat(source / name)
-        if os.path.lexists(own := home.files / name):
-            if stat.S_IFMT(own.lstat().st_mode) == stat.S_IFMT(found.st_mode):
-                if not has_owners:
-                    _set_owner(own, found)
-                if stat.S_ISDIR(found.st_mode):
-                    pending += (f"{name}/{child}" for child in os.listdir(source / name))
-        elif name not in known and name not in holders and ".git" not in name.split("/"):
-            yield name
 
 
 def _set_owner(path: Path, like: os.stat_result) -> None:

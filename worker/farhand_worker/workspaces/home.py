@@ -16,12 +16,16 @@ class Home:
         self.baseline = root / "baseline"  # What was last synced: see baseline.py.
         self.incoming = root / "incoming"  # The journal of a sync that has not ended.
         self.applied = root / "applied"  # What each `apply` produced: see changes/receipts.py.
-        self.owners = root / "owners"  # For an image's users: see checkpoints/owners.py.
-        self.setup = root / "setup"  # Its shell text, for when the workspace is restored.
+        self.setup = root / "setup"  # Its shell text, for when it is built afresh.
         self.conversations = root / "conversations"  # Copies of its agents' transcripts.
-        # Each is made when that step of a restore is complete.
-        self.restored, self.set_up = root / "restored", root / "set-up"
+        self.index = root / "index"  # What its checkpoint has: see checkpoints/index.py.
+        self.aside = root / "aside"  # Its files, while it is built afresh.
+        self.restored = root / "restored"  # Made once a restore is complete.
         self.reported = root / "reported"  # A job has told its user of the restore.
+
+    def seen_in(self, view: list[tuple[str, str]] | None) -> str:
+        """The path of `files` for a job without a sandbox."""
+        return f"{view[0][1]}/{self.files.name}" if view else str(self.files)
 
 
 class SandboxHome(Home):

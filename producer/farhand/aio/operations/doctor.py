@@ -12,7 +12,13 @@ from farhand.results.text import show_enforced, show_list
 from farhand_protocol import __version__
 from farhand_protocol.model.errors import FarhandError
 from farhand_protocol.model.states import State
-from farhand_protocol.model.status import LimitStatus, Report, WorkerStatus, WorkspaceStatus
+from farhand_protocol.model.status import (
+    LimitStatus,
+    Report,
+    SnapshotStatus,
+    WorkerStatus,
+    WorkspaceStatus,
+)
 from farhand_protocol.model.units import format_duration, format_size
 from farhand_protocol.store.client import ClientStore
 from farhand_protocol.store.lanes import Lane
@@ -40,6 +46,7 @@ async def examine(store: ClientStore) -> list[Check]:
         workers, lanes = await store.workers(), await store.lanes()
         usage, contained = await store.usage(), await store.contained()
         limits, spaces = await store.limits(), await store.workspaces.read()
+        snapshots = await store.snapshots.read()
         is_led = all(it.state == "unreachable" for it in workers) or await store.has_scheduler()
         stopping = await _limits_that_stop_jobs(store, limits)
     except FarhandError as error:
@@ -67,6 +74,8 @@ async def examine(store: ClientStore) -> list[Check]:
         findings |= _sandboxes(workers)
     if spaces:
         findings["workspaces"] = _workspaces([each.status for each in spaces])
+    if snapshots:
+        findings["snapshots"] = _snapshots(snapshots)
     if not shutil.which("git"):
         needs = "syncing a repository and `apply` need it"
         findings["git"] = "warning", f"git is not on this machine's PATH; {needs}"
@@ -134,6 +143,8 @@ def _workers(workers: list[WorkerStatus]) -> _Finding:
         return "warning", "none is online; start one with `farhand worker`"
     broken = [each for each in workers if each.state == "unhealthy"]
     troubles = [f"{each.name} is unhealthy: {each.problem}" for each in broken]
+    if full := [each.name for each in workers if each.disk_full]:
+        troubles.append(f"no new workspace goes to {show_list(full)}, whose --data disk is full")
     if silent := [each.name for each in workers if each.state == "unreachable"]:
         troubles.append(f"not renewing their leases: {', '.join(silent)}")
     if troubles:
@@ -192,6 +203,12 @@ def _workspaces(spaces: list[WorkspaceStatus]) -> _Finding:
     if others := len(troubles[_MOST_NAMED:]):
         troubles[_MOST_NAMED:] = [f"and {others} more"]
     return "warning", f"{'; '.join(troubles)} (see `farhand workspace ls`)"
+
+
+def _snapshots(snapshots: list[SnapshotStatus]) -> _Finding:
+    if troubles := [f"{each.name}: {each.message}" for each in snapshots if each.message]:
+        return "warning", f"{'; '.join(troubles[:_MOST_NAMED])} (see `farhand snapshot ls`)"
+    return "ok", f"{len(snapshots)} stored"
 
 
 async def _limits_that_stop_jobs(store: ClientStore, limits: list[LimitStatus]) -> set[str]:

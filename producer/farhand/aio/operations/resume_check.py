@@ -90,6 +90,7 @@ def _in_spec(old: Spec, new: Spec) -> Iterator[str]:
     for keyword, was, now in (
         ("tty", bool(old.tty), bool(new.tty)),
         ("sync", bool(old.tree), bool(new.tree)),
+        ("source", old.source and old.source.checkpoint, new.source and new.source.checkpoint),
         ("needs", old.files_of, new.files_of),
     ):
         if was != now:

@@ -1,8 +1,9 @@
 """Creates a workspace: fills it, sets it up, and only then lets jobs in."""
 
 import asyncio
+import json
 from collections.abc import AsyncIterator, Collection, Mapping, Sequence
-from contextlib import aclosing, asynccontextmanager, suppress
+from contextlib import AsyncExitStack, aclosing, asynccontextmanager, suppress
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
@@ -11,6 +12,7 @@ from farhand.aio.backend import Backend
 from farhand.aio.operations.dockerfile import sending_dockerfile
 from farhand.aio.operations.references import local_path
 from farhand.aio.workspaces.channel import log_notice, operation, run_unlisted, without_slot
+from farhand.aio.workspaces.checkpoint import copying
 from farhand.aio.workspaces.existing import refuse_other_options
 from farhand.aio.workspaces.long_text import check_shell_text
 from farhand.aio.workspaces.remove import remove_if_abandoned
@@ -21,12 +23,20 @@ from farhand.aio.workspaces.setup import (
     keep,
     removed_meanwhile,
     set_up,
+    start_set_up,
 )
 from farhand.results.fit import Demand, could_take, why_none_could
+from farhand.results.text import show_list
 from farhand.submission.keywords import parse_needs, parse_sandbox
 from farhand.submission.options import as_list, check_variables, current_user
 from farhand_protocol.model.errors import FarhandError, InvalidInput, RequestRefused
-from farhand_protocol.model.names import check_identifier, format_route, new_id
+from farhand_protocol.model.names import (
+    check_identifier,
+    check_pairs,
+    format_route,
+    new_id,
+    parse_route,
+)
 from farhand_protocol.model.resources import (
     format_amounts,
     from_user_units,
@@ -37,6 +47,7 @@ from farhand_protocol.model.sandbox import (
     PackedDockerfile,
     SandboxSpec,
     abilities_for,
+    abilities_in,
     add_abilities,
     encode_sandbox,
 )
@@ -45,7 +56,7 @@ from farhand_protocol.model.states import State
 from farhand_protocol.model.units import Duration, parse_milliseconds
 from farhand_protocol.store.workspaces import (
     CREATION_LEASE,
-    Created,
+    Fork,
     NewWorkspace,
     NoWorker,
     encode_variables,
@@ -53,6 +64,7 @@ from farhand_protocol.store.workspaces import (
 )
 
 _POLL = 0.1  # Seconds between two looks at a workspace that another client is creating.
+_AT_ONCE = 32  # So many of one call's workspaces are filled at a time.
 
 
 class Recipe(NamedTuple):
@@ -69,6 +81,9 @@ class Recipe(NamedTuple):
     idle_expiry: Duration | None = None
     move_after: Duration | None = None
     source: str | None = None
+    tags: Mapping[str, str] | None = None
+    detach: bool = False  # Do not wait for its set-up, or for its copy to be made.
+    needs_whole: bool = False  # Its jobs fail once a move may have lost any of its work.
     needs: Mapping[str, float] = {}  # Of the job that it is made for, which its worker must offer.
     isolation: Mapping[str, object] = {}  # The keywords of `WorkspaceOptions`.
     is_for_job: bool = False  # A job's --sync makes it, and it does not keep that job's secrets.
@@ -102,27 +117,76 @@ async def get_or_create(
     backend: Backend, name: str, recipe: Recipe, on_output: OnOutput | None = None
 ) -> bool:
     """Returns whether it is new. `on_output` gets the output of its set-up."""
-    check_identifier(name, "workspace")
+    return (await create_each(backend, [name], recipe, on_output))[0]
+
+
+async def create_each(
+    backend: Backend, names: Sequence[str], recipe: Recipe, on_output: OnOutput | None = None
+) -> list[bool]:
+    """Side by side, and from one state of their source. One that fails does not stop the others."""
+    for name in names:
+        check_identifier(name, "workspace")
     _check(recipe)
+    async with AsyncExitStack() as stack:
+        fork, turns = None, asyncio.Semaphore(_AT_ONCE)
+        if recipe.source is not None:
+            await _refuse_existing(backend, names)
+            fork = await stack.enter_async_context(copying(backend, recipe.source))
+            fork = fork._replace(is_shared=fork.is_shared or len(names) > 1)
+
+        async def create(name: str) -> bool:
+            return await _get_or_create(backend, name, recipe, fork, turns, on_output)
+
+        if len(names) == 1:
+            return [await create(names[0])]
+        results = await asyncio.gather(*map(create, names), return_exceptions=True)
+    if errors := [each for each in results if isinstance(each, BaseException)]:
+        if isinstance(errors[0], FarhandError):
+            count = f"{len(errors)} of the {len(names)} workspaces could not be made"
+            raise RequestRefused(f"{count}; the first: {errors[0]}")
+        raise errors[0]
+    return [each is True for each in results]
+
+
+async def _refuse_existing(backend: Backend, names: Sequence[str]) -> None:
+    for space in await backend.store.workspaces.read(*names):
+        if not await remove_if_abandoned(backend, space):
+            raise _no_new_fork(space.status.name)
+
+
+def _no_new_fork(name: str) -> RequestRefused:
+    return RequestRefused(f"workspace {name} exists already, so it cannot be a new fork")
+
+
+async def _get_or_create(
+    backend: Backend,
+    name: str,
+    recipe: Recipe,
+    fork: Fork | None,
+    turns: asyncio.Semaphore,
+    on_output: OnOutput | None,
+) -> bool:
     async with sending_dockerfile(backend, recipe.isolation) as packed:
         isolation = _Isolation.of(recipe, packed)
         token, wanted = new_id()[:8], _record_for(recipe, isolation)
-    while not (created := await _create(backend, name, token, recipe, wanted, isolation)):
-        if recipe.source:
-            if await remove_if_abandoned(backend, await backend.store.workspaces.find(name)):
-                continue
-            raise RequestRefused(f"workspace {name} exists already, so it cannot be a new fork")
+    while not await _create(backend, name, token, recipe, wanted, isolation, fork):
+        if fork:
+            raise _no_new_fork(name)
         if await _await_creation(backend, name, recipe, wanted):
-            await sync_again(backend, name, recipe)
+            async with turns:
+                await sync_again(backend, name, recipe)
             return False
     try:
-        async with _renewing(backend, name, token):
-            await _fill(backend, name, recipe, created, isolation.sandbox)
+        async with _renewing(backend, name, token), turns:
+            await _fill(backend, name, recipe, isolation.sandbox)
             command = None if recipe.setup is None else await keep(backend, name, recipe.setup)
     except BaseException:
         await _undo(backend, name, token)
         raise
     try:
+        if command is not None and recipe.detach:
+            await start_set_up(backend, name, token, command)
+            return True
         if command is not None:
             await set_up(backend, name, token, command, on_output)
     except NoSandbox as error:
@@ -166,6 +230,8 @@ def _record_for(recipe: Recipe, isolation: _Isolation) -> NewWorkspace:
         sandbox=encode_sandbox(sandbox),
         context=(sandbox and sandbox.dockerfile) or "",
         secrets=" ".join(kept),
+        tags=json.dumps(check_pairs(recipe.tags, "tag")) if recipe.tags else "",
+        needs_whole=+recipe.needs_whole,
         is_for_job=recipe.is_for_job,
     )
 
@@ -177,21 +243,27 @@ async def _create(
     recipe: Recipe,
     wanted: NewWorkspace,
     isolation: _Isolation,
-) -> Created | None:
+    fork: Fork | None,
+) -> bool:
     abilities = abilities_for(*isolation)
     try:
         return await backend.store.workspaces.create(
-            name, token, wanted, recipe.source, add_abilities(None, abilities)
+            name, token, wanted, fork, add_abilities(None, abilities)
         )
     except NoWorker:
-        needs = in_user_units(read_amounts(wanted.needs))
-        demand = Demand(wanted.queue, recipe.on or {}, needs, (), None, abilities)
+        like = fork.source if fork else wanted
+        abilities = abilities_in(like.route) if fork else abilities
+        needs = in_user_units(read_amounts(like.needs))
+        demand = Demand(like.queue, parse_route(like.route), needs, (), None, abilities)
         workers = await backend.store.workers()
-    if any(could_take(demand, each) for each in workers):
+    able = [each for each in workers if could_take(demand, each)]
+    if able and all(each.disk_full for each in able):
+        cause = f"the --data disk of {show_list([each.name for each in able[:5]])} is full"
+    elif able:
         cause = "those that fit are not taking jobs, or keep none (see `farhand workers`)"
     else:
         cause = why_none_could(demand, workers)
-    raise RequestRefused(f"no worker of the queue {wanted.queue} can keep a workspace: {cause}")
+    raise RequestRefused(f"no worker of the queue {demand.queue} can keep a workspace: {cause}")
 
 
 async def sync_again(backend: Backend, name: str, recipe: Recipe, *, force: bool = False) -> None:
@@ -217,7 +289,7 @@ def _check(recipe: Recipe) -> None:
     if recipe.sync is None and (recipe.git_depth is not None or recipe.include or recipe.exclude):
         raise InvalidInput("--git-depth, --include and --exclude are for the files of --sync")
     if recipe.source is not None:
-        check_identifier(recipe.source, "workspace")
+        check_identifier(recipe.source, "source")
         if recipe.sync is not None or recipe.queue is not None or recipe.on:
             raise InvalidInput("a fork takes no --sync, -q or --on: it has those of its source")
         if any(_Isolation.of(recipe)):
@@ -264,13 +336,9 @@ async def _renewing(backend: Backend, name: str, token: str) -> AsyncIterator[No
         renewal.cancel()
 
 
-async def _fill(
-    backend: Backend, name: str, recipe: Recipe, created: Created, sandbox: SandboxSpec | None
-) -> None:
-    if created.source_id and recipe.source:
-        # One that has just moved has no folder before a job. Retention sees the use too.
-        await _use(backend, recipe.source, "cannot be forked")
-        async with operation(backend, name, "fork", source=created.source_id):
+async def _fill(backend: Backend, name: str, recipe: Recipe, sandbox: SandboxSpec | None) -> None:
+    if recipe.source and not recipe.detach:  # Otherwise its first job has the copy made.
+        async with operation(backend, name, "open"):
             pass
     # This gets the image, and finds out whether the worker has and allows the rest. A set-up does
     # both as it starts, and goes on if this client dies meanwhile.

@@ -35,6 +35,8 @@ async def _first_difference(
     """It names no variable's value, which may be secret."""
     if secrets := set(wanted.secrets.split()) - set(space.status.secrets):
         return f"--secret {min(secrets)}"
+    if tags := json.loads(wanted.tags or "{}").items() - space.status.tags.items():
+        return "--tag {}={}".format(*min(tags))
     env, labels = json.loads(wanted.env), parse_route(wanted.route)
     if not (env or labels or wanted.setups or wanted.idle_expiry or wanted.move_after):
         return None

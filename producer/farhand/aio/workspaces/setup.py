@@ -33,10 +33,18 @@ def removed_meanwhile(name: str) -> RequestRefused:
 
 
 async def keep(backend: Backend, name: str, text: str) -> Command:
-    """Have the worker keep the text for after a move. Returns the command that runs it now."""
+    """Have the worker keep the text for when the workspace is built afresh. Returns the command that runs it now."""
     async with operation(backend, name, "keep_setup") as channel:
         await channel.send_file(BytesIO(check_shell_text(text, "the set-up")))
     return await shorten(backend, name, text, once=True)
+
+
+async def start_set_up(backend: Backend, name: str, token: str, command: Command) -> None:
+    """Its job stays, for `logs`."""
+    submission = without_slot(backend, name, command, {})
+    if not await backend.store.workspaces.settle(name, token, "creating", setup_job=submission.id):
+        raise removed_meanwhile(name)
+    await backend.store.submit([submission], None)
 
 
 async def set_up(

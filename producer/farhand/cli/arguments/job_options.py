@@ -49,7 +49,7 @@ _FORMS: dict[str, dict[str, Any]] = {
     "counts": {"multiple": True, "callback": parse_counts},
     "variables": {"multiple": True, "callback": _parse_variables},
 }
-_NAMES = {"workspace": "workspace", "limits": "limit"}
+_NAMES = {"workspace": "workspace", "limits": "limit", "source": "source"}
 
 
 def _flag(keyword: str) -> Callable[[F], F]:

@@ -14,7 +14,7 @@ Completer = Callable[[click.Context, click.Parameter, str], list[CompletionItem]
 
 _NEWEST_JOBS = 200
 _UNKNOWN = re.compile(
-    r"(?:no such |there is no )(?P<kind>job|session|limit|worker):? "
+    r"(?:no such |there is no )(?P<kind>job|session|limit|worker|snapshot):? "
     r"(?P<name>'[^']*'|[^\s;]+)|\(--limit\): (?P<limit>\S+) was never set"
 )
 
@@ -29,6 +29,8 @@ def _jobs(fleet: "farhand.Client") -> dict[str, str]:
 _KNOWN: dict[str, Callable[["farhand.Client"], dict[str, str]]] = {
     "job": _jobs,
     "workspace": lambda fleet: {each.name: each.state for each in fleet.workspaces()},
+    "snapshot": lambda fleet: {each.name: f"of {each.workspace}" for each in fleet.snapshots()},
+    "source": lambda fleet: _KNOWN["workspace"](fleet) | _KNOWN["snapshot"](fleet),
     "session": lambda fleet: {each.key: each.state for each in fleet.sessions()},
     "limit": lambda fleet: {each.name: f"at most {each.limit}" for each in fleet.limits()},
     "worker": lambda fleet: {each.name: each.state for each in fleet.workers()},

@@ -1,6 +1,7 @@
 """The verbs for workspaces and their files."""
 
 import re
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any
 
@@ -13,6 +14,7 @@ from farhand.cli.arguments.common import (
     completer,
     connect,
     json_option,
+    pairs_option,
     single_option,
     url_option,
     verb,
@@ -29,12 +31,13 @@ from farhand.cli.render.screen import (
     show_age,
     write_all,
 )
-from farhand.results.text import format_size
+from farhand.results.text import format_size, show_pairs
 from farhand.submission.keywords import OPTIONS, WorkspaceOptions
 
 # As for scp, a slash before the first colon makes it a local path.
 _REMOTE = re.compile(r"([^/:]+):(.*)", re.DOTALL)
 _SANDBOX = WorkspaceOptions.__optional_keys__
+_MOST_AT_ONCE, _REMOVED_AT_ONCE = 1000, 8
 
 
 @click.group(
@@ -47,23 +50,30 @@ def workspace() -> None:
 
 @verb(
     "farhand workspace create base --sync . --setup 'make build'",
-    "farhand workspace create try-1 --from base",
+    "farhand workspace create try --from base --count 3",
 )
 @click.argument("name", shell_complete=completer("workspace"))
 @single_option("--sync", metavar="DIR", help="Start from this tree's unignored files.")
 @single_option(
     "--from",
     "source",
-    metavar="NAME",
-    shell_complete=completer("workspace"),
-    help="Start from a copy of this workspace.",
+    metavar="SOURCE",
+    shell_complete=completer("source"),
+    help="Start from a copy of this snapshot or workspace.",
 )
 @single_option("--setup", metavar="TEXT", help="Shell text that runs once, before any job.")
 @job_flags({"queue", "on", "env", "git_depth", "include", "exclude", *_SANDBOX})
 @click.option("--idle-expiry", metavar="D", help="End idle background processes. Default: 1h.")
-@click.option("--move-after", metavar="D", help="Move it if its worker stays away. Default: 2m.")
+@click.option(
+    "--move-after", metavar="D", help="Restore it elsewhere if its worker stays away. Default: 2m."
+)
+@click.option(
+    "--count", type=click.IntRange(1, _MOST_AT_ONCE), metavar="N", help="Make NAME-1 to NAME-N."
+)
+@pairs_option("--tag", "tags", help="A tag to list or remove it by.")
+@click.option("--detach", is_flag=True, help="Do not wait for its set-up, or for the copy.")
 @json_option
-def create(name: str, as_json: bool, **recipe: Any) -> None:
+def create(name: str, count: int | None, as_json: bool, **recipe: Any) -> None:
     """Create a workspace. One that exists must fit the options, and is synced again."""
 
     def show_output(output: "farhand.Output") -> None:
@@ -71,23 +81,29 @@ def create(name: str, as_json: bool, **recipe: Any) -> None:
             write_all(STDERR if as_json else DESCRIPTORS[output.stream], output.data)
 
     fleet = connect()
+    names = [f"{name}-{number}" for number in range(1, count + 1)] if count else [name]
     recipe["isolation"] = {keyword: recipe.pop(keyword) for keyword in _SANDBOX}
-    if not fleet._create_workspace(name, show_output, must_be_ready=True, **recipe):
+    are_new = fleet._create_workspaces(names, show_output, must_be_ready=True, **recipe)
+    for old in (each for each, is_new in zip(names, are_new, strict=True) if not is_new):
         from farhand.submission.options import current_user  # It imports RQ, which is slow.
 
         done = "only synced again" if recipe["sync"] else "left as it is"
-        owner = fleet._workspace(name).status().user
+        owner = fleet._workspace(old).status().user
         whose = "" if owner in (None, current_user()) else f", belongs to {owner}"
-        say(f"workspace {name} exists already{whose}, and was {done}")
-    _report(fleet._workspace(name), as_json)
+        say(f"workspace {old} exists already{whose}, and was {done}")
+    if count and as_json:
+        emit_json([fleet._workspace(each).status().to_dict() for each in names])
+    else:
+        _report(fleet._workspace(name), as_json)
 
 
 @verb("farhand workspace ls --json")
 @single_option("--user", metavar="USER", help="Only this user's workspaces.")
+@pairs_option("--tag", "tags", help="Only those with this tag.")
 @json_option
-def ls(user: str | None, as_json: bool) -> None:
+def ls(user: str | None, tags: dict[str, str], as_json: bool) -> None:
     """List the workspaces."""
-    found = connect().workspaces(user=user)
+    found = connect().workspaces(user=user, tags=tags)
     if as_json:
         return emit_json([each.to_dict() for each in found])
     rows = (
@@ -119,6 +135,8 @@ def show(name: str, as_json: bool) -> None:
     if as_json:
         return emit_json(fields)
     secrets = " ".join(fields["secrets"])
+    fields["tags"] = show_pairs(fields["tags"])
+    del fields["missing"]  # Its message says that too.
     return emit_fields(fields | {"sandbox": _as_flags(fields["sandbox"]), "secrets": secrets})
 
 
@@ -153,7 +171,7 @@ def sync(name: str, folder: str, force: bool, as_json: bool, **choice: Any) -> N
 @click.argument("name", shell_complete=completer("workspace"))
 @json_option
 def checkpoint(name: str, as_json: bool) -> None:
-    """Save a workspace to Redis now, and wait until it is saved."""
+    """Save a workspace now, and wait until it is saved."""
     (space := connect()._workspace(name)).checkpoint()
     _report(space, as_json)
 
@@ -167,22 +185,32 @@ def stop(name: str, as_json: bool) -> None:
     _report(space, as_json)
 
 
-@verb("farhand workspace rm try-1 try-2")
-@click.argument(
-    "names", metavar="NAME...", nargs=-1, required=True, shell_complete=completer("workspace")
-)
+@verb("farhand workspace rm try-1 try-2", "farhand workspace rm --tag run=7 --force")
+@click.argument("names", metavar="[NAME]...", nargs=-1, shell_complete=completer("workspace"))
+@pairs_option("--tag", "tags", help="All that have this tag.")
 @click.option("--force", is_flag=True, help="Also if it has unapplied work, or is another user's.")
 @json_option
-def rm(names: tuple[str, ...], force: bool, as_json: bool) -> int:
+def rm(names: tuple[str, ...], tags: dict[str, str], force: bool, as_json: bool) -> int:
     """Kill all that runs in these workspaces, and delete them with their files."""
-    fleet, removed = connect(), []
-    for name in dict.fromkeys(names):
+    if bool(names) == bool(tags):
+        raise click.UsageError("give either names or --tag")
+    fleet = connect()
+    if not (names := names or tuple(each.name for each in fleet.workspaces(tags=tags))):
+        say(f"no workspace has the tags {show_pairs(tags)}")
+
+    def remove(name: str) -> dict[str, Any] | str:
         try:
             status = (space := fleet._workspace(name)).status()
             space.remove(force=force)
-            removed.append(status.to_dict())
         except (farhand.InvalidInput, farhand.RequestRefused) as error:
-            say(str(error))
+            return str(error)
+        return status.to_dict()
+
+    with ThreadPoolExecutor(_REMOVED_AT_ONCE) as pool:
+        results = list(pool.map(remove, dict.fromkeys(names)))
+    for refusal in (each for each in results if isinstance(each, str)):
+        say(refusal)
+    removed = [each for each in results if not isinstance(each, str)]
     if as_json:
         emit_json(removed)
     return 0 if len(removed) == len(set(names)) else OWN_FAILURE

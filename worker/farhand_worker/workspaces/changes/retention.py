@@ -29,7 +29,7 @@ class Retention:
         return self._next_round - time.monotonic()
 
     async def step(self, disk: Disk) -> bool:
-        """Judges one at most, so that no checkpoint waits for long. Says if more are due."""
+        """Judges one at most. Says if more are due."""
         if not self._due and time.monotonic() >= self._next_round:
             if (keep := self._given_keep or await self._store.keep()) is None:
                 return False
@@ -51,7 +51,9 @@ class Retention:
         try:
             if not home.files.exists():
                 return bool(space.made)  # Its checkpoint may be all that is left.
-            report = await self._tools.run(_PROBE, home)
+            report = await self._tools.run(
+                _PROBE, home, None, self._tools.parts_of(home), ready_at=space.ready_at
+            )
         except (FarhandError, OSError) as error:
             log.warning("workspace %s is kept, as it may have changes: %s", space.name, error)
             return True

@@ -15,7 +15,8 @@ from farhand_protocol.model.errors import FarhandError
 from farhand_protocol.model.names import new_id
 from farhand_worker.config.secret_files import read_secrets
 from farhand_worker.sandbox.access import Access
-from farhand_worker.sandbox.places import SHARED, WRITTEN
+from farhand_worker.sandbox.places import HOME, SHARED, WRITTEN
+from farhand_worker.workspaces.checkpoints import parts
 from farhand_worker.workspaces.checkpoints.conversations import Transcripts, is_among_files
 from farhand_worker.workspaces.home import Home
 from farhand_worker.workspaces.tools import CHECKPOINT_HELPER, Tools
@@ -97,6 +98,17 @@ class ConversationKeeper:
                 await self._tools.run_step(
                     "keep_conversations", home, file, transcripts=transcripts
                 )
+
+    def unmasked(self, home: Home) -> list[str]:
+        """The names in a layer of the transcripts that lie in its sandbox, which must stay here."""
+        folders = [each.folder for each in _read_note(home).transcripts]
+        tops = {HOME: parts.HOME, WRITTEN: parts.UPPER, "/tmp": parts.TMP}
+        return [
+            name + folder.removeprefix(top)
+            for folder in folders
+            for top, name in tops.items()
+            if folder.startswith(top + "/")
+        ]
 
     def _lock(self, home: Home) -> asyncio.Lock:
         return self._locks.setdefault(home.root.name, asyncio.Lock())

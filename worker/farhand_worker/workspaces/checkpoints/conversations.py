@@ -30,11 +30,10 @@ class Transcripts(NamedTuple):
 
 def find_transcripts(launch: Launch, home: Home, inside: "Inside | None") -> set[Transcripts]:
     """Those of its directory, and of the others in the workspace: a session may have changed it."""
-    env, cwd = launch.base_env | launch.env, os.fsdecode(launch.cwd)
+    cwd = os.fsdecode(launch.cwd)
     cwd = os.path.normpath(cwd) if inside else os.path.realpath(cwd)
     top = inside.folder if inside else os.path.realpath(home.files)
-    config = env.get(b"CLAUDE_CONFIG_DIR") or env.get(b"HOME", b"") + b"/.claude"
-    projects, files = os.path.join(cwd, os.fsdecode(config), "projects"), home.files.name
+    projects, files = _projects(launch, cwd), home.files.name
     if inside and Path(projects := os.path.normpath(projects)).is_relative_to(top):
         projects = FOLDER + projects.removeprefix(top)
     elif inside and inside.is_home_written:
@@ -46,6 +45,25 @@ def find_transcripts(launch: Launch, home: Home, inside: "Inside | None") -> set
             if name.startswith(files):
                 folders[name] = _as_name(top + name.removeprefix(files))
     return {Transcripts(f"{projects}/{folder}", name) for name, folder in folders.items()}
+
+
+def view_transcripts(launch: Launch, home: Home) -> tuple[Launch, tuple[str, str]]:
+    """For a copy that has its source's path, and must not share the source's conversations.
+
+    Returns its launch at its real path, and a folder of its own with the place to show that.
+    """
+    seen = os.fsdecode(launch.cwd)
+    real = seen.replace(home.seen_in(launch.view), str(home.files), 1)
+    own, shared = (
+        f"{_projects(launch, seen)}/{_as_name(os.path.normpath(it))}" for it in (real, seen)
+    )
+    return launch._replace(cwd=os.fsencode(real)), (own, shared)
+
+
+def _projects(launch: Launch, cwd: str) -> str:
+    env = launch.base_env | launch.env
+    config = env.get(b"CLAUDE_CONFIG_DIR") or env.get(b"HOME", b"") + b"/.claude"
+    return os.path.join(cwd, os.fsdecode(config), "projects")
 
 
 def is_among_files(folder: str, home: Home) -> bool:

@@ -1,74 +1,42 @@
 """Does the work on a checkpoint's files with the job's rights, as `files/helper.py` does."""
 
-import fcntl
 import os
-import shutil
-import subprocess
 import sys
-import tempfile
 from pathlib import Path
 from typing import Any
 
-from farhand_protocol.archive.notes import Note
-from farhand_protocol.archive.packing import Limit, pack
-from farhand_protocol.archive.unpacking import unpack
 from farhand_protocol.model.errors import FarhandError
 from farhand_worker.keeper.folders import remove_folder
 from farhand_worker.streams.masking import Masker
-from farhand_worker.workspaces.checkpoints.contents import digest_of, list_contents
+from farhand_worker.workspaces.checkpoints.changes import adopt, compare, list_some, save, show_name
 from farhand_worker.workspaces.checkpoints.conversations import (
     copy_newer,
     is_among_files,
     mark_unmasked,
 )
-from farhand_worker.workspaces.checkpoints.owners import record_owners, restore_owners
+from farhand_worker.workspaces.checkpoints.parts import SAVED, Parts, open_own_files
+from farhand_worker.workspaces.checkpoints.rebuilding import lay_over, put_aside, set_up
+from farhand_worker.workspaces.checkpoints.unpacking import Unpacker
+from farhand_worker.workspaces.filling import copy_into
 from farhand_worker.workspaces.home import Home
-from farhand_worker.workspaces.syncing.journal import lock_whole
 
 Report = dict[str, Any]
 
-_OUTPUT_SHOWN = 300
-
-
-def _save(home: Home, order: dict[str, Any]) -> Report:
-    """Packs it to stdout, unless it has the digest that is given or there is no limit."""
-    os.nice(10)
-    lock_whole(home, fcntl.LOCK_SH)
-    members = list_contents(home)
-    if order["has_users"]:
-        members.append(record_owners(home, members))
-    digest = digest_of(members)
-    if digest != order["digest"] and order["limit"]:
-        notes = (Note(name, found.st_mtime_ns) for name, _, found in members)
-        pack(members, sys.stdout.buffer, Limit(order["limit"], "worker --max-data"), notes=notes)
-    return {"digest": digest}
-
 
 def _restore(home: Home, order: dict[str, Any]) -> Report:
-    for part in (home.files, home.baseline, home.conversations):  # Of an interrupted restore.
-        remove_folder(str(part))
-    try:
-        unpack(sys.stdin.buffer, str(home.root), exact=True)
-    finally:
-        home.files.mkdir(exist_ok=True)
-    if order["has_users"] and home.owners.exists():
-        restore_owners(home)
-    home.restored.touch()
-    return {}
-
-
-def _set_up(home: Home, order: dict[str, Any]) -> Report:
-    """Its text is stdin, since the sandbox of its jobs does not show the file."""
-    with tempfile.NamedTemporaryFile() as script, tempfile.TemporaryFile() as output:
-        shutil.copyfileobj(sys.stdin.buffer, script)
-        script.flush()
-        command = [order["shell"], script.name]
-        streams: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": output}
-        if code := subprocess.run(command, cwd=order["cwd"], **streams).returncode:
-            output.seek(max(output.tell() - _OUTPUT_SHOWN, 0))
-            ending = " ".join(output.read().decode(errors="replace").split())
-            raise FarhandError(f"its set-up failed with status {code}: {ending}")
-    return {}
+    """Copies the base's parts that it is shown, and unpacks the layers on its stdin over them."""
+    parts = Parts(order)
+    for name, part in {"root": parts.root, **parts.of_sandbox}.items():
+        if source := order["shown"].get(f"base-{name}"):
+            if not parts.has_users:
+                open_own_files()
+            if names := [it for it in os.listdir(source) if name != "root" or it in SAVED]:
+                copy_into(Path(part.path), Path(source), names if name == "root" else ["."])
+    (unpacker := Unpacker(parts, order["only"])).unpack(sys.stdin.buffer, order["layers"])
+    if order["stack"]:
+        adopt(home, order)
+    inexact = list(map(show_name, unpacker.inexact))
+    return {"inexact": list_some(inexact, len(inexact))}
 
 
 def _keep_conversations(home: Home, order: dict[str, Any]) -> Report:
@@ -93,6 +61,12 @@ def _bring_conversations(home: Home, order: dict[str, Any]) -> Report:
     return {}
 
 
+def _make_folders(home: Home, order: dict[str, Any]) -> Report:
+    for folder in order["folders"]:
+        os.makedirs(folder, exist_ok=True)
+    return {}
+
+
 def _pass_conversations(home: Home, order: dict[str, Any]) -> Report:
     """In the jobs' own sandbox, from the folder in which `_bring_conversations` has left them."""
     try:
@@ -104,9 +78,13 @@ def _pass_conversations(home: Home, order: dict[str, Any]) -> Report:
 
 
 _STEPS = {
-    "save": _save,
+    "save": save,
+    "compare": compare,
     "restore": _restore,
-    "set_up": _set_up,
+    "put_aside": put_aside,
+    "set_up": set_up,
+    "lay_over": lay_over,
+    "make_folders": _make_folders,
     "keep_conversations": _keep_conversations,
     "bring_conversations": _bring_conversations,
     "pass_conversations": _pass_conversations,

@@ -1,28 +1,33 @@
-"""Sends checkpoints of this disk's workspaces to Redis, one at a time and beside their jobs."""
+"""Makes one checkpoint of a workspace: packs its changes, stores what it can, and records that."""
 
 import asyncio
-import tempfile
-import time
-from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from collections.abc import Sequence
+from contextlib import ExitStack
+from pathlib import Path
 from typing import Any
 
-from farhand_protocol.archive.chunks import Spool
+import msgspec
+
+from farhand_protocol.model.checkpoints import Checkpoint, Layer
 from farhand_protocol.model.errors import FarhandError, RedisUnavailable
-from farhand_protocol.store.checkpoints import LeftBehind, Unsaved
+from farhand_protocol.model.sandbox import CAN_SANDBOX, HAS_USERS
+from farhand_protocol.scheduling.facts import WorkspaceFacts
+from farhand_protocol.store.checkpoints import LeftBehind, Saved
+from farhand_protocol.store.layers import Room, Upload
 from farhand_protocol.store.worker import WorkerStore
 from farhand_worker.config.logs import log
-from farhand_worker.config.settings import Settings
-from farhand_worker.workspaces.changes.retention import Retention
+from farhand_worker.process.cancelling import in_thread
+from farhand_worker.sandbox.machine import read_machine
+from farhand_worker.workspaces.background import Background
 from farhand_worker.workspaces.checkpoints.conversation_keeper import ConversationKeeper
-from farhand_worker.workspaces.disk import Disk
+from farhand_worker.workspaces.checkpoints.layer_files import LayerFiles
+from farhand_worker.workspaces.checkpoints.parts import UPPER
 from farhand_worker.workspaces.home import Home
 from farhand_worker.workspaces.tools import Tools
 
-# After each look at a workspace it is left alone for a second, or for this many times as long.
-_REST = 4
-# One checkpoint may take this share of --max-data.
-_SHARE = 4
+_NO_ROOM = "does not fit in Redis (see `farhand store set`, and `worker --max-data`)"
+# While processes run, a file can move past a scan. So one that is asked for looks again this often.
+_MOST_LOOKS = 3
 
 
 class Saver:
@@ -30,94 +35,160 @@ class Saver:
         self,
         store: WorkerStore,
         tools: Tools,
-        disk: Disk | None,
-        settings: Settings,
-        stop_workspace: Callable[[str], Awaitable[object]],
+        files: LayerFiles,
+        background: Background,
+        conversations: ConversationKeeper,
     ) -> None:
-        self._stop_workspace = stop_workspace
-        self._store = store
-        self._tools = tools
-        self._disk = disk
-        self._worker_name = settings.name
-        self._limit = settings.max_data // _SHARE
-        keep = None if "keep" in settings.defaults else settings.keep
-        self._retention = Retention(store.retention, tools, keep)
-        self._rests_until: dict[str, float] = {}
-        self.conversations = ConversationKeeper(tools, settings.secrets)
-        self.had_background: set[str] = set()  # By name. Such a process writes after its job.
-        self.wanted = store.chores()
+        self._store, self._tools, self._files = store, tools, files
+        self._background, self._conversations = background, conversations
 
-    async def keep_saving(self) -> None:
-        while self._disk:
-            self.wanted.clear()
-            pause = 1.0
-            with suppress(RedisUnavailable):  # The lease reports it.
-                is_saved = await self._round(self._disk)
-                if await self._retention.step(self._disk):
-                    self.wanted.set()
-                pause = max(self._retention.idle_for, pause) if is_saved else pause
-            # Python 3.11's `wait_for` drops a cancellation that comes just as the event is set.
-            with suppress(TimeoutError):
-                async with asyncio.timeout(pause):
-                    await self.wanted.wait()
-            await asyncio.sleep(0.1)  # A job's end is often followed at once by the next job.
+    async def save(
+        self, space: WorkspaceFacts, time: int, *, is_asked: bool, looks: bool
+    ) -> tuple[str, bool]:
+        """Returns why it has no whole checkpoint or "", and whether all of that is stored.
 
-    async def let_go(self) -> None:
-        """After a drain: save everything, so that other workers can take the workspaces over."""
-        if self._disk and len(list(self._disk.path.iterdir())) > 1:
-            self._rests_until.clear()
-            with suppress(FarhandError):
-                await self._round(self._disk, *self.had_background)
-                await self._store.checkpoints.let_go(self._disk.id)
-
-    async def _round(self, disk: Disk, *touched: str) -> bool:
-        """Returns whether there was nothing to do."""
-        unsaved, copies = await self._store.checkpoints.due(disk.id, *touched)
-        now = time.monotonic()
-        self._rests_until = {key: end for key, end in self._rests_until.items() if end > now}
-        for space in unsaved:
-            if space.id not in self._rests_until:
-                started = time.monotonic()
-                await self._save(space, Home(disk.path / space.id))
-                ended = time.monotonic()
-                self._rests_until[space.id] = ended + max(1, _REST * (ended - started))
-        for copy in copies:
-            await self._stop_workspace(copy.id)  # The workspace's own `stop` no longer reaches it.
-            message = await self._compare(copy, Home(disk.path / copy.id))
-            await self._store.checkpoints.set_aside(disk.id, copy, message)
-        return not (unsaved or copies)
-
-    async def _save(self, space: Unsaved, home: Home) -> None:
-        record = self._store.checkpoints.record
+        Unless it `looks`, nothing has changed.
+        """
+        home, record = Home(self._tools.disk.path / space.id), self._store.checkpoints.record
         # What has not been restored in full must never replace its checkpoint.
         if not home.files.exists() or (space.restoring and not home.restored.exists()):
-            return await record(space)
-        details: dict[str, Any] = {"digest": space.digest, "limit": self._limit}
-        upload = ""
+            problem = "" if space.restoring or not space.made else f"it has no folder: {home.files}"
+            await record(space, time, None, problem)
+            return problem, True
+        saved = None
+        was_busy = self._background.is_busy(space.id)
         try:
-            await self.conversations.copy(home)
-            with tempfile.TemporaryFile() as file:
-                found = await self._tools.run_step("save", home, file, **details)
-                if found["digest"] != space.digest:
-                    await self._store.archives.upload(spool := Spool(file))
-                    upload = spool.upload_id
+            with ExitStack() as held:
+                layers, problem = await self._layers_of(space), ""
+                for _ in range(_MOST_LOOKS if is_asked and was_busy else looks or not layers):
+                    before = layers
+                    layers, problem = await self._pack(home, layers, held, is_asked)
+                    if layers == before:
+                        break
+                saved = await self._store_layers(home, layers, was_busy)
+                await record(space, time, saved, problem)
+        except RedisUnavailable:
+            raise
         except (FarhandError, OSError) as error:
-            log.warning("workspace %s has no new checkpoint: %s", space.name, error)
-            return await record(space, problem=str(error))
-        return await record(space, upload=upload, digest=found["digest"])
+            await record(space, time, None, problem := str(error))
+        if problem and problem != space.checkpoint_problem:
+            log.warning("workspace %s has no whole checkpoint: %s", space.name, problem)
+        return problem, bool(saved and not saved.held)
 
-    async def _compare(self, copy: LeftBehind, home: Home) -> str:
-        """Says where its unsaved changes are, if it may have any."""
-        if not home.files.exists():
-            return ""
-        with suppress(FarhandError, OSError):
-            await self.conversations.copy(home)
-            found = await self._tools.run_step("save", home, digest="", limit=0)
-            if found["digest"] == copy.digest:
-                return ""
-        message = (
-            f"it moved without its latest changes, which worker {self._worker_name} "
-            f"has set aside in {home.files}"
+    async def differs(self, copy: LeftBehind) -> bool:
+        """Whether it may have changes that did not move."""
+        if not (home := Home(self._tools.disk.path / copy.id)).files.exists():
+            return False
+        try:
+            await self._conversations.copy(home)
+            details = {"stack": copy.stack, "hidden": self._conversations.unmasked(home)}
+            shown = self._tools.parts_of(home)
+            return bool(
+                (await self._tools.run_step("compare", home, None, shown, **details))["differs"]
+            )
+        except (FarhandError, OSError):
+            return True
+
+    async def _layers_of(self, space: WorkspaceFacts) -> list[Layer]:
+        """Those that the next one can build on: none, unless this worker could restore them all."""
+        try:
+            layers = (await self._store.checkpoints.read(space.latest)).layers
+        except RedisUnavailable:
+            raise
+        except FarhandError:
+            return []
+        places = await self._store.layers.locate(each.id for each in layers)
+        return layers if all(places[it].is_stored or self._files.has(it) for it in places) else []
+
+    async def _pack(
+        self, home: Home, layers: list[Layer], held: ExitStack, is_asked: bool
+    ) -> tuple[list[Layer], str]:
+        await self._conversations.copy(home)
+        details: dict[str, Any] = {
+            "layers": [each.id for each in layers],
+            "hidden": self._conversations.unmasked(home),
+            "mapped": await self._background.mapped_files(home.root.name),
+            "room": None if await self._store.archives.has_store() else await self._room(layers),
+            "nice": 0 if is_asked else 10,
+        }
+        with self._files.draft() as draft:
+            shown = self._tools.parts_of(home)
+            report = await self._tools.run_step("save", home, draft, shown, **details)
+            held.enter_context(self._files.using([each["id"] for each in report["layers"]]))
+            for each in sorted(report["layers"], key=lambda it: -it["offset"]):
+                new = _as_layer(each)  # Its id names a file.
+                each["size"] = await in_thread(self._files.keep, draft, new.id, each["offset"])
+        unreadable = report["unreadable"] and f"it cannot read {report['unreadable']}"
+        return layers[: report["keep"]] + list(map(_as_layer, report["layers"])), unreadable
+
+    async def _room(self, layers: Sequence[Layer]) -> list[tuple[int, int]]:
+        """For edits and for other files, by how many of these layers stay."""
+        room, places = await asyncio.gather(
+            self._store.layers.room(), self._store.layers.locate(each.id for each in layers)
         )
-        log.warning("workspace %s: %s", copy.name, message)
-        return message
+        sizes = [each.size * places[each.id].is_stored for each in layers]
+        kept = (sum(sizes[:count]) for count in range(len(layers) + 1))
+        return [(room.left(it, for_edits=True), room.left(it, for_edits=False)) for it in kept]
+
+    async def _store_layers(self, home: Home, layers: list[Layer], was_busy: bool) -> Saved:
+        places = await self._store.layers.locate(each.id for each in layers)
+        has_store = await self._store.archives.has_store()
+        own = sum(each.size for each in layers if places[each.id].is_stored)
+        uploads, unstored, cause = list[Upload](), list[Layer](), ""
+        waiting = {each.id: each for each in layers if not places[each.id].is_stored}
+        for layer in sorted(waiting.values(), key=lambda each: each.is_extra):
+            try:
+                if has_store and cause:
+                    raise FarhandError(cause)
+                if not has_store:
+                    _check_room(await self._store.layers.room(), layer, own)
+                upload = await self._files.upload(layer.id, has_store=has_store)
+            except RedisUnavailable:
+                raise
+            except FarhandError as error:
+                unstored.append(layer)
+                cause = str(error) if has_store else _NO_ROOM
+                continue
+            own += layer.size
+            if places[layer.id].exists:
+                await self._store.layers.note_stored(upload)
+            else:
+                uploads.append(upload)
+        checkpoint, abilities = self._describe(home, layers)
+        largest = sorted(unstored, key=lambda each: -each.size)[:2]
+        names = ", ".join(each.holds for each in largest if each.holds) or "its latest changes"
+        verb = "could not be stored: " if has_store else ""
+        return Saved(
+            checkpoint,
+            abilities,
+            uploads,
+            held=[each.id for each in unstored],
+            is_restorable=all(each.is_extra for each in unstored),
+            only_on_disk=cause and f"{names} {verb}{cause}",
+            was_busy=was_busy,
+        )
+
+    def _describe(self, home: Home, layers: list[Layer]) -> tuple[Checkpoint, list[str]]:
+        own, copies = home.root.name, self._tools.copies
+        if not self._tools.sandbox_parts(own):
+            return Checkpoint(layers, path=_path_of(home.root, copies.view_of(own))), []
+        if not (machine := read_machine(copies.folder_of(own, UPPER).parent)):
+            return Checkpoint(layers), [CAN_SANDBOX]
+        abilities = [HAS_USERS] * (machine.first_uid is not None)
+        return Checkpoint(layers, machine=msgspec.json.encode(machine).decode()), abilities
+
+
+def _path_of(root: Path, view: list[tuple[str, str]] | None) -> str:
+    return view[0][1] if view else str(root)
+
+
+def _as_layer(report: dict[str, Any]) -> Layer:
+    try:
+        return msgspec.convert(report, Layer)
+    except msgspec.ValidationError as error:
+        raise FarhandError(f"the process that packs it gave a wrong answer: {error}") from None
+
+
+def _check_room(room: Room, layer: Layer, own: int) -> None:
+    if layer.size > room.left(own, for_edits=layer.has_edits or not layer.is_extra):
+        raise FarhandError(_NO_ROOM)

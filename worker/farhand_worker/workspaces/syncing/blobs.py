@@ -15,7 +15,6 @@ import zstandard
 from farhand_protocol.archive.tar_reader import read_members
 from farhand_protocol.changes.transaction import Transaction
 from farhand_protocol.model.errors import FarhandError
-from farhand_protocol.model.spec import to_bytes
 from farhand_protocol.model.units import MIB
 from farhand_worker.workspaces.baseline import EXECUTABLE, FILE, LINK, Entry
 from farhand_worker.workspaces.channel import Channel
@@ -46,9 +45,9 @@ def _unpack(
     arrivals = {}
     stream = zstandard.ZstdDecompressor().stream_reader(archive, read_across_frames=True)
     for member, content in read_members(io.BufferedReader(stream)):
-        name, draft, loose = to_bytes(member.name), changes.draft(), changes.draft()
-        if member.issym():
-            os.symlink(target := to_bytes(member.linkname), draft)
+        name, draft, loose = member.name, changes.draft(), changes.draft()
+        if member.is_link:
+            os.symlink(target := member.link, draft)
             mode, blob = LINK, _write_object(loose, len(target), [target])
         else:
             with open(draft, "xb") as file:
@@ -84,7 +83,7 @@ def store_objects(home: Home, arrivals: Iterable[Arrival], changes: Transaction)
 
 def store_file(home: Home, path: bytes) -> tuple[int, str] | None:
     """Put a file or a link straight into the baseline. Returns its mode and its blob."""
-    objects = bytes(home.baseline / "objects")
+    os.makedirs(objects := bytes(home.baseline / "objects"), exist_ok=True)
     with suppress(FileNotFoundError):
         os.unlink(draft := objects + b"/draft")
     if os.path.islink(path):
@@ -104,14 +103,22 @@ def copy_object(
     home: Home, files: Mapping[bytes, Entry], changes: Transaction, name: bytes
 ) -> bytes:
     """Write a synced file's bytes to a draft, and return its path."""
+    with open(draft := changes.draft(), "xb") as file:
+        file.writelines(inflate_object(home, files[name].blob))
+    return draft
+
+
+def inflate_object(home: Home, blob: str) -> Iterator[bytes]:
     inflater, has_header = zlib.decompressobj(), True
-    path = _object_path(bytes(home.baseline / "objects"), files[name].blob)
-    with open(path, "rb") as source, open(draft := changes.draft(), "xb") as file:
+    with open(object_of(home, blob), "rb") as source:
         while piece := source.read(_INFLATED_AT_ONCE):
             data = inflater.decompress(piece)
-            file.write(data.partition(b"\0")[2] if has_header else data)
+            yield data.partition(b"\0")[2] if has_header else data
             has_header = False
-    return draft
+
+
+def object_of(home: Home, blob: str) -> bytes:
+    return _object_path(bytes(home.baseline / "objects"), blob)
 
 
 def drop_objects(home: Home, blobs: Set[str]) -> None:

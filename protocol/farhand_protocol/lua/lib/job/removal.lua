@@ -12,6 +12,7 @@ function Removal.forget(job, cause)
   Admission.review(Admission.batch_of(job))
   Job.leave_scope(job)
   Archives.release(job.tree)
+  Checkpoints.release(job.source)
   Archives.release(job.context)
   Archives.release(job.files)
   if job.adopted then Gone.forget(id) end  -- Users of RQ choose ids, and may use one again.

@@ -36,6 +36,7 @@ function Submission.refuse(record, given)
   given.space = record.workspace and Workspace.read(record.workspace)
   refusal = record.workspace and Workspace.refuse(record, given.space)
     or record.context and call('EXISTS', KEY.archive .. record.context) == 0 and {'no_tree', ''}
+    or record.source and not Checkpoints.use(record.source) and {'no_source', ''}
     or record.tree and not Archives.use(record.tree) and {'no_tree', ''}
   if record.context and not refusal then Archives.use(record.context) end
   return refusal

@@ -34,10 +34,9 @@ function readers.limit(name)
   return most and {most, call('SCARD', KEY.holders .. name)}
 end
 
-function readers.workspace(name, more)
+function readers.workspace(name)
   local space = Workspace.read(name)
   if not space then return nil end
-  if space.source and not space.disk then more[#more + 1] = 'workspace ' .. space.source end
   space.holder = space.disk and call('HGET', KEY.disks, space.disk) or nil
   space.worker_id, space.env = Workspace.worker_id(space), nil
   if space.worker_id then

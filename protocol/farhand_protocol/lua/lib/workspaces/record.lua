@@ -22,7 +22,8 @@ local function note_change(name)
 end
 
 local function settle(space, state, message)
-  Workspace.save(space, {state = state, message = message, settled_uses = space.uses or 0})
+  Workspace.save(space, {state = state, message = message, settled_uses = space.uses or 0,
+    ready_at = space.ready_at or NOW})
   note_change(space.name)
 end
 
@@ -52,7 +53,9 @@ end
 -- Returns why this record cannot run in `space`, the workspace that it names, or nil if it can.
 function Workspace.refuse(record, space)
   if not space then
-    return (record.slotless or not record.sandbox) and {'no_workspace', record.workspace}
+    local may_make = record.sandbox and not record.slotless
+      and call('EXISTS', KEY.snapshot .. record.workspace) == 0
+    return not may_make and {'no_workspace', record.workspace}
   end
   if record.queue ~= 'default' and record.queue ~= space.queue then
     return {'other_queue', space.queue}
@@ -115,7 +118,9 @@ function Workspace.describe(job, space)
     failure = space.state == 'failed' and (space.message or '') or nil, slotless = job.slotless,
     idle_expiry = space.idle_expiry, sandbox = space.sandbox, secrets = space.secrets,
     has_moved = space.generation ~= nil, checkpoint = space.restoring,
-    restored_from = space.restored_from, covered = job.covered})
+    restored_from = space.restored_from, covered = job.covered, move_after = space.move_after,
+    is_shared = space.shares_source, needs_whole = space.needs_whole, missing = space.missing,
+    may_lack_work = space.unsaved_copies ~= nil})
 end
 
 -- One of its jobs has ended in whatever way, and may have changed its files. If that `has_run`
