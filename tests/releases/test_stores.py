@@ -87,6 +87,7 @@ def carry_on_in_workspaces(fleet, patches, folder):
         return fleet.workspace(name).run(command, text=True, check=True).stdout
 
     assert fleet.job("in-workspace").wait(30).stdout == b"synced\nedit\n"
+    assert "in-workspace" in {job.name for job in fleet.jobs(workspace="edited")}
     assert output("edited", "cat a.log; echo $A") == "set up\nb\n"
     assert output("fork", "cat a.log forked") == "set up\nonly here\n"
     assert output("boxed", "cat /written file ~/file") == "over\nin\nhome\n"

@@ -7,6 +7,7 @@ import json
 from collections import defaultdict
 
 from farhand_protocol.keys import KEY, QUEUE_PREFIX, RQ
+from farhand_protocol.scheduling.rules import WORKSPACE_TAG
 
 UNFINISHED = {"waiting", "queued", "running", "paused"}
 INVARIANTS = []
@@ -75,7 +76,8 @@ def no_job_was_set_aside(store):
 @invariant
 def indexes_list_each_job_where_it_belongs(store):
     def tags(job):
-        return map("=".join, json.loads(job.get("tags", "{}")).items())
+        hidden = {WORKSPACE_TAG: job["workspace"]} if "workspace" in job else {}
+        return map("=".join, (json.loads(job.get("tags", "{}")) | hidden).items())
 
     assert set(store.get(KEY["ids"], ())) == set(store.jobs)
     assert store.under(KEY["state"]) == grouped(store, lambda job: [job["state"]])

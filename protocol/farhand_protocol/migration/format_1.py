@@ -2,6 +2,7 @@
 
 Format 1 let two releases share a fleet, and so had routes that kept a job from the older workers
 or showed it to them. Its scheduler was a set of scripts, which kept their own indexes in Redis.
+It had no index of a workspace's jobs.
 
 Each stage reads a page from a cursor on, and returns the steps that convert that page, and the next
 cursor, or None at its end. Nothing else writes meanwhile.
@@ -15,6 +16,7 @@ from typing import Any
 from farhand_protocol.keys import KEY, QUEUE_PREFIX, RQ
 from farhand_protocol.model.sequences import pairs
 from farhand_protocol.model.spec import from_bytes, to_bytes
+from farhand_protocol.scheduling.rules import WORKSPACE_TAG
 from farhand_protocol.scripts import Step
 
 # Runs commands at once, and returns their replies with bytes as text.
@@ -79,14 +81,17 @@ async def _workers(read: Read, cursor: str) -> Page:
 
 async def _jobs(read: Read, after: str) -> Page:
     [ids] = await read(("ZRANGEBYLEX", KEY["ids"], f"({after}", "+", "LIMIT", 0, _PAGE))
-    jobs = await _hashes(
-        read, [KEY["job"] + it for it in ids], "queue", "route", "attempt", "blocked"
-    )
+    names = "queue", "route", "attempt", "blocked", "workspace", "sequence"
+    jobs = await _hashes(read, [KEY["job"] + it for it in ids], *names)
     turns = await _hashes(read, [KEY["turn"] + it for it in ids], "route")
     origins = await _hashes(read, [RQ["job"] + it for it in ids], "origin")
     steps: list[Step] = []
     for job_id, job, [of_turn], [origin] in zip(ids, jobs, turns, origins, strict=True):
-        queue, route, attempt, blocked = job
+        queue, route, attempt, blocked, workspace, sequence = job
+        if workspace:
+            # A spoilt record gets this sequence number when it is repaired.
+            score = sequence if re.fullmatch("[0-9]{1,15}", sequence or "") else 1
+            steps.append(("ZADD", f"{KEY['tag']}{WORKSPACE_TAG}={workspace}", score, job_id))
         if of_turn is not None:
             steps.append(_set(KEY["turn"] + job_id, "route", _new_route(of_turn)))
         if queue and route is not None and (_new_route(route) != route or not route):

@@ -18,6 +18,9 @@ REMEMBERED_TURNS = 1000
 # apart than this many milliseconds.
 MOST_REFUSALS, IN_A_ROW = 50, 2000
 
+# A workspace's jobs are indexed as if they had this tag. The key of a user's tag cannot hold a `=`.
+WORKSPACE_TAG = "=workspace"
+
 # Times, in milliseconds.
 SILENT_AFTER = 3000  # A live worker sends a heartbeat every second.
 SLOT_KEPT_FOR = 250  # A slot that has just come free is the scheduler's to fill.

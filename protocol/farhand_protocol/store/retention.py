@@ -1,21 +1,16 @@
 """What a worker does in Redis to forget workspaces that are no longer used."""
 
 import asyncio
-from contextlib import suppress
 from typing import NamedTuple
 
 from farhand_protocol.connection.pipeline import Pipeline
 from farhand_protocol.keys import KEY
-from farhand_protocol.model.errors import CommandRefused
-from farhand_protocol.model.spec import from_bytes
-from farhand_protocol.model.states import State
 from farhand_protocol.scheduling.facts import WorkspaceFacts
 from farhand_protocol.scheduling.retention import is_stale
+from farhand_protocol.scheduling.rules import WORKSPACE_TAG
 from farhand_protocol.store.facts import scan
 from farhand_protocol.store.transactions import transact
 from farhand_protocol.store.workspace_records import copies_of, read_workspaces, removal, unchanged
-
-_PAGE = 500
 
 
 class Stale(NamedTuple):
@@ -63,23 +58,6 @@ class RetentionStore:
         return any(await asyncio.gather(*looks))
 
     async def _is_named(self, space: WorkspaceFacts) -> bool:
-        """Each step reads all the states at once, so that a job which moves on is not missed."""
-        indexes, after = [KEY["state"] + each for each in State if not each.final], 0.0
-        while True:
-            paging = f"({after}", "+inf", "WITHSCORES", "LIMIT", 0, _PAGE
-            pages = await transact(
-                self._pipeline, *(("ZRANGEBYSCORE", it, *paging) for it in indexes)
-            )
-            ids = [each for page in pages for each in page[::2]]
-            if space.name in await asyncio.gather(*map(self._workspace_of, ids)):
-                return True
-            if not (ends := [float(page[-1]) for page in pages if len(page) == 2 * _PAGE]):
-                return False
-            after = min(ends)
-
-    async def _workspace_of(self, job_id: bytes) -> str:
-        with suppress(CommandRefused):  # Its record has the wrong type.
-            return from_bytes(
-                await self._call("HGET", KEY["job"] + from_bytes(job_id), "workspace") or b""
-            )
-        return ""
+        index = f"{KEY['tag']}{WORKSPACE_TAG}={space.name}"
+        [job_id] = await transact(self._pipeline, ("unfinished", index))
+        return bool(job_id)

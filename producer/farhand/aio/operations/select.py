@@ -20,6 +20,7 @@ from farhand_protocol.model.names import check_pairs, check_text
 from farhand_protocol.model.states import State
 from farhand_protocol.model.status import JobStatus
 from farhand_protocol.model.units import Duration, parse_count, parse_duration
+from farhand_protocol.scheduling.rules import WORKSPACE_TAG
 
 _ALL = 10**9
 
@@ -49,6 +50,8 @@ async def job_pages(
         for field in ("user", "worker", "name", "session", "workspace")
         if (value := getattr(selection, field)) is not None
     }
+    if "workspace" in fields:
+        tags[WORKSPACE_TAG] = fields.pop("workspace")
     earliest = None
     if selection.since is not None:
         age = timedelta(seconds=parse_duration(selection.since, "since"))

@@ -57,12 +57,23 @@ function Job.tags(job)
   return tags
 end
 
+local function workspace_index(name)
+  return KEY.tag .. RULE.WORKSPACE_TAG .. '=' .. name
+end
+
+-- For a job that was created without one.
+function Job.set_workspace(job, name)
+  Job.save(job, {workspace = name})
+  call('ZADD', workspace_index(name), job.sequence, job.id)
+end
+
 function Job.index_keys(job)
   local keys = Job.tags(job)
   for i, tag in ipairs(keys) do keys[i] = KEY.tag .. tag end
   for _, parent in ipairs(job.files_of and cjson.decode(job.files_of) or {}) do
     keys[#keys + 1] = KEY.needed_by .. parent
   end
+  if job.workspace then keys[#keys + 1] = workspace_index(job.workspace) end
   return keys
 end
 
@@ -74,7 +85,7 @@ function Job.create(id, job, spec_size)
   Usage.add(size)
   call('ZADD', KEY.ids, '0', id)
   if job.name then call('ZADD', KEY.name .. job.name, job.sequence, id) end
-  if job.tags or job.files_of then
+  if job.tags or job.files_of or job.workspace then
     for _, key in ipairs(Job.index_keys(job)) do call('ZADD', key, job.sequence, id) end
   end
   if job.sequence == '1' then call('SET', KEY.format, FORMAT_VERSION, 'NX') end

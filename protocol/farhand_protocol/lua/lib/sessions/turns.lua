@@ -83,7 +83,7 @@ local function take(worker, session, turn, is_offered, start)
   local key = session.key
   -- A turn that was ahead of this one may have given the session a workspace, or limits.
   local workspace = Seats.workspace(session, turn)
-  if workspace and not turn.workspace then Job.save(turn, {workspace = workspace}) end
+  if workspace and not turn.workspace then Job.set_workspace(turn, workspace) end
   if not turn.limits and session.limits then Job.save(turn, {limits = session.limits}) end
   local is_due = not session.job and is_offered and can_host(worker, session, turn)
     or session.job and session.worker == worker.id and not worker.draining
