@@ -17,6 +17,7 @@ from farhand.aio.job import AsyncJob
 from farhand.aio.operations.end_report import listen_for_end
 from farhand.aio.operations.hold import Holder
 from farhand.aio.operations.questions import Responder, answering, for_passwords
+from farhand.aio.operations.tracking import tracking
 from farhand.aio.operations.wait import wait_until_ended
 from farhand.aio.operations.write_input import Writer
 from farhand.submission.keywords import JobOptions
@@ -86,8 +87,9 @@ async def launch_held(
             job._end_report = None if earlier else end_report
             # An earlier job has its input from whoever started it.
             feeding = _inherit(job, submission) if inherits_stdin and not earlier else nullcontext()
+            tracked = tracking(backend, submission) if submission.record.slotless else nullcontext()
             try:
-                async with answering(backend, earlier, responder), feeding:
+                async with answering(backend, earlier, responder), feeding, tracked:
                     yield job
             finally:
                 heard = job._end_report

@@ -173,6 +173,10 @@ class WorkspaceStore:
             return await self._await_worker(name)
         return space
 
+    async def track(self, job_id: str, *, give_up: bool = False) -> str:
+        """For a job that needs no slot. Returns an answer that lua/client/track.lua lists."""
+        return from_bytes(await self._pipeline.run("track", job_id, int(give_up)))
+
     async def _await_worker(self, name: str) -> WorkspaceFacts | None:
         """Until the scheduler has answered. Each look asks again, in case another takes over."""
         pause, deadline = _FIRST_PAUSE, time.monotonic() + _PLACED_WITHIN

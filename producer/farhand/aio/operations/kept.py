@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from farhand.aio.backend import Backend
 from farhand.aio.operations.hold import Holder
 from farhand.aio.operations.read_events import read_pages
+from farhand.aio.operations.tracking import tracking
 from farhand.aio.operations.wait import wait_until_ended
 from farhand.submission.options import build_submissions
 from farhand_protocol.model.cursor import Cursor
@@ -33,8 +34,9 @@ async def fetch_kept(
 ) -> None:
     store, holder = backend.store, Holder(backend, None)
     problem = f"cannot get the files that job {job.id} left on worker {job.worker}"
+    submission = _sender(backend, disk, name)
     try:
-        [sender] = await store.submit([_sender(backend, disk, name)], holder.hold)
+        [sender] = await store.submit([submission], holder.hold)
     except RequestRefused:
         raise RequestRefused(
             f"{problem}: it is not online. It keeps them for a day from the job's end; start it "
@@ -43,7 +45,8 @@ async def fetch_kept(
     holder.begin(sender)
     status = None
     try:
-        async with aclosing(read_pages(backend, sender, cursor := Cursor(), follow=True)) as pages:
+        reading = read_pages(backend, sender, cursor := Cursor(), follow=True)
+        async with tracking(backend, submission), aclosing(reading) as pages:
             async for page in pages:
                 for event in page.events:
                     if isinstance(event, Gap):

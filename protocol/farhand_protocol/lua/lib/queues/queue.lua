@@ -29,16 +29,26 @@ function Queue.defer(job, obstacle)
   Rq.defer(job)
 end
 
--- A job that needs no slot waits in a list of its disk, or else of its worker.
+-- A job that needs no slot waits in a list of its disk, or else of its worker. Returns that disk or
+-- worker, and the worker's id unless it is silent.
+function Queue.slotless_target(job)
+  if job.beside then
+    local id = call('HGET', KEY.job .. job.beside, 'owner')
+    if not id then return nil end
+    return call('HGET', KEY.worker .. id, 'disk') or id, not Worker.is_silent(id) and id
+  end
+  local disk = job.disk or call('HGET', KEY.workspace .. job.workspace, 'disk')
+  return disk, Workspace.worker_id({disk = disk})
+end
+
 local function send_slotless(job)
   Queue.defer(job, 'workspace')
   Queue.set_timer(job, 'expires_at', now + job.queue_timeout)
-  local worker_id = job.beside and call('HGET', KEY.job .. job.beside, 'owner')
-  local disk = worker_id and call('HGET', KEY.worker .. worker_id, 'disk')
-    or not job.beside and (job.disk or call('HGET', KEY.workspace .. job.workspace, 'disk'))
-  if not (disk or worker_id) then return end
-  call('RPUSH', KEY.slotless .. (disk or worker_id), job.id)
-  Inbox.poke(worker_id or Workspace.worker_id({disk = disk}))
+  local target, worker_id = Queue.slotless_target(job)
+  if not target then return end
+  Job.save(job, {sent_to = target})
+  call('RPUSH', KEY.slotless .. target, job.id)
+  if worker_id then Inbox.poke(worker_id) end
 end
 
 -- Who hears of a job in a lane: its workspace's worker, any idle worker, or else the scheduler.

@@ -106,6 +106,9 @@ function Claim.take_ready(worker)
 end
 
 local function start_slotless(worker, job)
+  -- Its workspace may have moved while this worker was away.
+  local target = Queue.slotless_target(job)
+  if target and target ~= (worker.disk or worker.id) then return Queue.add(job) end
   Admission.unblock(job)
   start(worker, job)
 end
