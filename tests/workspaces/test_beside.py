@@ -4,13 +4,12 @@ import json
 import os
 import signal
 import socket
-import socketserver
 import struct
 import sys
 import tempfile
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 
 import psutil
 import pytest
@@ -18,6 +17,7 @@ import pytest
 from farhand import FarhandError, InvalidInput, RequestRefused
 from tests.support.cluster import Cluster, also_sandboxed
 from tests.support.waiting import TIMEOUT, processes_of, read_each, until, wait_for_output
+from tests.workspaces.forward_support import dial, read_all, relays, serving
 
 SERVES_NOTE = """
 import socket
@@ -43,31 +43,6 @@ def full(tmp_path_factory):
         )
         wait_for_output(cluster.job, b"armed")
         yield cluster
-
-
-@contextmanager
-def serving(talk):
-    """Gives the port of a server on the loopback that calls `talk` with each connection."""
-    with socketserver.ThreadingTCPServer(("127.0.0.1", 0), lambda peer, *_: talk(peer)) as server:
-        server.daemon_threads = True
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        try:
-            yield server.server_address[1]
-        finally:
-            server.shutdown()
-
-
-def dial(port):
-    return socket.create_connection(("127.0.0.1", port), TIMEOUT)
-
-
-def read_all(peer):
-    with peer.makefile("rb") as file:
-        return file.read()
-
-
-def relays(fleet):
-    return [job for job in fleet.jobs() if job.command[:2] == ["workspace", "forward"]]
 
 
 def test_exec_has_the_jobs_folder_and_variables_and_its_own_status(full):

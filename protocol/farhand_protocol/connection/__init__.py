@@ -1,1 +1,1 @@
-"""Connections to Redis that outlast outages and failovers."""
+"""Connections to Redis that outlast outages and failovers, and those that go through it."""

@@ -1,32 +1,23 @@
-"""Listens on this machine's loopback, and gives each connection a relay on the worker.
-
-A relay is a job of its own, so each connection has its own backpressure. Its messages are those
-of the worker's `workspaces/operations/forward.py`.
-"""
+"""Listens on this machine's loopback, and hands each connection to the forward's relay."""
 
 import asyncio
-import json
 import logging
 import os
 import socket
-import struct
 from collections.abc import AsyncIterator
-from contextlib import aclosing, asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 
 from farhand.aio.backend import Backend
-from farhand.aio.job import AsyncJob
 from farhand.aio.scope import Scope
-from farhand.aio.workspaces.channel import Channel, run_unlisted
 from farhand.aio.workspaces.place import Place
-from farhand.submission.keywords import JobOptions
-from farhand_protocol.model.errors import FarhandError, RequestRefused
-from farhand_protocol.model.frames import PIECE, pack_frame
+from farhand.aio.workspaces.relay import Relay, RelayGone
+from farhand_protocol.connection.multiplexing import prepare
+from farhand_protocol.model.errors import FarhandError
 
 _LOOPBACK = "127.0.0.1"
-# Seconds. If this process dies, its relays end after so long.
+# Seconds. If this process dies, its relay ends after so long.
 _LEASE = 30
-# With `max_output` 0, Redis drops what the reader has had.
-_RELAY: JobOptions = {"stdin": True, "max_output": 0, "grace": 1}
+_PAUSE_AFTER_FAILED_ACCEPT = 1.0
 
 log = logging.getLogger("farhand")
 
@@ -36,16 +27,8 @@ async def forward(backend: Backend, place: Place, port: int, local_port: int) ->
     """Gives the port that it listens on."""
     forwarder = _Forwarder(backend, place, port)
     try:
-        await forwarder.check()
-        try:
-            server = await asyncio.start_server(forwarder.accept, _LOOPBACK, local_port)
-        except OSError as error:
-            cause = os.strerror(error.errno) if error.errno else error
-            raise FarhandError(f"cannot listen on {_LOOPBACK}:{local_port}: {cause}") from None
-        try:
-            yield server.sockets[0].getsockname()[1]
-        finally:
-            server.close()
+        await forwarder.relay().wait_until_ready()
+        yield forwarder.listen(local_port)
     finally:
         await forwarder.close()
 
@@ -56,73 +39,59 @@ class _Forwarder:
         self._place = place
         self._port = port
         self._scope = Scope(backend, _LEASE)
-        self._connections: set[asyncio.Task[None]] = set()
+        self._relays: list[Relay] = []  # Only the last may take connections.
+        self._sockets: dict[asyncio.Task[None], socket.socket] = {}  # By the task that serves each.
 
-    async def check(self) -> None:
-        """Raises if no relay could run."""
-        async with self._start_relay(None) as (_, channel):
-            await channel.wait()
+    def relay(self) -> Relay:
+        if not (self._relays and self._relays[-1].takes_connections):
+            self._relays = [each for each in self._relays if not each.task.done()]
+            self._relays.append(Relay(self._backend, self._place, self._port, self._scope))
+        return self._relays[-1]
 
-    def accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        self._connections.add(task := asyncio.create_task(self._serve(reader, writer)))
-        task.add_done_callback(self._connections.discard)
+    def listen(self, local_port: int) -> int:
+        try:
+            server = socket.create_server((_LOOPBACK, local_port), backlog=socket.SOMAXCONN)
+        except OSError as error:
+            cause = os.strerror(error.errno) if error.errno else error
+            raise FarhandError(f"cannot listen on {_LOOPBACK}:{local_port}: {cause}") from None
+        server.setblocking(False)
+        self._close_after(asyncio.create_task(self._accept(server)), server)
+        return int(server.getsockname()[1])
 
     async def close(self) -> None:
-        for task in self._connections:
+        for task in self._sockets:
             task.cancel()
+        for relay in self._relays:
+            relay.close()
         try:
-            await asyncio.gather(*self._connections, return_exceptions=True)
+            relays = (each.task for each in self._relays)
+            await asyncio.gather(*self._sockets, *relays, return_exceptions=True)
         finally:
             self._scope.stop_renewing()
 
-    @asynccontextmanager
-    async def _start_relay(self, port: int | None) -> AsyncIterator[tuple[AsyncJob, Channel]]:
-        argv = ["workspace", "forward", json.dumps({"port": port})]
-        submission = self._place.submission(self._backend, argv, _RELAY, operation=True)
-        async with (
-            run_unlisted(self._backend, self._scope.enrol(submission)) as job,
-            aclosing(job.events(follow=True)) as events,
-        ):
-            yield job, Channel(job, events, str(self._place))
+    def _close_after(self, task: asyncio.Task[None], own: socket.socket) -> None:
+        """Not in the task itself, which never runs if it is cancelled at once."""
+        self._sockets[task] = own
+        task.add_done_callback(lambda _: self._sockets.pop(task).close())
 
-    async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    async def _accept(self, server: socket.socket) -> None:
+        while True:
+            try:
+                peer, _ = await asyncio.get_running_loop().sock_accept(server)
+            except ConnectionAbortedError:
+                continue
+            except OSError as error:  # Probably out of descriptors, until a connection closes.
+                log.warning("%s: cannot accept a connection: %s", self._place, error.strerror)
+                await asyncio.sleep(_PAUSE_AFTER_FAILED_ACCEPT)
+                continue
+            prepare(peer)
+            self._close_after(asyncio.create_task(self._serve(peer)), peer)
+
+    async def _serve(self, peer: socket.socket) -> None:
         try:
-            async with self._start_relay(self._port) as (job, channel), asyncio.TaskGroup() as both:
-                sending = both.create_task(_send(reader, job))
-                await self._receive(channel, writer)
-                sending.cancel()
-            writer.close()
-        except* OSError:
-            pass  # One end has reset the connection, which is for the other end to report.
-        except* FarhandError as errors:
-            log.warning("%s", errors.exceptions[0])
-        finally:
-            if not writer.is_closing():
-                _reset(writer)
-
-    async def _receive(self, channel: Channel, writer: asyncio.StreamWriter) -> None:
-        if (refusal := await channel.receive()) is not None:
-            problem = f"cannot connect to port {self._port} on its worker: {refusal!s:.200}"
-            raise RequestRefused(f"{self._place}: {problem}")
-        while isinstance(piece := await channel.receive(), bytes):
-            writer.write(piece)
-            await writer.drain()
-        if piece is not None:
-            raise ConnectionResetError
-        writer.write_eof()
-        await channel.wait()  # The other direction may go on.
-
-
-async def _send(reader: asyncio.StreamReader, job: AsyncJob) -> None:
-    with suppress(RequestRefused):  # The relay has ended, and its output says why.
-        while piece := await reader.read(PIECE):
-            await job.write(pack_frame(piece))
-        await job.write(pack_frame(None))
-
-
-def _reset(writer: asyncio.StreamWriter) -> None:
-    """A plain close would make an answer that was cut short look whole."""
-    with suppress(OSError):
-        no_linger = struct.pack("ii", 1, 0)
-        writer.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, no_linger)
-    writer.transport.abort()
+            try:
+                await self.relay().carry(peer)
+            except RelayGone:
+                await self.relay().carry(peer)
+        except FarhandError as error:
+            log.warning("%s", error)

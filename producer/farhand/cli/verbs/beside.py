@@ -79,7 +79,7 @@ def forward(workspace: str | None, words: tuple[str, ...], as_json: bool) -> Non
 
 
 def _leave(number: int, frame: object) -> None:
-    """By an exception, so that the relays are ended and removed."""
+    """By an exception, so that the relay is ended and removed."""
     raise SystemExit(128 + number)
 
 
