@@ -12,12 +12,10 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from typing import IO
 
-from farhand_protocol.archive.chunks import Spool
-from farhand_protocol.archive.packing import Limit, Member, pack
+from farhand_protocol.archive.live_folder import pack_live_folder
 from farhand_protocol.archive.unpacking import unpack
 from farhand_protocol.model.errors import InvalidInput
 from farhand_protocol.model.frames import PIECE
-from farhand_protocol.model.units import LARGEST
 
 
 def mode_to_send(path: str) -> int | None:
@@ -28,29 +26,17 @@ def mode_to_send(path: str) -> int | None:
     return mode & 0o777 if stat.S_ISREG(mode) else None
 
 
-def read_pieces(path: str, scratch: str | None = None) -> Iterator[bytes]:
-    """The bytes of a file, or of a folder's archive, which is made in `scratch`."""
-    if mode_to_send(path) is not None:
-        with open(path, "rb") as file:
-            yield from iter(partial(file.read, PIECE), b"")
-        return
-    with tempfile.TemporaryFile(dir=scratch) as file:
-        pack(list(_members(path)), file, Limit(LARGEST, "the limit of a copy"))
-        spool = Spool(file)
-        yield from map(spool.read, spool.digests)
+def read_pieces(path: str, missed: list[str], scratch: str | None = None) -> Iterator[bytes]:
+    """The bytes of a file, or of a folder's archive, which is made in `scratch`.
 
-
-def _members(root: str) -> Iterator[Member]:
-    """Sockets, named pipes and devices are left out: they hold nothing."""
-    folders = [""]
-    while folders:
-        with os.scandir(os.path.join(root, below := folders.pop())) as entries:
-            for entry in entries:
-                name, found = os.path.join(below, entry.name), entry.stat(follow_symlinks=False)
-                if stat.S_IFMT(found.st_mode) in (stat.S_IFREG, stat.S_IFDIR, stat.S_IFLNK):
-                    yield Member(name, entry.path, found)
-                if stat.S_ISDIR(found.st_mode):
-                    folders.append(name)
+    The files that the archive lacks are added to `missed`, each with the cause.
+    """
+    is_folder = mode_to_send(path) is None
+    with tempfile.TemporaryFile(dir=scratch) if is_folder else open(path, "rb") as file:
+        if is_folder:
+            missed += pack_live_folder(path, file)
+            file.seek(0)
+        yield from iter(partial(file.read, PIECE), b"")
 
 
 def name_of(source: str) -> str:
@@ -69,11 +55,18 @@ def choose_target(target: str, name: str, *, is_folder: bool) -> str:
     return inside
 
 
-def write_folder(archive: IO[bytes], target: str) -> None:
+def write_folder(archive: IO[bytes], target: str) -> list[str]:
+    """Returns the files that could not be written, each with the cause."""
     if os.path.lexists(target) and not os.path.isdir(target):
         raise OSError(errno.ENOTDIR, os.strerror(errno.ENOTDIR), target)
     archive.seek(0)
-    unpack(archive, target, exact=True)
+    missed: list[str] = []
+
+    def note(name: str, error: OSError) -> None:
+        missed.append(f"{name!r} (cannot be written: {error.strerror})")
+
+    unpack(archive, target, exact=True, on_failure=note)
+    return missed
 
 
 @contextmanager

@@ -17,6 +17,7 @@ from farhand_protocol.model.units import format_size
 
 # Files may be this many times the limit before compression: zeros shrink, but need room to unpack.
 MOST_EXPANSION = 16
+END_OF_ARCHIVE = bytes(2 * tarfile.BLOCKSIZE)
 _FILES_NAMED = 5
 
 
@@ -33,6 +34,10 @@ class Limit(NamedTuple):
 
 class TooLarge(InvalidInput):
     """The files pass the limit."""
+
+
+class Shrank(InvalidInput):
+    """A file ended before the size that its header gives."""
 
 
 def pack(
@@ -68,21 +73,27 @@ def pack_whole(members: Sequence[Member], file: IO[bytes], notes: Iterable[Note]
 
 def _stream(members: Sequence[Member], targets: Mapping[str, str]) -> Iterator[bytes]:
     for name, path, found in sorted(members):
-        info = tarfile.TarInfo(name)
-        info.mode = found.st_mode & 0o777
         try:
-            if stat.S_ISLNK(found.st_mode):
-                info.type = tarfile.SYMTYPE
-                info.linkname = _as_text(targets.get(name) or os.readlink(path))
-                yield _header(info)
-            elif stat.S_ISDIR(found.st_mode):
-                info.type = tarfile.DIRTYPE
-                yield _header(info)
-            else:
-                yield from _file(info, path)
+            yield from member_pieces(Member(name, path, found), targets.get(name))
         except OSError as error:
             raise InvalidInput(f"cannot read {name!r}: {error.strerror}") from None
-    yield bytes(2 * tarfile.BLOCKSIZE)
+    yield END_OF_ARCHIVE
+
+
+def member_pieces(member: Member, target: str | None = None) -> Iterator[bytes]:
+    """Its part of a tar stream. A file that grows meanwhile has the size that it had at first."""
+    name, path, found = member
+    info = tarfile.TarInfo(name)
+    info.mode = found.st_mode & 0o777
+    if stat.S_ISLNK(found.st_mode):
+        info.type = tarfile.SYMTYPE
+        info.linkname = _as_text(target or os.readlink(path))
+        yield _header(info)
+    elif stat.S_ISDIR(found.st_mode):
+        info.type = tarfile.DIRTYPE
+        yield _header(info)
+    else:
+        yield from _file(info, path)
 
 
 def _file(info: tarfile.TarInfo, path: str) -> Iterator[bytes]:
@@ -92,7 +103,7 @@ def _file(info: tarfile.TarInfo, path: str) -> Iterator[bytes]:
         yield _header(info)
         while left:
             if not (piece := file.read(min(left, LARGEST_CHUNK))):
-                raise InvalidInput(f"{info.name!r} shrank while it was being read")
+                raise Shrank(f"{info.name!r} shrank while it was being read")
             left -= len(piece)
             yield piece
     yield bytes(-info.size % tarfile.BLOCKSIZE)

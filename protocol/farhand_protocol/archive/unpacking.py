@@ -29,13 +29,15 @@ def unpack(
     below: str = "",
     replace: bool = True,
     allows: Callable[[Note], bool] = lambda _: True,
+    on_failure: Callable[[str, OSError], None] | None = None,
 ) -> list[str]:
     """Return the files' names. `chunks` holds the compressed chunks, one after another.
 
     An `exact` copy has the archive's links and modes. Otherwise the umask applies, and the only
     links are those in the notes that stay inside. `below` is a folder to make inside `root` for
     everything. `allows` is asked just before each is written. A file that a pattern reached through
-    a link gets that name, or its real one if `root` has a link there too.
+    a link gets that name, or its real one if `root` has a link there too. With `on_failure`, a
+    file that cannot be written does not keep the others from being written.
     """
     names: dict[str, None] = {}  # Each once, in order.
     notes: dict[str, Note] = {}
@@ -61,7 +63,12 @@ def unpack(
                     if not exact and _can_link(note, os.path.join(root, name)):
                         _write_link(note, root, parts)
                     else:
-                        _write(member, content, root, parts, exact, note.time)
+                        try:
+                            _write(member, content, root, parts, exact, note.time)
+                        except OSError as error:
+                            if not on_failure:
+                                raise
+                            on_failure(name, error)
                     if member.isdir() and note.time:
                         folders[name] = note.time
                 if not member.isdir():

@@ -15,11 +15,13 @@ from farhand.aio.operations.references import local_path
 from farhand.aio.workspaces.channel import Channel, operation
 from farhand.aio.workspaces.file_errors import as_os_errors, file_error
 from farhand.aio.workspaces.shortcuts import try_read, try_write
-from farhand_protocol.model.errors import FarhandError, InvalidInput
+from farhand.results.text import printable
+from farhand_protocol.model.errors import FarhandError, InvalidInput, RequestRefused
 from farhand_protocol.model.spec import Word, from_word, to_bytes
 from farhand_protocol.model.units import Size, format_size, parse_size
 
 _LONGEST_PATH = 4095
+_MOST_NAMED = 10
 
 
 class FilePlace(NamedTuple):
@@ -80,13 +82,17 @@ async def upload(place: FilePlace, local: Word, remote: Word) -> None:
     from farhand_protocol.archive.copying import mode_to_send, name_of, read_pieces
 
     source, path = local_path(local, "the source"), await _inner_path(place, remote)
+    missed: list[str] = []
     with _reporting("read", source):
-        mode, pieces = mode_to_send(source), read_pieces(source)
+        mode, pieces = mode_to_send(source), read_pieces(source, missed)
         name = from_word(name_of(source), "the source")
         async with place.operation("upload", path=path, source_name=name, mode=mode) as channel:
             while (piece := await asyncio.to_thread(next, pieces, None)) is not None:
                 await channel.send(piece)
             await channel.send(None)
+            if mode is None:
+                missed += await channel.receive_as(list[str])
+    _report_missed(source, missed)
 
 
 async def download(place: FilePlace, remote: Word, local: Word) -> None:
@@ -105,7 +111,16 @@ async def download(place: FilePlace, remote: Word, local: Word) -> None:
                 return
             with tempfile.TemporaryFile() as archive:
                 await channel.receive_file(archive)
-                await asyncio.to_thread(write_folder, archive, target)
+                missed = await channel.receive_as(list[str])
+                missed += await asyncio.to_thread(write_folder, archive, target)
+    _report_missed(f"{place.workspace}:{path}", missed)
+
+
+def _report_missed(folder: str, missed: list[str]) -> None:
+    if missed:
+        named = ", ".join(printable(each[:_LONGEST_PATH]) for each in missed[:_MOST_NAMED])
+        more = f" and {len(missed) - _MOST_NAMED} more" if len(missed) > _MOST_NAMED else ""
+        raise RequestRefused(f"copied all of {folder!r} except {named}{more}")
 
 
 async def _inner_path(place: FilePlace, given: Word) -> str:

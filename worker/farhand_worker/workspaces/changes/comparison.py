@@ -2,14 +2,17 @@
 
 import hashlib
 import os
+import resource
 import stat
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import cache, partial
+from pathlib import Path
 
 from farhand_protocol.changes.export import EXECUTABLE, FILE, LINK, Change, Version
-from farhand_protocol.changes.git import ON_WORKER, Git, as_records, scratch_git
+from farhand_protocol.changes.git import ON_WORKER, Git, GitFailed, as_records, scratch_git
 from farhand_worker.workspaces.baseline import Manifest
+from farhand_worker.workspaces.changes.copies import REPLACED, copy_files, open_file
 from farhand_worker.workspaces.changes.listing import is_real_folder, list_paths
 from farhand_worker.workspaces.home import Home
 
@@ -38,7 +41,12 @@ def find_changes(git: Git, home: Home, manifest: Manifest) -> dict[bytes, Change
 
 def changed_without_git(home: Home, manifest: Manifest) -> list[bytes]:
     """Ignored files count too, since only git can tell which they are."""
-    paths = (bytes(each.relative_to(home.files)) for each in home.files.rglob("*"))
+    root = bytes(home.files)
+    paths = (
+        os.path.relpath(os.path.join(folder, name), root)
+        for folder, folders, files in os.walk(root)
+        for name in folders + files
+    )
     return [path for path, _ in _differing(home, manifest, paths)]
 
 
@@ -50,7 +58,13 @@ def _differing(
     for path in sorted({*manifest.files, *paths}):
         parent, full = os.path.dirname(path), bytes(home.files) + b"/" + path
         found = _look_at(full) if not parent or is_reachable(parent) else None
-        if not _matches(full, found, old_version(manifest, path)):
+        try:
+            is_same = _matches(full, found, old_version(manifest, path))
+        except OSError as error:
+            if error.errno not in REPLACED:
+                raise
+            is_same = False  # Recording it shows what is there now.
+        if not is_same:
             yield path, found is not None
 
 
@@ -69,7 +83,7 @@ def _matches(path: bytes, found: os.stat_result | None, old: Version | None) -> 
         return old == Version.of(LINK, os.readlink(path))
     # Times prove nothing: a job can set them, and an edit can keep a file's size.
     digest = hashlib.sha1(b"blob %d\0" % found.st_size, usedforsecurity=False)
-    with open(path, "rb", buffering=0) as file:
+    with open_file(path) as file:
         while piece := file.read(1 << 18):
             digest.update(piece)
     return old == Version(EXECUTABLE if found.st_mode & stat.S_IXUSR else FILE, digest.hexdigest())
@@ -78,7 +92,17 @@ def _matches(path: bytes, found: os.stat_result | None, old: Version | None) -> 
 def _record(git: Git, home: Home, paths: list[bytes]) -> dict[bytes, Version]:
     if not paths:
         return {}
-    git = git.using(home.files, GIT_WORK_TREE=home.files, GIT_INDEX_FILE=git.folder / "found")
+    # Git dies of SIGBUS if a file shrinks under it, and would leave a core in the workspace.
+    resource.setrlimit(resource.RLIMIT_CORE, (0, resource.getrlimit(resource.RLIMIT_CORE)[1]))
+    try:
+        return _record_from(git, home.files, paths, "found")
+    except GitFailed:  # Git gives up if any file vanishes or changes while it reads that.
+        copies = git.folder / "copies"
+        return _record_from(git, copies, copy_files(home.files, paths, copies), "copied")
+
+
+def _record_from(git: Git, folder: Path, paths: list[bytes], index: str) -> dict[bytes, Version]:
+    git = git.using(folder, GIT_WORK_TREE=folder, GIT_INDEX_FILE=git.folder / index)
     git.update_index("--remove", "--stdin", stdin=as_records(paths))
     versions = {}
     for entry in git.records("ls-files", "-z", "--stage"):

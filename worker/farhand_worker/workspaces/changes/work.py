@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 from farhand_protocol.changes.export import SUBMODULE, Change, Work
-from farhand_protocol.changes.git import Git, as_lines
+from farhand_protocol.changes.git import Git, GitFailed, as_lines
 from farhand_protocol.changes.trees import clean_commands, parse_changes
 from farhand_worker.sandbox.places import jobs_folder
 from farhand_worker.workspaces.baseline import Manifest
@@ -45,8 +45,12 @@ def _nested_with_branches(home: Home, files: Iterable[bytes]) -> Iterator[bytes]
     for folder in sorted(folders - {b""}):
         path = home.files / os.fsdecode(folder)
         nested = os.path.isdir(path / ".git") and open_repository(path)
-        if nested and other_tips(nested, [*filter(None, [nested.find_commit("HEAD")])]):
-            yield folder
+        try:
+            if nested and other_tips(nested, [*filter(None, [nested.find_commit("HEAD")])]):
+                yield folder
+        except GitFailed:
+            if open_repository(path):  # Otherwise a job has just deleted it.
+                raise
 
 
 def _changed_worktrees(repository: Git, home: Home, changes: Iterable[bytes]) -> Iterator[bytes]:

@@ -1,4 +1,4 @@
-"""Takes a copy of a file, or without a mode of a folder."""
+"""Takes a copy of a file. Without a mode it takes a folder, and sends what it could not write."""
 
 import tempfile
 
@@ -20,4 +20,4 @@ def run(home: Home, channel: Channel, path: str, source_name: str, mode: int | N
         return
     with tempfile.TemporaryFile(dir=home.root) as archive:
         channel.receive_file(archive)
-        write_folder(archive, target)
+        channel.send(write_folder(archive, target))
