@@ -8,9 +8,9 @@ read_globals = {
 -- Each module is a table that scripts.py declares.
 globals = {
   'memo', 'Admission', 'Archives', 'Attempt', 'Changes', 'Claim', 'Facts', 'Faults', 'Folder',
-  'Gone', 'Inbox', 'Job', 'Lanes', 'Lease', 'Limits', 'Line', 'Load', 'Output', 'Queue', 'Removal',
-  'Repair', 'Requests', 'Rq', 'Search', 'Seats', 'Setup', 'Submission', 'Turns', 'Usage', 'Worker',
-  'Workspace',
+  'Gone', 'Inbox', 'Job', 'Lanes', 'Lease', 'Limits', 'Line', 'Load', 'Objects', 'Output', 'Queue',
+  'Removal', 'Repair', 'Requests', 'Rq', 'Search', 'Seats', 'Setup', 'Submission', 'Turns', 'Usage',
+  'Worker', 'Workspace',
 }
 files['**/lib/job/rq.lua'] = {read_globals = {'QUEUE_PREFIX'}}
 files['**/lib/base.lua'] = {unused = false, ignore = {'241'}}

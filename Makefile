@@ -9,7 +9,7 @@ export PATH := $(CURDIR)/$(VENV)/bin:$(CURDIR)/.tools/sandbox/bin:$(PATH):$(CURD
 # Or every process of the tests and benchmarks would compile the sources anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow test-compose test-integrations test-machines chaos fuzz bench lint format wheel-check redis releases debian-image machine-image
+.PHONY: demo test test-slow test-compose test-integrations test-machines chaos fuzz bench lint format wheel-check redis s3 releases debian-image machine-image
 
 demo: $(VENV)/.runtime redis
 	@scripts/ensure-git
@@ -18,6 +18,7 @@ demo: $(VENV)/.runtime redis
 
 test: MARKS := not slow
 test-slow: MARKS := slow
+test-slow: s3
 test test-slow: $(VENV)/.dev redis releases
 	@scripts/ensure-sandbox-tools --tests || echo "The tests that need them will fail." >&2
 	$(VENV)/bin/pytest -n 4 -m '$(MARKS)' $(ARGS)
@@ -67,6 +68,9 @@ wheel-check: $(VENV)/.runtime redis
 
 redis:
 	@scripts/ensure-redis
+
+s3:
+	@scripts/ensure-s3 >/dev/null
 
 # After make-venv, since both may need apt's lock.
 releases: | $(VENV)/bin/pip

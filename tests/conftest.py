@@ -9,6 +9,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from tests.support.cluster import DURABLE, Cluster
+from tests.support.s3 import S3Server, TestStore
 
 pytest.register_assert_rewrite("tests.store.invariants", "tests.store.scheduler_invariants")
 
@@ -18,7 +19,7 @@ settings.register_profile("seeded", derandomize=True, **UNTIMED)
 # For `make fuzz`. Each run tries new examples, unless it is given --hypothesis-seed.
 settings.register_profile("long", derandomize=False, max_examples=5000, print_blob=True, **UNTIMED)
 
-for name in [name for name in os.environ if name.startswith("FARHAND_")]:
+for name in [name for name in os.environ if name.startswith(("FARHAND_", "AWS_"))]:
     del os.environ[name]
 
 
@@ -85,6 +86,29 @@ def two_workers(folder, sandboxed):
         refused = [each for each in cluster.redis.acl_log() if each["reason"] != "auth"]
         # `doctor` tries CONFIG GET, which the manual gives as optional.
         assert {each["object"] for each in refused} <= {"config|get", "config"}
+
+
+@pytest.fixture(scope="session")
+def s3_server(tmp_path_factory):
+    yield (server := S3Server(tmp_path_factory.mktemp("s3")))
+    server.kill()
+
+
+@pytest.fixture
+def folder_store(cluster, disks, monkeypatch):
+    """Gives `cluster` a store in a folder."""
+    return TestStore.in_folder(disks / "store").attach(cluster, monkeypatch)
+
+
+@pytest.fixture
+def s3_store(cluster, s3_server, monkeypatch):
+    """Gives `cluster` a store in a bucket, behind a proxy."""
+    return TestStore.in_bucket(s3_server, cluster).attach(cluster, monkeypatch)
+
+
+@pytest.fixture(params=["folder_store", pytest.param("s3_store", marks=pytest.mark.slow)])
+def any_store(request):
+    return request.getfixturevalue(request.param)
 
 
 @pytest.fixture

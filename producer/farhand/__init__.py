@@ -14,6 +14,7 @@ from farhand_protocol.model.errors import RedisFull as RedisFull
 from farhand_protocol.model.errors import RedisUnavailable as RedisUnavailable
 from farhand_protocol.model.errors import RequestRefused as RequestRefused
 from farhand_protocol.model.errors import SessionBusy as SessionBusy
+from farhand_protocol.model.errors import StoreFailed as StoreFailed
 from farhand_protocol.model.errors import WaitTimeout as WaitTimeout
 from farhand_protocol.model.states import State as State
 
@@ -62,6 +63,7 @@ if TYPE_CHECKING:
     from farhand_protocol.model.status import Permission as Permission
     from farhand_protocol.model.status import QueueStatus as QueueStatus
     from farhand_protocol.model.status import SessionStatus as SessionStatus
+    from farhand_protocol.model.status import StoreStatus as StoreStatus
     from farhand_protocol.model.status import WorkerStatus as WorkerStatus
     from farhand_protocol.model.status import WorkspaceStatus as WorkspaceStatus
 
@@ -89,7 +91,7 @@ _EXPORTS = {
     "farhand.results.usage": ["Usage"],
     "farhand_protocol.model.errors": [
         *("FarhandError", "InvalidInput", "JobNotFound", "RedisFull", "RedisUnavailable"),
-        *("RequestRefused", "SessionBusy", "WaitTimeout"),
+        *("RequestRefused", "SessionBusy", "StoreFailed", "WaitTimeout"),
     ],
     "farhand_protocol.model.events": [
         *("Event", "Finished", "Gap", "Heartbeat", "Notice"),
@@ -100,7 +102,7 @@ _EXPORTS = {
     "farhand_protocol.model.states": ["State"],
     "farhand_protocol.model.status": [
         *("JobStatus", "LimitStatus", "Permission", "QueueStatus", "SessionStatus"),
-        *("WorkerStatus", "WorkspaceStatus"),
+        *("StoreStatus", "WorkerStatus", "WorkspaceStatus"),
     ],
 }
 

@@ -42,6 +42,7 @@ _SINGLE = (
     *("ids", "ended", "timers", "idempotency", "awaited", "gone", "gone_order", "unfetched"),
     *("scheduler", "changed", "contested", "wakeup", "room", "limits", "waiting_sessions"),
     *("leases", "scopes", "sessions", "chunks", "uploads", "workspaces", "disks", "disks_seen"),
+    *("store", "objects", "garbage", "dropped", "unmoved", "old_turns"),
 )
 _PER_JOB = ("job", "events", "tail", "beats", "holds", "requests", "recent", "input", "turn")
 _PER_WORKER = ("worker", "owned", "inbox", "drained", "hosted", "ready")
@@ -51,7 +52,7 @@ _INDEXES = (
     *("workspace", "on_disk", "slotless", "trash", "unsaved", "left_behind", "former_sandbox"),
     *("needed_by", "progress", "queueing", "gone_with", "gone_failed", "discarded"),
 )
-_FILES = ("archive", "chunk")
+_FILES = ("archive", "chunk", "moved")
 _CHANNELS = ("poke", "news", "settled", "prompt", "permission", "secret")
 
 KEY = {name: _ROOT + name for name in _SINGLE} | {

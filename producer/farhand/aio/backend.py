@@ -24,6 +24,7 @@ class Backend:
 
     def __init__(self, url: str | None) -> None:
         self.limits = Limits.from_environment()
+        self._limits_with_store = Limits.from_environment(has_store=True)
         self.is_local = url is None
         self._home: Home | None = None
         if url is None:
@@ -55,6 +56,10 @@ class Backend:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
         await self.store.close()
+
+    async def file_limits(self) -> Limits:
+        """`limits`, with `sync` and `collect` as the fleet's store allows."""
+        return self._limits_with_store if await self.store.archives.has_store() else self.limits
 
     def caller(self) -> Caller | None:
         return Caller.capture(str(self._home.root)) if self._home else None

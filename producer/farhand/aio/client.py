@@ -67,6 +67,7 @@ from farhand_protocol.model.status import (
     LimitStatus,
     QueueStatus,
     SessionStatus,
+    StoreStatus,
     WorkerStatus,
     WorkspaceStatus,
 )
@@ -299,6 +300,18 @@ class AsyncClient(AsyncBeside):
     async def remove_limit(self, name: str) -> LimitStatus:
         """Jobs that wait for it may then start. Returns it as it was."""
         return await remove_limit(self._backend, name)
+
+    async def store(self) -> StoreStatus:
+        """Where the fleet keeps large data, and how much. `url` is None if Redis has it all."""
+        return await self._backend.store.archives.setting.status()
+
+    async def set_store(self, url: str, *, force: bool = False) -> StoreStatus:
+        """Keep large data at file:///shared/folder or s3://bucket/prefix.
+
+        It is refused while the old store holds data that `url` lacks, unless `force` gives that up.
+        """
+        await self._backend.store.archives.setting.change(url, force=force)
+        return await self.store()
 
     def session(
         self, key: str, command: Sequence[Word] | None = None, **options: Unpack[SessionOptions]

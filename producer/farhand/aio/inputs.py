@@ -37,6 +37,8 @@ async def _gather(backend: Backend, options: JobOptions) -> AsyncIterator[Inputs
         files = [read_variables(local_path(path, "env_file")) for path in paths]
         inputs = inputs._replace(env={k: v for each in files for k, v in each.items()})
     inputs = await _with_parents(backend, options, inputs)
+    if options.get("collect"):
+        inputs = inputs._replace(max_collect=(await backend.file_limits()).collect)
     include = [local_path(each, "include") for each in as_list(options.get("include"))]
     exclude = [local_path(each, "exclude") for each in as_list(options.get("exclude"))]
     folder, workspace = options.get("sync"), options.get("workspace")
@@ -59,7 +61,7 @@ async def _gather(backend: Backend, options: JobOptions) -> AsyncIterator[Inputs
         await get_or_create(backend, workspace, recipe)
         return
     with tempfile.TemporaryFile() as file:
-        limit = backend.limits.sync
+        limit = (await backend.file_limits()).sync
         collect = [_checked(each, "collect") for each in as_list(options.get("collect"))]
         cwd = _checked(options.get("cwd") or ".", "cwd")
         spool = await asyncio.to_thread(pack, root, file, limit, synced, collect, cwd)

@@ -70,6 +70,8 @@ class Client(Facade[AsyncClient]):
     limits = awaited(AsyncClient.limits)
     set_limit = awaited(AsyncClient.set_limit)
     remove_limit = awaited(AsyncClient.remove_limit)
+    store = awaited(AsyncClient.store)
+    set_store = awaited(AsyncClient.set_store)
     session = called(AsyncClient.session, Session)
     shell = called(AsyncClient.shell, Shell)
     sessions = awaited(AsyncClient.sessions)

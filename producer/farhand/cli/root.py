@@ -19,7 +19,8 @@ from farhand.cli.render.screen import say
 # Each has a tuple `VERBS`. They are imported in this order until the verb is found.
 _MODULES = (
     *("start", "inspect", "control", "diagnose", "beside", "patches", "get"),
-    *("sessions", "workspaces", "batches", "fleet", "scheduling", "local", "worker", "mcp"),
+    *("sessions", "workspaces", "batches", "fleet", "scheduling", "store"),
+    *("local", "worker", "mcp"),
 )
 _EXAMPLES = (
     "farhand run -- echo hello",

@@ -28,6 +28,7 @@ class Home:
         self.root = root
         self.folder = root / "cluster"
         self.workdir = root / "work"  # For jobs that bring no directory: away from the data.
+        self.store = self.folder / "store"
         self.log = self.folder / "cluster.log"
         self._facts = self.folder / "cluster.json"
         self._notices = self.folder / "notices"

@@ -25,7 +25,7 @@ from farhand.local.server import server_command
 from farhand_protocol import __version__
 from farhand_protocol.connection.address import Address
 from farhand_protocol.connection.faults import DiskFull
-from farhand_protocol.model.errors import FarhandError, RedisUnavailable
+from farhand_protocol.model.errors import FarhandError, RedisUnavailable, StoreFailed, WrongFormat
 from farhand_protocol.model.units import parse_duration
 from farhand_protocol.store.client import ClientStore
 from farhand_protocol.store.own_server import OwnServer
@@ -92,6 +92,9 @@ class Supervisor:
     async def _purge_for_good(self) -> None:
         """With the socket gone and every client disconnected, nothing is removed afterwards."""
         await self._server.disconnect_others()
+        with suppress(WrongFormat):  # Such data has no store.
+            if self._home.store.is_dir() and await self._store.archives.setting.is_own():
+                await self._store.garbage.collect()
         if not await self._server.rewrite():
             raise FarhandError("its server could not rewrite its data; is the disk full?")
         self._record(is_purged=True)
@@ -152,9 +155,22 @@ class Supervisor:
         if not self._is_running("worker"):
             for worker_id in await self._own_workers():
                 await self._store.bury_worker(worker_id)
+            await self._keep_own_store()
             command = self._worker_command()
             if not await self._start("worker", command, signal.SIGKILL, self._own_workers):
                 self._give_up()
+
+    async def _keep_own_store(self) -> None:
+        """Before the worker starts, since queued jobs need the store where it is now."""
+        try:
+            if await self._store.archives.setting.keep_own(str(self._home.store)):
+                self._home.leave_notice(
+                    f"the local cluster's store, {self._home.store}, had gone with the files and "
+                    "output of earlier jobs; it has a new one"
+                )
+        except StoreFailed as error:
+            self._home.require_room()
+            self._home.leave_notice(str(error))
 
     async def _start_server(self) -> None:
         home, program = self._home, self._server_program

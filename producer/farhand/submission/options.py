@@ -61,6 +61,7 @@ class Inputs(NamedTuple):
     files_of: Sequence[str] = ()
     synced: str | None = None
     dockerfile: str | None = None  # Its archive.
+    max_collect: int | None = None  # It depends on whether the fleet has a store.
 
 
 NO_INPUTS = Inputs()
@@ -184,7 +185,8 @@ def build_submissions(
     for command in commands:
         if not submissions or isinstance(command, TurnSpec):
             spec = build_spec(command, options, caller, inputs)
-            spec = replace(spec, max_collect=limits.collect) if spec.collect else spec
+            if spec.collect:
+                spec = replace(spec, max_collect=inputs.max_collect or limits.collect)
             record = _build_record(spec, options, inputs)
         else:
             fields = asdict(spec)

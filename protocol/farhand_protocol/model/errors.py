@@ -17,6 +17,10 @@ class RedisFull(FarhandError):
     """Redis has no room for more data."""
 
 
+class StoreFailed(FarhandError):
+    """The fleet's store cannot be reached, refuses a request, or has lost or damaged data."""
+
+
 class CommandRefused(FarhandError):
     """Redis answered with an error, such as a missing permission. Not public."""
 

@@ -126,6 +126,13 @@ class LimitStatus(Report, frozen=True, kw_only=True):
     running: int
 
 
+class StoreStatus(Report, frozen=True, kw_only=True):
+    url: str | None  # None if the fleet has no store.
+    chunks: int
+    size: int  # In bytes, compressed.
+    problem: str | None  # Why the scheduler's worker could not use it, when it last tried.
+
+
 class QueueStatus(Report, frozen=True, kw_only=True):
     name: str
     on: dict[str, str]

@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 
 from farhand_protocol.model.units import KIB
 from farhand_protocol.scheduling.facts import WorkspaceFacts
-from farhand_protocol.scheduling.rules import CROWDED
+from farhand_protocol.scheduling.rules import CROWDED, KEEP_SESSIONS
 
 DEFAULT_KEEP = 7 * 86_400_000
 # Whoever submitted a job should get the chance to ask how it ended, so a fresh one goes only if
@@ -18,6 +18,11 @@ SHARE_OF_OUTCOMES = 0.1
 class Limits(NamedTuple):
     keep: float  # In milliseconds.
     budget: float  # In bytes.
+    evicts: bool = True  # False with a store, where nothing goes before its time.
+
+    @property
+    def keep_sessions(self) -> float:
+        return self.keep if self.evicts else max(self.keep, KEEP_SESSIONS)
 
 
 class Ended(NamedTuple):
@@ -41,6 +46,8 @@ def judge(
     """For ended jobs, oldest first. `for_files` says that an upload would fail otherwise."""
     if job.age >= limits.keep:
         return "expired"
+    if not limits.evicts:
+        return "enough"
     is_fresh, is_overfull = job.age < _FRESH_FOR, usage > _OVERFULL * limits.budget
     if usage <= CROWDED * limits.budget or (is_fresh and not (for_files or is_overfull)):
         return "enough"

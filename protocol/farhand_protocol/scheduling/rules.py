@@ -22,6 +22,7 @@ MOST_REFUSALS, IN_A_ROW = 50, 2000
 SILENT_AFTER = 3000  # A live worker sends a heartbeat every second.
 SLOT_KEPT_FOR = 250  # A slot that has just come free is the scheduler's to fill.
 UPLOAD_EXPIRY = 60_000
+KEEP_SESSIONS = 90 * 86_400_000  # With a store, a session and its turns stay at least this long.
 
 # What happens as Farhand's data grows, by shares of its budget.
 DEFAULT_MOST = 1024 * MIB
@@ -31,6 +32,8 @@ TIGHT = 1.03  # Tails are at their smallest, so heads, readers' windows and unre
 FULL_FOR_FILES = 1.05  # Uploads are refused before jobs are, so that they cannot shut jobs out.
 FULL = 1.1  # Submits are refused.
 SMALLEST_TAIL = SMALLEST_WINDOW = 64 * KIB
+# With a store, less output than this stays in Redis, where an archive of it would cost as much.
+WORTH_MOVING = 4 * KIB
 
 # How many entries a job's stream keeps of its tail, and of its heartbeats.
 MOST_TAIL_ENTRIES, MOST_BEATS = 250_000, 360

@@ -45,6 +45,7 @@ from farhand_protocol.store.archives import ArchiveStore
 from farhand_protocol.store.dependencies import Dependencies
 from farhand_protocol.store.discovery import discover
 from farhand_protocol.store.eviction import Evictor
+from farhand_protocol.store.garbage import GarbageCollector
 from farhand_protocol.store.lanes import Lane, read_lanes, read_place
 from farhand_protocol.store.listing import list_ids, resolve
 from farhand_protocol.store.overview import OverviewStore
@@ -86,8 +87,9 @@ class ClientStore:
         self._dependencies = Dependencies(self._control, RETRY_FOR)
         self.overview = OverviewStore(self._control)
         self.sessions = SessionStore(self._control, self._bulk)
-        self.streams = StreamStore(self._bulk, self._input)
         self.archives = ArchiveStore(self._bulk, RETRY_FOR)
+        self.streams = StreamStore(self._bulk, self._input, self.archives)
+        self.garbage = GarbageCollector(self._control, RETRY_FOR, self.archives.setting)
 
     def on_reconnect(self, callback: Callable[[], None]) -> None:
         """The server may then be another one, which lacks the latest writes."""

@@ -35,17 +35,21 @@ class Evictor:
 
     async def enforce(self, limits: Limits) -> None:
         now = milliseconds(await self._call("TIME"))
-        expired = "ZRANGEBYSCORE", KEY["unfetched"], 0, now - limits.keep, "LIMIT", 0, _PAGE
-        await asyncio.gather(
-            *(self._run("evict", it, "expired") for it in await self._call(*expired))
-        )
+        for index, keep in (("unfetched", limits.keep), ("old_turns", limits.keep_sessions)):
+            expired = "ZRANGEBYSCORE", KEY[index], 0, now - keep, "LIMIT", 0, _PAGE
+            await asyncio.gather(
+                *(self._run("evict", it, "expired") for it in await self._call(*expired))
+            )
         await self._evict(limits, for_files=False)
         while await self._forget_outcomes(limits):
             pass
 
     async def make_room(self, *, for_files: bool) -> int:
         """For a caller whose data was refused. Returns `live_bytes`."""
-        if budget := await self._call("HGET", KEY["upkeep"], "budget"):
+        budget, has_store = await self._transact(
+            ("HGET", KEY["upkeep"], "budget"), ("HEXISTS", KEY["store"], "url")
+        )
+        if budget and not has_store:
             await self._evict(Limits(inf, float(budget)), for_files=for_files)
         return await self.live_bytes()
 

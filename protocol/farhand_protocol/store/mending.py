@@ -20,9 +20,10 @@ from farhand_protocol.store.transactions import Step, expect, milliseconds, tran
 _PAGE = 500
 _WHOLE_NUMBER = re.compile(rb"-?(0|[1-9]\d{0,17})")
 _SINGLE_KEYS = {
-    "hash": ("contained", "upkeep", "gone", "room", "limits"),
+    "hash": ("contained", "upkeep", "gone", "room", "limits", "store", "objects"),
     "set": ("changed", "waiting_sessions"),
-    "zset": ("wakeup", "awaited", "gone_order", "timers"),
+    "zset": ("wakeup", "awaited", "gone_order", "timers", "garbage", "unmoved", "old_turns"),
+    "list": ("dropped",),
     "string": ("contested",),
 }
 _PER_WORKER = {"worker": "hash", "owned": "hash", "ready": "list", "hosted": "zset"}

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Sequence
+from contextlib import aclosing
 from typing import Any, NamedTuple
 
 from farhand_protocol.connection.pipeline import FOREVER, Pipeline
@@ -9,7 +10,9 @@ from farhand_protocol.keys import KEY
 from farhand_protocol.model.cursor import Cursor, Stored
 from farhand_protocol.model.errors import RedisFull
 from farhand_protocol.model.status import JobStatus
+from farhand_protocol.store.archives import ArchiveStore
 from farhand_protocol.store.dependencies import Dependencies
+from farhand_protocol.store.job_entries import JobEntries
 from farhand_protocol.store.records import job_status
 from farhand_protocol.store.replies import answer_about, job_is_gone
 
@@ -24,7 +27,8 @@ class Write(NamedTuple):
 
 
 class StreamStore:
-    def __init__(self, reads: Pipeline, writes: Pipeline) -> None:
+    def __init__(self, reads: Pipeline, writes: Pipeline, archives: ArchiveStore) -> None:
+        self._entries = JobEntries(reads, archives)
         self._reads = reads
         self._writes = writes
 
@@ -39,35 +43,27 @@ class StreamStore:
     ) -> tuple[JobStatus, list[Stored]]:
         """The status is read first, so if it is final the stream was complete when it was read."""
         records = self._reads.run("status", job_id, retry_for=retry_for)
-        entries = self._entries(job_id, first, count, retry_for)
         try:
+            stored = await self._entries.read(job_id, first, count, retry_for)
             [record] = await records
-            if record is None:
-                raise job_is_gone(job_id)
-            stored = [Stored.from_reply(*entry) for entry in await entries]
-            await Dependencies(self._reads, retry_for).catch_up([(job_id, record[0])])
-            return job_status(job_id, *record), stored
         finally:
-            entries.cancel()
-
-    def _entries(
-        self, job_id: str, first: str, count: int, retry_for: float
-    ) -> asyncio.Future[Any]:
-        key = KEY["events"] + job_id
-        return self._reads.call("XRANGE", key, first, "+", "COUNT", count, retry_for=retry_for)
+            records.cancel()
+        if record is None:
+            raise job_is_gone(job_id)
+        await Dependencies(self._reads, retry_for).catch_up([(job_id, record[0])])
+        return job_status(job_id, *record), stored
 
     async def find_tail(self, job_id: str, size: int) -> Cursor:
         """The place from which the latest attempt with any entries has `size` bytes or more."""
-        key, last, attempt = KEY["events"] + job_id, "+", None
-        while entries := await self._reads.call("XREVRANGE", key, last, "-", "COUNT", 32):
-            for stored in (Stored.from_reply(*entry) for entry in entries):
+        attempt = None
+        async with aclosing(self._entries.newest_first(job_id)) as entries:
+            async for stored in entries:
                 attempt = attempt or stored.attempt
                 size -= len(stored.data)
                 if stored.attempt != attempt:
                     return Cursor(attempt)
                 if stored.data and size <= 0:
                     return Cursor.before(stored)
-            last = "(" + entries[-1][0].decode()
         return Cursor(attempt or 1)
 
     async def input_taken(self, job_id: str, attempt: int) -> tuple[int | None, int]:

@@ -27,6 +27,7 @@ _PAGE = 100
 _AFTER_AN_OUTAGE = 5000
 _MEMORY_CHECKED_EVERY = 5000
 _SWEEPS_BETWEEN_MENDS = 10
+_WITH_WORK = "ended", "unfetched", "old_turns", "gone", "awaited"
 
 
 class Upkeep:
@@ -40,6 +41,7 @@ class Upkeep:
             Evictor(pipeline, FOREVER),
         )
         self.limits: Limits | None = None
+        self.has_store_work = False  # As of the last sweep.
         self._lanes_cursor = self._swept_to = b""
         self._memory, self._memory_checked_at = (0, 0), 0
         self._contained: list[bytes] = []
@@ -54,31 +56,37 @@ class Upkeep:
             leases,
             (self._lanes_cursor, queues),
             stored,
+            has_store,
             ids,
             *firsts,
             has_work,
+            has_store_work,
         ) = await self._transact(
             ("TIME",),
             ("ZRANGE", KEY["leases"], 0, -1, "WITHSCORES"),
             ("SSCAN", RQ["queues"], self._lanes_cursor or 0, "COUNT", _PAGE),
             ("HGETALL", KEY["upkeep"]),
+            ("HEXISTS", KEY["store"], "url"),
             ("ZRANGEBYLEX", KEY["ids"], b"(" + self._swept_to, "+", "LIMIT", 0, _PAGE),
             *(("ZRANGE", KEY[name], *first) for name in ("scopes", "uploads", "sessions")),
-            ("EXISTS", *(KEY[name] for name in ("ended", "unfetched", "gone", "awaited"))),
+            ("EXISTS", *(KEY[name] for name in _WITH_WORK)),
+            ("EXISTS", *(KEY[name] for name in ("garbage", "dropped", "unmoved"))),
         )
+        self.has_store_work = bool(has_store_work)
         now = milliseconds(time)
         scope, upload, session = (float(each[1]) if each else now for each in firsts)
         served = {it for each in state.fleet.workers.values() for it in each.facts.profile.queues}
         lanes = served.union(lanes_among(map(from_bytes, queues)))
         limits = await self._settle_limits(state, now, dict(pairs(stored)))
+        self.limits = limits._replace(evicts=not has_store)
         await mark_changed(self._pipeline, _out_of_date(state, now, leases))
         await asyncio.gather(self._sweep_jobs(ids), *(self._sweep_lane(it, now) for it in lanes))
         if scope < now:
             await self._expire_scopes()
         if upload < now:
             await self._expire("uploads", "end_upload", now)
-        if session < now - limits.keep:
-            await self._expire("sessions", "forget_session", now - limits.keep)
+        if session < (oldest := now - self.limits.keep_sessions):
+            await self._expire("sessions", "forget_session", oldest)
         state.tidy()
         return bool(has_work)
 
@@ -151,8 +159,7 @@ class Upkeep:
         fields["budget"] = budget_for(fields["most"], *self._memory)
         if any(stored.get(name.encode()) != b"%d" % value for name, value in fields.items()):
             await self._transact(write(KEY["upkeep"], fields))
-        self.limits = Limits(fields["keep"], fields["budget"])
-        return self.limits
+        return Limits(fields["keep"], fields["budget"])
 
     async def _expire_scopes(self) -> None:
         while True:

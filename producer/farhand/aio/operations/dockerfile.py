@@ -1,4 +1,4 @@
-"""Sends a Dockerfile and its folder to Redis, for a worker to build."""
+"""Sends a Dockerfile and its folder to the fleet, for a worker to build."""
 
 import asyncio
 import tempfile
@@ -23,6 +23,7 @@ async def sending_dockerfile(
 
     dockerfile, folder = map(to_local, dockerfile_paths(given))
     with tempfile.TemporaryFile() as file:
-        spool = await asyncio.to_thread(pack_context, dockerfile, folder, file, backend.limits.sync)
+        limit = (await backend.file_limits()).sync
+        spool = await asyncio.to_thread(pack_context, dockerfile, folder, file, limit)
         yield PackedDockerfile(spool.id)
         await backend.store.archives.upload(spool)

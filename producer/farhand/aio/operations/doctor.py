@@ -10,7 +10,7 @@ from typing import Literal
 from farhand.results.fit import Demand, is_addressed, why_unfit
 from farhand.results.text import show_enforced, show_list
 from farhand_protocol import __version__
-from farhand_protocol.model.errors import FarhandError
+from farhand_protocol.model.errors import FarhandError, StoreFailed
 from farhand_protocol.model.states import State
 from farhand_protocol.model.status import LimitStatus, Report, WorkerStatus, WorkspaceStatus
 from farhand_protocol.model.units import format_duration, format_size
@@ -42,6 +42,7 @@ async def examine(store: ClientStore) -> list[Check]:
         limits, spaces = await store.limits(), await store.workspaces.read()
         is_led = all(it.state == "unreachable" for it in workers) or await store.has_scheduler()
         stopping = await _limits_that_stop_jobs(store, limits)
+        of_store = await _store(store)
     except FarhandError as error:
         return [Check(name="reachability", level="error", message=str(error))]
     findings: dict[str, _Finding] = {"reachability": ("ok", f"Redis at {store.address} answers")}
@@ -56,6 +57,7 @@ async def examine(store: ClientStore) -> list[Check]:
             findings[name] = check(facts)
         except KeyError:
             findings[name] = "warning", "unknown: the server does not tell this user (INFO)"
+    findings["store"] = of_store
     findings["contained"] = _contained(contained)
     if limits:
         findings["limits"] = _limits(limits, stopping)
@@ -117,6 +119,22 @@ def _memory(usage: Usage, facts: _Facts) -> _Finding:
     if used >= most:
         return "error", f"{message}; submits are refused"
     return ("warning", f"{message}; nearly full") if used > _NEARLY_FULL * most else ("ok", message)
+
+
+async def _store(store: ClientStore) -> _Finding:
+    setting = store.archives.setting
+    if not (status := await setting.status()).url:
+        return (
+            "ok",
+            "none, so files and output must fit in Redis (see `farhand store set`)",
+        )
+    try:
+        await setting.check()
+    except StoreFailed as error:
+        return "error", str(error)
+    if status.problem:
+        return "error", f"it works from here, but not for the scheduler's worker: {status.problem}"
+    return "ok", f"{status.url} works from this machine, and holds {format_size(status.size)}"
 
 
 def _contained(faults: list[Contained]) -> _Finding:

@@ -136,7 +136,7 @@ class Retrial:
         return tree, encode_spec(replace(spec, tree=tree), self._backend.limits.spec)
 
     async def _send(self, root: str, synced: Synced, spec: Spec) -> str:
-        limit, cwd = self._backend.limits.sync, spec.cwd or "."
+        limit, cwd = (await self._backend.file_limits()).sync, spec.cwd or "."
         with tempfile.TemporaryFile() as file:
             spool = await asyncio.to_thread(pack, root, file, limit, synced, spec.collect, cwd)
             await self._backend.store.archives.upload(spool)

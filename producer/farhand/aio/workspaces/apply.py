@@ -58,7 +58,7 @@ async def apply(
 async def _apply(
     backend: Backend, workspace: str, start: Path, branch: str | None, source: str | None
 ) -> tuple[list[bytes], Delivery]:
-    limit, cancelled = backend.limits.collect, Event()
+    limit, cancelled = (await backend.file_limits()).collect, Event()
 
     async def in_thread(work: Callable[..., T], *arguments: object) -> T:
         """A cancelled apply waits for the thread, which may have files to roll back."""

@@ -79,11 +79,12 @@ class _Sync:
         self._backend, self._workspace, self._channel = backend, workspace, channel
         self._folder = folder
         self._members, self._offer = found
-        self._room = backend.limits.sync
+        self._room = 0
 
     async def run(self) -> list[str]:
         """Return what the caller should be told."""
         await self._channel.send(self._offer)
+        self._room = (await self._backend.file_limits()).sync
         request = await self._channel.receive_as(Request)
         if not request.is_empty:
             deleted = await asyncio.to_thread(_deleted, self._folder, request.missing)

@@ -55,6 +55,7 @@ VERBS = {
         "drain": "Have a worker finish its jobs and exit",
         "limit": "Cap how many jobs run at once",
         "usage": "Add up the time, CPU and memory that jobs used",
+        "store": "Keep large data in a folder or a bucket",
         "doctor": "Check Redis and the fleet",
         "local": "Look at or stop the local cluster",
     },

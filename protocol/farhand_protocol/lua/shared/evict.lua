@@ -19,12 +19,17 @@ return Faults.insist(id, function()
   local job = Load.job(id)
   if job and not Job.UNFINISHED[job.state] then
     if is_in_use(job) then return nil end
-    if cause == 'expired' or job.fetched or not job.files then
+    if job.session and Objects.has_store() and now - job.finished_at < RULE.KEEP_SESSIONS then
+      call('ZADD', KEY.old_turns, job.finished_at, id)
+      call('ZREM', KEY.ended, id)
+      return Usage.total()
+    elseif cause == 'expired' or job.fetched or not job.files then
       Removal.forget(job, cause)
     else  -- Files that nobody has fetched only ever expire.
       call('ZADD', KEY.unfetched, call('ZSCORE', KEY.ended, id) or job.finished_at, id)
     end
   end
   call('ZREM', KEY.ended, id)
+  call('ZREM', KEY.old_turns, id)
   return Usage.total()
 end)

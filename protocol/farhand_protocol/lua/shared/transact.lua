@@ -6,6 +6,8 @@ local steps = {changed = Changes.note, contest = Changes.contest, wake = Changes
   offer = Inbox.offer, chores = Inbox.send_chores, contained = Repair.note_contained,
   reap = Lease.reap, lose = Lease.lose, remove_worker = Lease.remove_worker,
   use = Archives.use, release = Archives.release, end_upload = Archives.end_upload,
+  release_dropped = Archives.release_dropped, doubt_chunk = Objects.doubt,
+  move_output = Output.move_to_store,
   unfinished = Search.unfinished, unsuccessful = Search.unsuccessful, forget = Gone.forget,
   advance_session = Line.advance, stop_session = Line.stop, forget_session = Line.forget,
   drop_stale_holds = Output.drop_stale_holds, unlist_if_unused = Rq.remove_lane_if_unused}

@@ -146,6 +146,7 @@ function Attempt.finish(job, outcome, output, has_run)
     Queue.schedule(job, backoff(job))
   else
     compact_events(job)
+    Output.move_later(job)
     Job.leave_scope(job)
     if outcome.probe then Job.add_size(job, #outcome.probe) end
     outcome.finished_at = NOW

@@ -7,7 +7,7 @@ local STATE_FOR_RQ = {
 
 -- Gives a record to a job that plain RQ enqueued, or whose record was evicted.
 local function adopt(id, lane, status)
-  call('DEL', KEY.events .. id, KEY.tail .. id, KEY.beats .. id)
+  call('DEL', KEY.events .. id, KEY.tail .. id, KEY.beats .. id, KEY.moved .. id)
   local queue, route = lane:gsub('[@+]~lane=%w+$', ''):match('^([^@]*)@?(.*)$')
   local retries, size, due_at = Rq.describe(id, lane)
   local fields = {queue = queue, route = route ~= '' and route or nil, adopted = 1,

@@ -14,14 +14,16 @@ function Removal.forget(job, cause)
   Archives.release(job.tree)
   Archives.release(job.context)
   Archives.release(job.files)
+  Archives.release(job.output)
   if job.adopted then Gone.forget(id) end  -- Users of RQ choose ids, and may use one again.
   if is_remembered then Gone.remember(job, cause) else Archives.discard_kept(job) end
   for _, key in ipairs(indexes) do call('ZREM', key, id) end
   for _, key in ipairs({KEY.ids, KEY.ended, KEY.state .. job.state}) do call('ZREM', key, id) end
   if job.files then call('ZREM', KEY.unfetched, id) end
+  if job.session then call('ZREM', KEY.old_turns, id) end
   if cause ~= 'evicted' then Job.free_names(job) end
   call('DEL', KEY.job .. id, KEY.events .. id, KEY.tail .. id, KEY.beats .. id, KEY.holds .. id,
-    KEY.input .. id, KEY.turn .. id)
+    KEY.input .. id, KEY.turn .. id, KEY.moved .. id)
   Rq.delete(job)
   Requests.forget(id)
   Usage.add(size)

@@ -13,7 +13,7 @@ end
 function Submission.refuse(record, given)
   local size, budget, most = Usage.total() - given.uncounted, Usage.budget()
   if size > RULE.FULL * most then return {'full', most} end
-  if record.collects and size > RULE.CROWDED * budget
+  if record.collects and size > RULE.CROWDED * budget and not Objects.has_store()
       and (given.uncounted == '0' or call('EXISTS', KEY.unfetched) == 1) then
     return {'unfetched', budget}
   end

@@ -3,18 +3,42 @@
 
 Archives.CHUNK_OVERHEAD = 300
 
-local function drop_archive(id)
-  local digests, freed = call('HGET', KEY.archive .. id, 'chunks') or '', 0
-  for digest in digests:gmatch(('%x'):rep(64)) do
+-- The digests of 500 chunks. Releasing more in one script would hold up Redis.
+local PAGE = 500 * 64
+
+local function release_chunks(digests)
+  local freed = 0
+  for at = 1, #digests, 64 do
+    local digest = digests:sub(at, at + 63)
     if call('HINCRBY', KEY.chunks, digest, -1) <= 0 then
       local size = call('STRLEN', KEY.chunk .. digest)
       if size > 0 then freed = freed + size + Archives.CHUNK_OVERHEAD end
+      if Objects.has_store() then freed = freed + Objects.discard(digest) end
       call('HDEL', KEY.chunks, digest)
       call('DEL', KEY.chunk .. digest)
     end
   end
+  Usage.add(-freed)
+end
+
+local function drop_archive(id)
+  local all, counted = unpack(call('HMGET', KEY.archive .. id, 'chunks', 'counted'))
+  local digests = counted and all:sub(1, 64 * counted) or all or ''
+  -- Without a store the budget bounds an archive, and eviction must see at once what it frees.
+  if #digests > PAGE and Objects.has_store() then
+    for at = 1, #digests, PAGE do call('RPUSH', KEY.dropped, digests:sub(at, at + PAGE - 1)) end
+  else
+    release_chunks(digests)
+  end
   call('DEL', KEY.archive .. id)
-  Usage.add(-freed - #digests)
+  Usage.add(-#(all or ''))
+end
+
+-- Goes on with the large archives that were dropped. Returns whether there was any.
+function Archives.release_dropped()
+  local digests = call('LPOP', KEY.dropped)
+  if digests then release_chunks(digests) end
+  return digests ~= false
 end
 
 function Archives.of_upload(upload)

@@ -159,3 +159,33 @@ function Output.drop_stale_holds(id)
     Faults.contain(id, Output.trim_to_limit, job)
   end
 end
+
+local RECORD_COST = 4000
+
+-- For a job that has just ended. Few batches of little output are not worth a look.
+function Output.move_later(job)
+  local may_be_large = Output.written(job) >= RULE.WORTH_MOVING or job.session
+    or tonumber(job.number or 0) > 4 or tonumber(job.attempt) > 1
+  if may_be_large and Objects.has_store() then call('ZADD', KEY.unmoved, NOW, job.id) end
+end
+
+-- Replaces an ended job's entries by this archive of them. `index` is for store/job_entries.py.
+function Output.move_to_store(id, archive, index)
+  local job = Job.read(id)
+  local oldest_tail = tonumber(job.oldest_tail or job.attempt)
+  -- The record stays, with the spec.
+  local rest = RECORD_COST + select(2, Rq.describe(id, '')) + #(job.command or '')
+    + #(job.probe or '') + #index
+  local growth = math.min(rest - job.size, 0)
+  if not Archives.use(archive) then return end
+  Archives.release(job.output)
+  Job.save(job, {output = archive})
+  Job.unset(job, 'oldest_tail')
+  Job.add_size(job, growth)
+  call('SET', KEY.moved .. id, index)
+  -- Another producer may wait for the last entry with XREAD.
+  local last = job.adopted and call('XREVRANGE', KEY.events .. id, '+', '-', 'COUNT', 1)[1]
+  call('DEL', KEY.events .. id, KEY.tail .. id, KEY.beats .. id)
+  if last then call('XADD', KEY.events .. id, last[1], unpack(last[2])) end
+  for attempt = oldest_tail, job.attempt - 1 do call('DEL', Job.earlier_tail(job, attempt)) end
+end
