@@ -9,6 +9,7 @@
 #
 # Whoever has the password can run commands on the workers, and the default is for development
 # only. Set FARHAND_REDIS_PASSWORD to one that fits in a URL as it is: `openssl rand -hex 24`.
+# Set FARHAND_S3_SECRET to another, since it opens every job's files and output.
 
 x-farhand: &farhand
   image: ${FARHAND_IMAGE:-farhand}
@@ -19,11 +20,16 @@ x-farhand: &farhand
     args:
       PYTHON_IMAGE: ${FARHAND_PYTHON_IMAGE:-python:3.13-slim}
   # Jobs inherit their worker's variables, but for FARHAND_* and any that holds the password.
-  environment:
+  environment: &variables
     FARHAND_URL: redis://:${FARHAND_REDIS_PASSWORD:-farhand-dev}@redis:6379
+    FARHAND_AWS_ENDPOINT_URL: http://s3:8333
+    FARHAND_AWS_ACCESS_KEY_ID: farhand
+    FARHAND_AWS_SECRET_ACCESS_KEY: ${FARHAND_S3_SECRET:-farhand-dev-s3}
   depends_on:
     redis:
       condition: service_healthy
+    set-store:
+      condition: service_completed_successfully
   cap_drop: [ALL]
   security_opt: ["no-new-privileges:true"]
 
@@ -61,6 +67,47 @@ services:
     volumes:
       - redis-data:/data
     restart: unless-stopped
+
+  s3:
+    image: ${FARHAND_S3_IMAGE:-chrislusf/seaweedfs:4.18}
+    command:
+      - server
+      - -dir=/data
+      # Its other services ask for no login, so only S3 listens beyond this container.
+      - -ip=127.0.0.1
+      - -ip.bind=127.0.0.1
+      - -s3
+      - -s3.ip.bind=0.0.0.0
+      - -s3.port.iceberg=0
+      - -volume.max=0
+      - -volume.preStopSeconds=0
+      - -master.volumeSizeLimitMB=1024
+      - -master.telemetry=false
+      # These two and the last variable shorten its start.
+      - -master.raftHashicorp
+      - -master.electionTimeout=1s
+    environment:
+      AWS_ACCESS_KEY_ID: farhand
+      AWS_SECRET_ACCESS_KEY: ${FARHAND_S3_SECRET:-farhand-dev-s3}
+      WEED_MASTER_VOLUME_GROWTH_COPY_1: "1"
+    ports:
+      - 127.0.0.1:${FARHAND_S3_PORT:-18333}:8333
+    volumes:
+      - s3-data:/data
+    restart: unless-stopped
+
+  # Runs once for each `up`. SeaweedFS makes the bucket at the first write.
+  set-store:
+    <<: *farhand
+    command: [store, set, "s3://farhand"]
+    environment:
+      <<: *variables
+      FARHAND_STORE_TIMEOUT: 90s # It waits for S3 to start.
+    depends_on:
+      redis:
+        condition: service_healthy
+      s3:
+        condition: service_started
 
   worker: &worker
     <<: *farhand
@@ -120,5 +167,6 @@ services:
 
 volumes:
   redis-data:
+  s3-data:
   worker-data:
   sandbox-worker-data:

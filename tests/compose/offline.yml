@@ -2,6 +2,13 @@
 services:
   redis:
     pull_policy: never
+  s3:
+    pull_policy: never
+    dns: 127.0.0.1
+  set-store:
+    build:
+      network: none
+    dns: 127.0.0.1
   worker:
     build:
       network: none

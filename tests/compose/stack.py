@@ -5,6 +5,8 @@ import secrets
 from contextlib import ExitStack
 from pathlib import Path
 
+import pytest
+
 from farhand import Client
 from tests.compose.containers import Container, docker, execute
 from tests.support.servers import free_port
@@ -22,7 +24,7 @@ class Stack(ExitStack):
         self.project = f"farhand-test-{secrets.token_hex(4)}"
         self.network = f"{self.project}_default"
         self.password = secrets.token_hex(12)
-        self.port = free_port()
+        self.port, self.s3_port, self.s3_secret = free_port(), free_port(), secrets.token_hex(12)
         self._command = [
             *compose_command,
             *(f"--file={path}" for path in FILES),
@@ -34,6 +36,8 @@ class Stack(ExitStack):
             "FARHAND_IMAGE": self.project,
             "FARHAND_REDIS_PASSWORD": self.password,
             "FARHAND_REDIS_PORT": str(self.port),
+            "FARHAND_S3_SECRET": self.s3_secret,
+            "FARHAND_S3_PORT": str(self.s3_port),
             "FARHAND_SLOTS": str(SLOTS),
             "FARHAND_LEASE": f"{LEASE}s",
             "FARHAND_DRAIN_TIMEOUT": f"{DRAIN_TIMEOUT}s",
@@ -44,6 +48,10 @@ class Stack(ExitStack):
         self.callback(self._remove)
         self.compose("up", "--detach", f"--scale=worker={WORKERS}", timeout=300)
         self.workers = self.containers("worker")
+        host = self.enter_context(pytest.MonkeyPatch.context())
+        host.setenv("FARHAND_AWS_ENDPOINT_URL", f"http://127.0.0.1:{self.s3_port}")
+        host.setenv("FARHAND_AWS_ACCESS_KEY_ID", "farhand")
+        host.setenv("FARHAND_AWS_SECRET_ACCESS_KEY", self.s3_secret)
         self.fleet = self.enter_context(Client(f"redis://:{self.password}@127.0.0.1:{self.port}"))
         self.wait_for_idle_workers()
 

@@ -78,7 +78,6 @@ def test_outage_fails_uploads_and_running_jobs_go_on(cluster, impatient, tree, t
     refused = cluster.cli("submit", "--sync", tree, "true")
     assert (refused.returncode, len(refused.stderr.splitlines())) == (125, 1)
     assert f"the store {impatient.url}: ".encode() in refused.stderr
-    print(refused.stderr)
     assert not cluster.redis.exists(KEY["uploads"])
     assert fleet.run("echo plain").stdout == b"plain\n"
     (tmp_path / "go").touch()

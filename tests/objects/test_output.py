@@ -116,7 +116,7 @@ def test_nothing_is_evicted_before_its_time(cluster, folder_store):
         cluster.redis.zincrby(KEY["ended"], -3_600_000, job.id)
     cluster.redis.incrby(KEY["usage"], 6 << 20)
     cluster.redis.zadd(KEY["ended"], {jobs[0].id: 1})
-    until(lambda: jobs[0].status().gone == "expired")
+    until(lambda: not cluster.redis.exists(KEY["job"] + jobs[0].id))
     assert [output_of(each.events()) for each in jobs[1:]] == [NUMBERS] * 4
 
 

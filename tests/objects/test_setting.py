@@ -71,6 +71,17 @@ def test_wrong_or_missing_credentials_are_named(cluster, s3_server):
     assert s3_server.secret not in str(cluster.redis.hgetall("farhand:store"))
 
 
+@pytest.mark.slow
+def test_own_variables_come_first_and_no_job_inherits_them(cluster, s3_server, tree):
+    env = {f"FARHAND_{name}": value for name, value in s3_server.variables().items()}
+    env |= s3_server.variables(f"{s3_server.url}/wrong") | {"AWS_ACCESS_KEY_ID": "job"}
+    env["AWS_SECRET_ACCESS_KEY"] = "job"
+    assert cluster.cli("store", "set", "s3://farhand/own", env=env).stderr == b""
+    cluster.worker(env=env)
+    done = cluster.cli("run", "--sync", tree, "env", env=env)
+    assert (done.returncode, s3_server.secret.encode() in done.stdout) == (0, False)
+
+
 def test_folder_that_is_not_shared_is_found_out(cluster, folder_store, disks, tree):
     (disks / "store").rename(disks / "elsewhere")
     (disks / "store").mkdir()
@@ -139,13 +150,13 @@ def test_local_cluster_has_a_private_store_that_follows_its_home(cluster, disks,
 
     for home in ("old", "new"):
         cluster.callback(cli, home, "local", "stop")
-    job = cli("old", "submit", "--hold", "--sync", tree, "wc", "-c", "data").stdout.strip()
+    job = cli("old", "submit", "--delay=1h", "--sync", tree, "wc", "-c", "data").stdout.strip()
     assert cli("old", "local", "stop").returncode == 0
     (disks / "old").rename(disks / "new")
     folder = disks / "new/cluster/store"
     assert json.loads(cli("new", "store", "show", "--json").stdout)["url"] == folder.as_uri()
     assert {each.stat().st_mode & 0o077 for each in (folder, *folder.rglob("*"))} == {0}
-    assert cli("new", "update", job, "--release").returncode == 0
+    assert [cli("new", verb, job).returncode for verb in ("kill", "retry")] == [0, 0]
     assert cli("new", "attach", job).stdout == b"300000 data\n"
 
     cli("new", "local", "stop")

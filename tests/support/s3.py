@@ -74,7 +74,11 @@ class S3Server:
         command += ["-filer.localSocket=filer.sock", "-s3.localSocket=s3.sock"]
         command += [f"-{name}={port}" for name, port in ports.items()]
         with (self.folder / "weed.log").open("ab") as log:
-            self.process = subprocess.Popen(command, cwd=self.folder, stdout=log, stderr=log)
+            # Before it makes a second volume, a new master waits for 15 s.
+            env = os.environ | {"WEED_MASTER_VOLUME_GROWTH_COPY_1": "1"}
+            self.process = subprocess.Popen(
+                command, cwd=self.folder, env=env, stdout=log, stderr=log
+            )
         try:
             until(lambda: self.process.poll() is not None or self._takes_writes(), "S3", 90)
         except BaseException:

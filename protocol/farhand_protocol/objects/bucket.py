@@ -4,21 +4,31 @@ import os
 import posixpath
 from collections.abc import AsyncIterator, Sequence
 from datetime import timedelta
+from typing import Any
 
 from obstore.store import S3Store
 
-_ENDPOINTS = "AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT"
+_OWN = "FARHAND_AWS_"
+_ENDPOINTS = "aws_endpoint_url_s3", "aws_endpoint_url", "aws_endpoint"
 _CREDENTIALS = (
-    *("AWS_ACCESS_KEY_ID", "AWS_WEB_IDENTITY_TOKEN_FILE", "AWS_SKIP_SIGNATURE"),
-    *("AWS_CONTAINER_CREDENTIALS_RELATIVE_URI", "AWS_CONTAINER_CREDENTIALS_FULL_URI"),
+    *("aws_access_key_id", "aws_web_identity_token_file", "aws_skip_signature"),
+    *("aws_container_credentials_relative_uri", "aws_container_credentials_full_uri"),
 )
 _NO_CREDENTIALS = "this machine has no AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY"
 
 
 class Bucket:
     def __init__(self, bucket: str, prefix: str, fleet: str, patience: float) -> None:
-        endpoint = next(filter(None, map(os.environ.get, _ENDPOINTS)), "")
-        has_credentials = any(map(os.environ.get, _CREDENTIALS))
+        # obstore reads AWS_* itself. Jobs inherit those, but not these.
+        own: Any = {
+            name.removeprefix("FARHAND_").lower(): value
+            for name, value in os.environ.items()
+            if name.startswith(_OWN) and value
+        }
+        given = [own.get(it) for it in _ENDPOINTS] + [os.getenv(it.upper()) for it in _ENDPOINTS]
+        if endpoint := next(filter(None, given), ""):
+            own = {a: b for a, b in own.items() if a not in _ENDPOINTS} | {_ENDPOINTS[0]: endpoint}
+        has_credentials = any(own.get(it) or os.getenv(it.upper()) for it in _CREDENTIALS)
         if endpoint and not has_credentials:
             # obstore would ask EC2 for the instance's role, and send that to another provider.
             raise PermissionError(_NO_CREDENTIALS)
@@ -26,6 +36,7 @@ class Bucket:
         self._store = S3Store(
             bucket,
             prefix=posixpath.join(prefix, fleet),
+            config=own,
             client_options={
                 "allow_http": endpoint.startswith("http://"),
                 "timeout": timedelta(seconds=10 * patience),

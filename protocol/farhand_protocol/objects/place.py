@@ -125,6 +125,7 @@ def _in_one_line(error: Exception) -> str:
         return error.strerror
     if found := _S3_ERROR.search(text := str(error)):
         return f"{found[1]}: {' '.join(found[2].split())}"[:300]
+    summary = text.partition("\n")[0].rpartition(" - ")[2]
     if found := re.search(r'kind: \w+,\s*message: "([^"]*)"', text):
-        return found[1]
-    return text.partition("\n")[0].rpartition(" - ")[2][:300]
+        return f"{summary}: {found[1]}"[-300:] if found[1] not in summary else found[1]
+    return summary[:300]

@@ -81,6 +81,7 @@ class StoreSetting:
             steps += [] if force else [expect(0, "EXISTS", KEY["objects"])]
             steps.append(("DEL", KEY["store"], KEY["objects"], KEY["garbage"]))
         await place.try_out()
+        is_own = is_own or (old.get("url"), old.get("own")) == (url, "1")
         steps.append(write(KEY["store"], {"url": url, "fleet": place.fleet, "own": +is_own}))
         if not await self._transact(*steps, ("SET", KEY["format"], FORMAT_VERSION, "NX")):
             now = await self._fields()  # The first reply may have been lost.

@@ -21,10 +21,10 @@ async def diff(
 ) -> bytes:
     given = [paths] if isinstance(paths, str | bytes | os.PathLike) else paths
     wanted = [_checked(os.fsdecode(path)) for path in given]
-    patch = BytesIO()
-    async with operation(backend, workspace, "diff", stat=bool(stat)) as channel:
+    patch, limit = BytesIO(), (await backend.file_limits()).collect
+    async with operation(backend, workspace, "diff", stat=bool(stat), limit=limit) as channel:
         await channel.send(wanted)
-        await receive_file(channel, patch, backend.limits.collect)
+        await receive_file(channel, patch, limit)
     return patch.getvalue()
 
 
