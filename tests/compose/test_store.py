@@ -5,13 +5,14 @@ import os
 from tests.support.waiting import until
 
 
-def test_files_travel_through_the_store(stack, tmp_path):
+def test_files_travel_through_the_store_and_outlive_its_restart(stack, tmp_path):
     (tree := tmp_path / "tree").mkdir()
     (tree / "data").write_bytes(data := os.urandom(5 << 20))
     before = stack.fleet.store()
     assert before.url == "s3://farhand"
     job = stack.fleet.submit("cp data copy", sync=tree, collect=["copy"])
     assert job.wait().returncode == 0
+    stack.compose("restart", "--no-deps", "s3")
     job.get(tmp_path / "got")
     assert (tmp_path / "got/copy").read_bytes() == data
     size = stack.fleet.store().size

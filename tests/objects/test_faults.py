@@ -94,6 +94,22 @@ def test_outage_fails_uploads_and_running_jobs_go_on(cluster, impatient, tree, t
 
 
 @pytest.mark.slow
+def test_stalled_download_holds_up_no_job_with_a_cached_tree(cluster, s3_store, tree, tmp_path):
+    (other := tmp_path / "other").mkdir()
+    (other / "data").write_text("other")
+    stalled = cluster.fleet.submit("cat data", sync=other, delay="1h")
+    stalled.kill()
+    cluster.worker()
+    assert cluster.fleet.submit("true", sync=tree).wait().returncode == 0
+    s3_store.proxy.lag()
+    stalled.retry()
+    wait_for_state(stalled, "running")
+    assert cluster.fleet.run("true", sync=tree).returncode == 0
+    s3_store.proxy.heal()
+    assert stalled.wait().stdout == b"other"
+
+
+@pytest.mark.slow
 def test_short_outage_is_waited_out(cluster, s3_store, tree):
     cluster.worker()
     s3_store.proxy.cut()

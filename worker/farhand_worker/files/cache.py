@@ -7,6 +7,7 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import IO
+from weakref import WeakValueDictionary
 
 from farhand_protocol.model.sequences import pages
 from farhand_protocol.store.archives import CHUNKS_AT_ONCE, ArchiveStore
@@ -21,16 +22,21 @@ class Cache:
         self._folder = folder
         self._room = limit
         self._sizes: OrderedDict[str, int] = OrderedDict()  # The longest unused comes first.
-        self._lock = asyncio.Lock()  # So that shards that start together download once.
+        self._lock = asyncio.Lock()  # For the folder and its sizes.
+        # Shards that start together download once, but a slow store holds up no other tree.
+        self._downloads = WeakValueDictionary[str, asyncio.Lock]()
 
     async def copy(self, tree: str, target: IO[bytes]) -> None:
         """Write the tree's compressed chunks in order."""
+        downloading = self._downloads.setdefault(tree, asyncio.Lock())
         for page in pages(await self._archives.digests(tree), CHUNKS_AT_ONCE):
-            async with self._lock:
-                found = await in_thread(partial(self._read, page))
+            async with downloading:
+                async with self._lock:
+                    found = await in_thread(partial(self._read, page))
                 missing = [digest for digest in page if digest not in found]
                 found |= zip(missing, await self._archives.chunks(missing), strict=True)
-                await in_thread(partial(self._write, page, found, target))
+                async with self._lock:
+                    await in_thread(partial(self._write, page, found, target))
 
     async def empty(self) -> None:
         def drop_all() -> None:
