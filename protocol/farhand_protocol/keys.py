@@ -43,6 +43,7 @@ _SINGLE = (
     *("scheduler", "changed", "contested", "wakeup", "room", "limits", "waiting_sessions"),
     *("leases", "scopes", "sessions", "chunks", "uploads", "workspaces", "disks", "disks_seen"),
     *("snapshots", "pins", "layer_bytes"),
+    *("store", "objects", "garbage", "dropped", "unmoved", "old_turns"),
 )
 _PER_JOB = ("job", "events", "tail", "beats", "holds", "requests", "recent", "input", "turn")
 _PER_WORKER = ("worker", "owned", "inbox", "drained", "hosted", "ready")
@@ -53,8 +54,8 @@ _INDEXES = (
     *("checkpoint", "layer", "snapshot"),
     *("needed_by", "progress", "queueing", "gone_with", "gone_failed", "discarded"),
 )
-_FILES = ("archive", "chunk")
 _CHANNELS = ("poke", "news", "settled", "prompt", "permission", "secret", "peer")
+_FILES = ("archive", "chunk", "moved")
 
 KEY = {name: _ROOT + name for name in _SINGLE} | {
     name: f"{_ROOT}{name}:" for name in _PER_JOB + _PER_WORKER + _INDEXES + _FILES + _CHANNELS
