@@ -7,7 +7,7 @@ read_globals = {
 }
 -- Each module is a table that scripts.py declares.
 globals = {
-  'memo', 'Admission', 'Archives', 'Attempt', 'Changes', 'Claim', 'Facts', 'Faults', 'Folder',
+  'memo', 'Admission', 'Archives', 'Attempt', 'Changes', 'Checkpoints', 'Claim', 'Facts', 'Faults', 'Folder',
   'Gone', 'Inbox', 'Job', 'Lanes', 'Lease', 'Limits', 'Line', 'Load', 'Objects', 'Output', 'Queue',
   'Removal', 'Repair', 'Requests', 'Rq', 'Search', 'Seats', 'Setup', 'Submission', 'Turns', 'Usage',
   'Worker', 'Workspace',

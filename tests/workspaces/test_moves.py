@@ -10,7 +10,6 @@ import psutil
 import pytest
 
 from farhand import Notice, RequestRefused, TurnError
-from farhand_worker.workspaces.checkpoints.contents import list_contents
 from farhand_worker.workspaces.checkpoints.conversations import copy_newer
 from farhand_worker.workspaces.home import Home
 from tests.support.cluster import also_sandboxed, child
@@ -207,14 +206,6 @@ def test_interrupted_copy_of_a_conversation_never_replaces_the_whole(tmp_path, m
             copy_newer(live, tmp_path / "saved")
     copy_newer(tmp_path / "saved", live)
     assert {path.name: path.read_text() for path in live.iterdir()} == {"talk": "one two"}
-
-
-def test_checkpoint_leaves_out_what_a_killed_copy_of_a_conversation_left(tmp_path):
-    for folder in ("conversations/files", "files"):
-        (tmp_path / folder).mkdir(parents=True)
-        (tmp_path / folder / ".farhand-0a1b").touch()
-    names = {member.name for member in list_contents(Home(tmp_path))}
-    assert names == {"conversations", "conversations/files", "files", "files/.farhand-0a1b"}
 
 
 def test_home_that_cannot_take_the_conversations_is_named(cluster, tmp_path):

@@ -7,6 +7,7 @@ import struct
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from itertools import chain, islice
 from typing import IO, TypeVar
 
@@ -16,7 +17,8 @@ from pyfastcdc import FastCDC
 from farhand_protocol.model.errors import FarhandError
 from farhand_protocol.model.units import KIB, MIB
 
-A, B = TypeVar("A"), TypeVar("B")
+A = TypeVar("A")
+B = TypeVar("B")
 
 LARGEST_CHUNK = 2 * MIB
 # Small chunks make an edit to a synced tree cheap to send. Large ones make fewer requests.
@@ -114,11 +116,12 @@ def _as_entry(chunk: memoryview) -> bytes:
 
 def _as_chunk(entry: tuple[bytes, bytes]) -> bytes:
     digest, frame = entry
-    if zstandard.frame_content_size(frame) <= LARGEST_CHUNK:
-        chunk = zstandard.ZstdDecompressor().decompress(frame, LARGEST_CHUNK)
-        if hashlib.sha256(chunk).digest() == digest:
-            return chunk
-    raise ValueError(f"the chunk {digest.hex()[:12]} does not match its digest")
+    with suppress(zstandard.ZstdError):
+        if zstandard.frame_content_size(frame) <= LARGEST_CHUNK:
+            chunk = zstandard.ZstdDecompressor().decompress(frame, LARGEST_CHUNK)
+            if hashlib.sha256(chunk).digest() == digest:
+                return chunk
+    raise ValueError(f"the chunk {digest.hex()} does not match its digest")
 
 
 def _in_threads(function: Callable[[A], B], items: Iterator[A]) -> Iterator[B]:

@@ -74,7 +74,9 @@ def _field(number: int, width: int) -> bytes:
     """In octal if it fits, and else in GNU's base 256."""
     if 0 <= number < 1 << 3 * (width - 1):
         return b"%0*o" % (width - 1, number)
-    return (b"\xff" if number < 0 else b"\x80") + (number % 256 ** (width - 1)).to_bytes(width - 1)
+    return (b"\xff" if number < 0 else b"\x80") + (number % (1 << 8 * (width - 1))).to_bytes(
+        width - 1
+    )
 
 
 def _number(field: bytes) -> int:

@@ -200,7 +200,8 @@ class WorkspaceStore:
             transact(self._pipeline, ("reap",)),
             read_workspaces(self._pipeline, names),
         )
-        return (await asyncio.gather(reaping, reading))[1]
+        now, found = (await asyncio.gather(reaping, reading))[1]
+        return now, found
 
     async def settle(
         self,

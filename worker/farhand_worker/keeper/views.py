@@ -42,7 +42,7 @@ def enter_view(view: View) -> None:
 
 
 def _cover(folder: str) -> None:
-    """With an empty folder. If it does not exist, its nearest parent becomes a writable likeness."""
+    """With an empty folder. If it does not exist, put a writable copy over its parent."""
     parent = folder
     while not os.path.isdir(parent):
         parent = os.path.dirname(parent)

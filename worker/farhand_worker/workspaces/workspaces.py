@@ -106,8 +106,8 @@ class Workspaces:
         attempt.view = self._copies.view_of(home.root.name)
         if copy := self._copies.all.get(home.root.name):
             self.restorer.tell(attempt, spec, claim, home)
-        lacks = claim.missing or (copy and copy.notice)
-        lacks = lacks or (claim.may_lack_work and "it lacks what was written after its checkpoint")
+        lacks = claim.missing or (copy.notice if copy else "")
+        lacks = lacks or "it lacks what was written after its checkpoint" * claim.may_lack_work
         # Its user can still fetch what is there, with `diff`, `apply` and `cp`.
         is_rescue = needs_tools(spec) or operation_name(spec) == "download"
         if claim.needs_whole and lacks and not is_rescue:

@@ -24,7 +24,7 @@ async def checkpoint(backend: Backend, workspace: str) -> WorkspaceStatus:
 
 @asynccontextmanager
 async def copying(backend: Backend, name: str, *, lingers: bool = False) -> AsyncIterator[Fork]:
-    """A snapshot, or a workspace as it is now. If it `lingers`, it lasts a minute past the block."""
+    """A snapshot, or a workspace as it is now. One that `lingers` lasts for a minute."""
     snapshots = backend.store.snapshots
     if snapshot := await snapshots.find(check_identifier(name, "source")):
         if (status := await snapshots.describe(snapshot)).state != "ready":

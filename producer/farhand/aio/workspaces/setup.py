@@ -33,7 +33,7 @@ def removed_meanwhile(name: str) -> RequestRefused:
 
 
 async def keep(backend: Backend, name: str, text: str) -> Command:
-    """Have the worker keep the text for when the workspace is built afresh. Returns the command that runs it now."""
+    """Have the worker keep the text for a rebuild. Returns the command that runs it now."""
     async with operation(backend, name, "keep_setup") as channel:
         await channel.send_file(BytesIO(check_shell_text(text, "the set-up")))
     return await shorten(backend, name, text, once=True)

@@ -1,7 +1,7 @@
 """Gives a new folder the files of a checkpoint, as cheaply as this worker can.
 
-A base is a checkpoint that has been unpacked once, as a workspace in which nothing ever runs. A fork
-reads through overlays on it, or else gets a copy of it, and adds the layers that the base lacks.
+A base is a checkpoint that has been unpacked once, as a workspace in which nothing ever runs.
+A fork reads through overlays on it, or else gets a copy of it, and adds the layers that it lacks.
 """
 
 import asyncio

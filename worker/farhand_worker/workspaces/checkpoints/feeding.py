@@ -1,6 +1,7 @@
 """Streams layers to the helper that unpacks them: from this disk, a peer, Redis or the store."""
 
 import asyncio
+import re
 import socket
 from collections import OrderedDict
 from collections.abc import AsyncGenerator, Mapping, Sequence
@@ -21,6 +22,7 @@ from farhand_worker.workspaces.tools import Tools
 
 # Each fork unpacks the layers that its base lacks. Those that are this small stay in memory.
 SMALL_LAYERS, _MOST_CACHED = 256 * KIB, 64
+_DAMAGED = re.compile(r"the chunk ([0-9a-f]{64}) does not match")
 
 
 class Feeder:
@@ -33,15 +35,21 @@ class Feeder:
     ) -> dict[str, Any]:
         """Returns the helper's report. Raises FarhandError or OSError."""
         ids, (ours, theirs) = [each.id for each in layers], socket.socketpair()
-        with ours, theirs, theirs.makefile("rb", 0) as stream, self._files.using(ids):
+        with (
+            ours,
+            theirs,
+            open(theirs.fileno(), "rb", 0, closefd=False) as stream,
+            self._files.using(ids),
+        ):
             ours.setblocking(False)
             feeding = asyncio.create_task(self._feed(ours, layers))
             try:
                 return await self._tools.run_step(
                     "restore", home, stream, shown, layers=ids, **details
-                )  # type: ignore[arg-type]
-            except FarhandError:
+                )
+            except FarhandError as error:
                 self._cache.clear()  # It may hold what was damaged.
+                await self._store.archives.distrust(_DAMAGED.findall(str(error)))
                 if feeding.done():
                     feeding.result()  # Its error is the cause of the helper's.
                 raise

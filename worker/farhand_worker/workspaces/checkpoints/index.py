@@ -7,6 +7,7 @@ so one whose checkpoint never reached Redis is never used.
 
 import marshal
 import os
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -31,8 +32,8 @@ class Totals(NamedTuple):
 
 class Index(NamedTuple):
     totals: Totals = Totals()
-    changed: dict[str, bytes | None] = {}  # Encoded listings, by the folder's name in a layer.
-    full: dict[str, bytes] = {}
+    changed: Mapping[str, bytes | None] = {}  # Encoded listings, by the folder's name in a layer.
+    full: Mapping[str, bytes] = {}
     full_name: str = ""
     full_totals: Totals = Totals()
     floor: int = 0  # How many layers the full index describes.
@@ -49,7 +50,7 @@ def encode(listing: Listing) -> bytes:
 
 
 def decode(listing: bytes | None) -> Listing:
-    return marshal.loads(listing) if listing else {}  # type: ignore[no-any-return]
+    return marshal.loads(listing) if listing else {}
 
 
 def read_index(folder: Path, stack: str) -> Index | None:
@@ -64,10 +65,10 @@ def write_index(folder: Path, index: Index, stack: str, layers: int, also_kept: 
     """`layers` is how many the stack has."""
     folder.mkdir(exist_ok=True)
     if not index.full_name or index.totals.tail > _LARGEST_TAIL:
-        full = {name: it for name, it in (index.full | index.changed).items() if it is not None}
+        full = {name: it for name, it in {**index.full, **index.changed}.items() if it is not None}
         index = Index(index.totals._replace(tail=0), full_name=f"full-{stack}")
         _write(folder / index.full_name, (tuple(index.totals), full, layers))
-    _write(folder / stack, (tuple(index.totals), index.changed, index.full_name))
+    _write(folder / stack, (tuple(index.totals), dict(index.changed), index.full_name))
     for name in set(os.listdir(folder)) - {stack, index.full_name, *also_kept}:
         (folder / name).unlink()
 

@@ -184,7 +184,7 @@ class Restorer:
                 opening = tools.sandboxes.for_workspace(model.sandbox, home.files, 0, Tenant())
                 access = await stack.enter_async_context(opening)
             folder = access.folder if access else home.seen_in(view)
-            plain = Spec(["true"], inherited=attempt.spec and attempt.spec.inherited)
+            plain = Spec(["true"], inherited=attempt.spec.inherited if attempt.spec else None)
             like = tools.launcher.prepare(plain, attempt.id, (), folder, access)
             env = like.base_env | claim.variables | like.env | secrets
             order = {"step": "set_up", "home": "", "cwd": folder, "shell": os.fsdecode(like.shell)}

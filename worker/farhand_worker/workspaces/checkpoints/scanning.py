@@ -133,12 +133,11 @@ class Scan:
         return not open_own_files.cache_info().currsize and open_own_files()
 
     def _add(self, entry: Entry) -> None:
-        assert entry.found
-        if stat.S_ISDIR(entry.found.st_mode):
-            entry = self._folders[entry.name]
-        else:
+        if folder := self._folders.get(entry.name):
+            self.entries.append(folder)
+        elif entry.found:
             self._added += entry.found.st_size
-        self.entries.append(entry)
+            self.entries.append(entry)
 
     def _cannot_have_changed(self, folder: _Folder, found: os.stat_result) -> bool:
         """For one whose own stamp is as it was."""
