@@ -8,6 +8,7 @@ from multiprocessing import get_context
 import click
 
 from benchmarks import (
+    copies,
     distance,
     frameworks,
     growth,
@@ -35,12 +36,8 @@ MEASURES = {
         *(distance.distant_run, distance.distant_input),
         *(scheduling.claim_cost, scheduling.booked_cores),
         *(long_scripts.long_scripts, large_fleet.large_fleet, large_fleet.takeover),
-        *(
-            workspaces.warm_workspace,
-            workspaces.idle_workspaces,
-            workspaces.unchanged_sync,
-            workspaces.fork,
-        ),
+        *(workspaces.warm_workspace, workspaces.idle_workspaces, workspaces.unchanged_sync),
+        *(copies.fork_of_snapshot, copies.spread_forks, copies.small_checkpoint, copies.large_move),
         *(sandboxes.new_sandbox, sandboxes.warm_sandbox),
         *(sandboxes.new_image_sandbox, sandboxes.idle_image_sandboxes, sandboxes.sandboxes_at_once),
         *(sandboxes.idle_sandboxes, sandboxes.proxy_throughput),

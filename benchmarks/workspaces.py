@@ -1,10 +1,9 @@
-"""What a workspace costs, beside a plain job, rsync and cp."""
+"""What a workspace costs, beside a plain job and rsync."""
 
 import shutil
 import subprocess
 from collections.abc import Callable
 from functools import partial
-from itertools import count
 from pathlib import Path
 
 import psutil
@@ -69,20 +68,6 @@ def unchanged_sync() -> None:
     times["rsync and run"] = times["rsync -a"] + times["run true"]
     note = versus(times, "run -w --sync", "rsync and run", "<= 2")
     show(f"A repository of {FILES:,} unchanged files", "ms", times, [note])
-
-
-def fork() -> None:
-    with Rig() as rig:
-        space = _start(rig).workspace("base", sync=_make_tree(rig))
-        names = (f"copy-{number}" for number in count())
-        copy = ["cp", "-a", space.status().path]
-        calls = {
-            "fork": lambda: space.fork(next(names)),
-            "cp -a": lambda: subprocess.run([*copy, f"{rig.folder}/{next(names)}"], check=True),
-        }
-        samplers = {name: partial(_milliseconds, call) for name, call in calls.items()}
-        times = interleave(samplers, rounds=5)
-    show(f"A copy of {FILES:,} files", "ms", times, [versus(times, "fork", "cp -a", "<= 1.5")])
 
 
 def _start(rig: Rig) -> Client:

@@ -10,7 +10,7 @@ import pytest
 from tests.machines.emulator import CHECKOUT, run_in_emulator
 
 CASES = (
-    "(promise_14 and programs)",
+    "(promise_15 and programs)",
     "read_their_limits",
     "cpus_cover",
     "what_it_leaves_behind",

@@ -1,4 +1,4 @@
-"""Promise 14: a sandbox's limits cover everything in it. Every hog here is bounded."""
+"""Promise 15: a sandbox's limits cover everything in it. Every hog here is bounded."""
 
 import os
 import sys
@@ -29,7 +29,7 @@ def kind(request, image):
     [HOG, f"({HOG} &); sleep 300", "head -c 200M /dev/zero > /dev/shm/hog; sleep 300"],
     ids=["foreground", "background", "shm"],
 )
-def test_promise_14_memory_covers_all_of_a_job(boxes, kind, text):
+def test_promise_15_memory_covers_all_of_a_job(boxes, kind, text):
     status = boxes.fleet.run(text, memory="64M", **kind).status
     assert (status.reason, status.message) == ("max_memory", "it used more than 64 MiB of memory")
     assert status.returncode in (-9, 137)

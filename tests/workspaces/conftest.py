@@ -3,6 +3,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.workspaces.copies_support import make_repository
+
 
 @pytest.fixture
 def sync(fleet, here):
@@ -14,3 +16,19 @@ def sync(fleet, here):
 
     yield sync
     fleet.workspace(name).remove(force=True)
+
+
+@pytest.fixture
+def start(cluster, disks):
+    """Starts a worker with the data folder of this name."""
+
+    def start(data, *options, **keywords):
+        return cluster.worker("--data", str(disks / data), *options, **keywords)
+
+    return start
+
+
+@pytest.fixture
+def project(tmp_path):
+    """A repository with the file `code`, which ignores `.venv` and `runs`."""
+    return make_repository(tmp_path / "project")

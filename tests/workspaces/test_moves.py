@@ -11,19 +11,11 @@ import pytest
 
 from farhand import Notice, RequestRefused, TurnError
 from farhand_worker.workspaces.checkpoints.conversations import copy_newer
-from farhand_worker.workspaces.home import Home
 from tests.support.cluster import also_sandboxed, child
-from tests.support.waiting import is_alive, named, until, wait_for_state
+from tests.support.waiting import is_alive, named, until
+from tests.workspaces.copies_support import drain
 
 SETUP = "echo $FARHAND_WORKER > built"
-
-
-@pytest.fixture
-def start(cluster, disks):
-    def start(data, *options):
-        return cluster.worker("--data", str(disks / data), *options)
-
-    return start
 
 
 @pytest.fixture
@@ -38,7 +30,7 @@ def repository(tmp_path):
 
 @pytest.mark.slow
 @also_sandboxed
-def test_drain_moves_everything_but_ignored_files_and_sets_up_again(cluster, start, repository):
+def test_promise_14_a_drain_moves_everything_and_runs_no_set_up(cluster, start, repository):
     first = start("a")
     space = cluster.fleet.workspace("w", sync=repository, setup=SETUP)
     space.run(
@@ -46,28 +38,16 @@ def test_drain_moves_everything_but_ignored_files_and_sets_up_again(cluster, sta
     )
     patch, time = space.diff(), space.run("stat -c %y kept").stdout
     start("b")
-    first.signal(signal.SIGTERM)
-    assert first.process.wait() == 0
+    drain(first)
     job = space.submit("cat link built; git log --format=%s; stat -c %y kept")
     result = job.wait()
-    assert result.stdout == b"new\nw2\nsecond\nfirst\n" + time
+    assert result.stdout == b"new\nw1\nsecond\nfirst\n" + time
     assert (result.status.restored, space.run("true").status.restored) == (True, False)
     assert [
         "its checkpoint of" in each.message for each in job.events() if isinstance(each, Notice)
     ] == [True]
     assert space.diff() == patch
     assert space.checkpoint().message is None
-
-
-@pytest.mark.slow
-def test_process_that_a_repeated_set_up_leaves_is_ended(cluster, start):
-    first = start("a")
-    space = cluster.fleet.workspace("w", setup="setsid sleep 300 >/dev/null 2>&1 & echo $! > pid")
-    space.run("rm pid", check=True)
-    start("b")
-    first.signal(signal.SIGTERM)
-    assert first.process.wait() == 0
-    assert not psutil.pid_exists(int(space.run("cat pid", check=True).stdout))
 
 
 @pytest.mark.slow
@@ -127,22 +107,11 @@ def test_checkpoint_that_does_not_fit_is_reported_and_the_work_goes_on(cluster, 
     start("a", "--max-data", "4M")
     space = cluster.fleet.workspace("w")
     Path(space.checkpoint().path, "big").write_bytes(os.urandom(2 << 20))
-    with pytest.raises(RequestRefused, match="'files/big'"):
+    with pytest.raises(RequestRefused, match="'big'"):
         space.checkpoint()
     assert "not saved" in space.status().message
     space.run("rm big", check=True)
     assert space.checkpoint().message is None
-
-
-@pytest.mark.slow
-def test_fork_of_a_full_worker_is_restored_on_another(cluster, start, repository):
-    start("a", "--slots", "1")
-    space = cluster.fleet.workspace("w", sync=repository, setup=SETUP)
-    space.write("kept", "new\n")
-    wait_for_state(space.submit("sleep 300"), "running")
-    space.checkpoint()
-    start("b")
-    assert space.fork("f").run("cat kept built").stdout == b"new\nw2\n"
 
 
 def test_checkpoint_is_not_stored_before_its_upload_ends(cluster):
@@ -157,11 +126,6 @@ def test_checkpoint_is_not_stored_before_its_upload_ends(cluster):
     proxy.heal()
     until(lambda: cluster.redis.hget("farhand:workspace:w", "checkpoint"))
     until(lambda: not cluster.redis.exists("farhand:uploads"))
-
-
-def drain(worker):
-    worker.signal(signal.SIGTERM)
-    assert worker.process.wait() == 0
 
 
 @pytest.mark.slow
@@ -265,7 +229,7 @@ def test_fork_of_a_workspace_that_has_just_moved(cluster, start, repository):
     space = cluster.fleet.workspace("w", sync=repository, setup=SETUP)
     drain(first)
     start("b")
-    assert space.fork("f").run("cat kept built").stdout == b"old\nw2\n"
+    assert space.fork("f").run("cat kept built").stdout == b"old\nw1\n"
 
 
 @pytest.mark.slow

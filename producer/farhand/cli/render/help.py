@@ -42,6 +42,7 @@ VERBS = {
     },
     "Workspaces and agents": {
         "workspace": "Manage folders on workers that outlive their jobs",
+        "snapshot": "Keep a workspace as it is, to start others from",
         "cp": "Copy files to or from a workspace",
         "diff": "Print what a workspace has changed",
         "apply": "Merge a workspace's changes into your files",
