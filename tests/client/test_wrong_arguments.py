@@ -74,6 +74,7 @@ def calls(kind, subject, job):
         "path": "file",
         "local": "file",
         "remote": "file",
+        "url": "file:///dev/null/store",
     }
     extras = {"batch": {"items": ["x"]}, "session": {"command": AGENT}}
     for name, method in public_methods(subject):

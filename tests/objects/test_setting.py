@@ -41,7 +41,7 @@ def test_set_and_show(cluster, disks):
     [
         *("", "/tmp/x", "file://relative/x", "file:///a%00b", "gs://bucket", "s3://", None),
         *("s3://key:hunter2@bucket/x", "s3://key:hun/ter2@bucket", "s3://bucket/?secret=hunter2"),
-        *("s3://bucket/../x", "s3://bucket/a b"),
+        *("s3://bucket/../x", "s3://bucket/a b", "file:///\ud800"),
     ],
 )
 def test_bad_url_is_refused_without_being_repeated(fleet, url):

@@ -142,7 +142,7 @@ def test_doctor_is_content_with_a_sound_fleet(durable_cluster):
     durable_cluster.worker()
     status, checks = doctor(durable_cluster)
     assert (status, {check["level"] for check in checks.values()}) == (0, {"ok"})
-    assert len(checks) == 11
+    assert len(checks) == 12
     assert b"appendfsync always" in durable_cluster.cli("doctor").stdout
 
 

@@ -3,6 +3,7 @@
 import os
 import posixpath
 import re
+from contextlib import suppress
 from typing import NamedTuple
 from urllib.parse import quote, unquote_to_bytes
 
@@ -30,9 +31,9 @@ class Location(NamedTuple):
                 "AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY and AWS_ENDPOINT_URL"
             )
         if scheme == "file" and not host and slash:
-            folder = os.fsdecode(unquote_to_bytes(os.fsencode(path)))
-            if "\0" not in folder:
-                return cls(None, posixpath.normpath("/" + folder.lstrip("/")))
+            with suppress(UnicodeError):
+                if "\0" not in (folder := os.fsdecode(unquote_to_bytes(os.fsencode(path)))):
+                    return cls(None, posixpath.normpath("/" + folder.lstrip("/")))
         parts = list(filter(None, path.split("/")))
         if scheme == "s3" and _BUCKET.fullmatch(host):
             if not all(map(_PART_OF_A_PREFIX.fullmatch, parts)):
