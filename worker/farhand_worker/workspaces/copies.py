@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import shutil
 from contextlib import suppress
 from pathlib import Path
 
@@ -69,17 +70,19 @@ class Copies:
         return ""
 
     async def mount(self, copy_id: str, part: str, *, is_throwaway: bool = False) -> None:
-        """Over its empty folder, whose owner and mode it keeps. Raises OSError."""
+        """Over its empty folder, whose owner it keeps. Raises OSError."""
         target, upper = self.folder_of(copy_id, part), self.changed(copy_id, part)
         if os.path.ismount(target):
             return
+        lower = self.folder_of(self.all[copy_id].base, part)
         if not upper.exists():
             like = target.stat()
             upper.with_suffix(".work").mkdir(0o700, exist_ok=True)
             upper.mkdir()
             os.chown(upper, like.st_uid, like.st_gid)
-            upper.chmod(like.st_mode)
-        folders = self.folder_of(self.all[copy_id].base, part), upper, upper.with_suffix(".work")
+            # An overlay's root is its upper folder, and a job may have changed HOME's mode.
+            shutil.copystat(target if part == ROOT else lower, upper)
+        folders = lower, upper, upper.with_suffix(".work")
         await self._perform("mount_overlay", str(target), list(map(str, folders)), is_throwaway)
 
     async def mount_all(self) -> None:

@@ -43,13 +43,14 @@ def save(home: Home, order: dict[str, Any]) -> Report:
         scan, keep = Scan(parts, old.at_floor(), hidden), old.floor
     if not (parts.has_users or all(it.found[0] & stat.S_IRUSR for it in scan.entries if it.found)):
         open_own_files()
-    packer = Packer(sys.stdout.buffer, has_users=parts.has_users)
+    packer = Packer(sys.stdout.buffer, parts)
     new = _pack(home, scan, packer, _room(order, keep))
     # A write through a shared mapping need not change a file's times.
     mapped = set(order["mapped"])
-    for entry in scan.entries:
-        if entry.name in packer.unreadable or (entry.found and entry.found.st_ino in mapped):
-            scan.doubt(entry.name)
+    doubtful = {it.name for it in scan.entries if it.found and it.found.st_ino in mapped}
+    # A folder that is renamed and renamed back leaves the stamps of its files as they were.
+    for name in doubtful | packer.unreadable.keys() | packer.moved:
+        scan.doubt(name)
     ids = [*layers[:keep], *(each["id"] for each in new)]
     write_index(
         home.index, scan.index, stack_id(ids), len(ids), {stack, (old or Index()).full_name}

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from farhand_protocol.model.units import MIB
 
-# A file's inode number, change time, modification time and size. A folder has the size -1.
+# A file's inode number, change time, modification time and size. A folder's size is negative.
 Stamp = tuple[int, int, int, int]
 Listing = dict[str, Stamp]
 

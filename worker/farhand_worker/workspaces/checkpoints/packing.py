@@ -17,7 +17,7 @@ from farhand_protocol.archive.chunks import LARGE_CHUNKS, archive_id, digest_in,
 from farhand_protocol.archive.tar_headers import Header, padding, write_header
 from farhand_protocol.model.errors import FarhandError
 from farhand_protocol.model.units import KIB, MIB
-from farhand_worker.workspaces.checkpoints.parts import OPAQUE
+from farhand_worker.workspaces.checkpoints.parts import OPAQUE, Parts, read_attributes
 from farhand_worker.workspaces.checkpoints.scanning import OBJECTS, Entry
 
 DELETED = b"Z"  # A type of entry.
@@ -29,7 +29,6 @@ _TYPES = {
     stat.S_IFIFO: tarfile.FIFOTYPE,
     stat.S_IFCHR: tarfile.CHRTYPE,
 }
-_KEPT_ATTRIBUTES = "user.", "security.capability", "system.posix_acl_"
 _LEVELS = 1, 5, 6, 9  # By the two bits in which a zlib stream names its level.
 _LARGE = 256 * KIB
 _MOST_EXTENTS = 20_000
@@ -39,10 +38,11 @@ _GONE = errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.EINVAL, errno.ENXIO
 
 
 class Packer:
-    def __init__(self, spool: IO[bytes], *, has_users: bool) -> None:
+    def __init__(self, spool: IO[bytes], parts: Parts) -> None:
         self.unreadable: dict[str, str] = {}  # With the cause.
+        self.moved: set[str] = set()  # Those that were gone, or were another file, by then.
         self._spool = spool
-        self._own = (0, 0) if has_users else (os.geteuid(), os.getegid())
+        self._own = (0, 0) if parts.has_users else parts.own_ids
 
     def pack(
         self, entries: Iterable[Entry], limit: int | None = None
@@ -69,6 +69,7 @@ class Packer:
                 yield next(pieces)
             except OSError as error:
                 if error.errno in _GONE:  # Since the scan. The next one sees what took its place.
+                    self.moved.add(entry.name)
                     yield write_header(Header(os.fsencode(entry.name), DELETED))
                 else:
                     self.unreadable[entry.name] = error.strerror or "it cannot be read"
@@ -86,24 +87,27 @@ class Packer:
             return
         uid, gid = (0 if it == own else it for it, own in zip(found[4:6], self._own, strict=True))
         header = Header(name, mode=found.st_mode & 0o7777, uid=uid, gid=gid, time=found.st_mtime_ns)
+        if (inode := entry.inode) and inode in first_names:
+            yield write_header(header._replace(type=tarfile.LNKTYPE, link=first_names[inode]))
+            return
         if kind := _TYPES.get(stat.S_IFMT(found.st_mode)):
             link = os.readlink(os.fsencode(entry.path)) if kind == tarfile.SYMTYPE else b""
             extra = _attributes(entry.path) if kind == tarfile.DIRTYPE else {}
             extra |= {ATTRIBUTE + OPAQUE.encode(): b"y"} if entry.is_opaque else {}
+            if inode:
+                first_names[inode] = name
             yield write_header(header._replace(type=kind, link=link, extra=extra))
-            return
-        identity = entry.name.partition("/")[0], found.st_dev, found.st_ino
-        if found.st_nlink > 1 and identity in first_names:
-            yield write_header(header._replace(type=tarfile.LNKTYPE, link=first_names[identity]))
             return
         descriptor = os.open(entry.path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
         try:
             now = os.fstat(descriptor)
             if not stat.S_ISREG(now.st_mode):
                 raise OSError(errno.EINVAL, "it is no file any more")
+            if now.st_ino != found.st_ino:
+                self.moved.add(entry.name)
             size, extra, content = _content(entry.name, descriptor, now)
-            if found.st_nlink > 1:
-                first_names[identity] = name
+            if inode:
+                first_names[inode] = name
             yield write_header(header._replace(size=size, extra=extra | _attributes(descriptor)))
             yield from content
             yield padding(size)
@@ -165,13 +169,8 @@ def _inflate(descriptor: int, size: int) -> Iterator[bytes]:
 
 
 def _attributes(file: str | int) -> dict[bytes, bytes]:
-    """Without those in which overlayfs keeps its own records."""
-    found = {}
-    with suppress(OSError, AttributeError):  # Its file system, or its Python, has none.
-        for name in os.listxattr(file):
-            if name.startswith(_KEPT_ATTRIBUTES) and not name.startswith("user.overlay."):
-                found[ATTRIBUTE + quote(os.fsencode(name)).encode()] = os.getxattr(file, name)
-    return found
+    found = read_attributes(file).items()
+    return {ATTRIBUTE + quote(os.fsencode(name)).encode(): value for name, value in found}
 
 
 def _check_room(spool: IO[bytes]) -> None:

@@ -13,6 +13,7 @@ SAVED = frozenset({"files", "baseline", "applied", "setup", "conversations", "sc
 # A sandbox adds its HOME, its /tmp, and what has been written over its image.
 OF_SANDBOX = HOME, TMP, UPPER = "home", "tmp", "upper"
 OPAQUE = "user.overlay.opaque"  # Such a folder of `upper` hides the one below it.
+_KEPT_ATTRIBUTES = "user.", "security.capability", "system.posix_acl_"
 
 
 class Part(NamedTuple):
@@ -37,19 +38,30 @@ class Parts:
             self.of_sandbox[UPPER] = Part(shown[UPPER], None, shown.get("lower"), order["image"])
         # Otherwise it has one user, who is recorded as 0 so that any other can take its place.
         self.has_users: bool = order["has_users"] or os.geteuid() == 0
+        self.own_ids = os.geteuid(), os.getegid()  # From before `open_own_files` makes them 0.
 
     def locate(self, name: str) -> tuple[Part, str] | None:
         """The part that a layer's name lies in, and its name there. None if this has no such."""
         top, _, below = name.partition("/")
         if top in SAVED:
             return self.root, name
-        return (self.of_sandbox[top], below) if top in self.of_sandbox and below else None
+        return (self.of_sandbox[top], below) if top in self.of_sandbox else None
 
 
 def is_opaque(folder: str) -> bool:
     with suppress(OSError):
         return os.getxattr(folder, OPAQUE, follow_symlinks=False) == b"y"
     return False
+
+
+def read_attributes(file: str | int) -> dict[str, bytes]:
+    """Without those in which overlayfs keeps its own records."""
+    found = {}
+    with suppress(OSError, AttributeError):  # Its file system, or its Python, has none.
+        for name in os.listxattr(file):
+            if name.startswith(_KEPT_ATTRIBUTES) and not name.startswith("user.overlay."):
+                found[name] = os.getxattr(file, name)
+    return found
 
 
 @cache

@@ -1,9 +1,11 @@
 """Finds what has changed in a workspace since its index, without reading any file."""
 
+import marshal
 import os
 import re
 import stat
 import time
+from collections import defaultdict
 from collections.abc import Collection, Iterable
 from contextlib import suppress
 from typing import NamedTuple
@@ -11,11 +13,14 @@ from typing import NamedTuple
 from farhand_worker.workspaces.checkpoints.conversations import DRAFT, is_unmasked
 from farhand_worker.workspaces.checkpoints.index import Index, Listing, Totals, decode, encode
 from farhand_worker.workspaces.checkpoints.parts import (
+    HOME,
     SAVED,
+    TMP,
     UPPER,
     Parts,
     is_opaque,
     open_own_files,
+    read_attributes,
 )
 
 # Git never changes a file in these, so they differ only if their own times do.
@@ -23,10 +28,14 @@ OBJECTS = re.compile(r"(?:^baseline|\.git)/objects/[0-9a-f]{2}$")
 # Where Claude keeps its transcripts, if its own folder lies among the files.
 _TRANSCRIPTS = re.compile(r"/projects/-[^/]*$")
 _KINDS = stat.S_IFREG, stat.S_IFLNK, stat.S_IFDIR, stat.S_IFIFO
+_UNLINKED = stat.S_IFDIR, stat.S_IFCHR
 _FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 # In nanoseconds. Linux stamps files by a clock that moves on at least this often.
 _TICK = 10_000_000
 _OVERHEAD = 512  # What an entry adds to a layer.
+_HIDING = -2  # The size in the stamp of a folder that hides one of the image's.
+
+_Inode = tuple[str, int, int]  # With the part that it lies in.
 
 
 class Entry(NamedTuple):
@@ -42,6 +51,13 @@ class Entry(NamedTuple):
             min(self.found.st_size, 512 * self.found.st_blocks) if self.found else 0
         )
 
+    @property
+    def inode(self) -> _Inode | None:
+        """For a file that has several names. Whiteouts have, but only to save room."""
+        if not (it := self.found) or it.st_nlink < 2 or stat.S_IFMT(it[0]) in _UNLINKED:
+            return None
+        return self.name.partition("/")[0], it.st_dev, it.st_ino
+
 
 class _Folder(NamedTuple):
     name: str
@@ -49,6 +65,7 @@ class _Folder(NamedTuple):
     changed: str | None  # See `Part`. It is "" where nothing differs from the base.
     lower: str | None = None
     image: str | None = None
+    is_new: bool = False  # Unpacking it empties it first, so all of it must be packed.
 
 
 class Scan:
@@ -60,12 +77,17 @@ class Scan:
         self._index, self._hidden = index, hidden
         self._listings = dict(index.changed)
         self._folders: dict[str, Entry] = {}
+        self._links = defaultdict[_Inode, list[Entry]](list)
+        self._skipped: list[_Folder] = []
         self._added = self._dropped = 0
         self._began = time.time_ns()
         pending = [_Folder("", *parts.root)]
         pending += (_Folder(name, *part) for name, part in parts.of_sandbox.items())
+        for name in parts.of_sandbox.keys() & {HOME, TMP} if UPPER not in parts.of_sandbox else ():
+            self._visit_top(name, parts.of_sandbox[name].path)
         while pending:
             pending += self._visit(pending.pop())
+        self._find_other_names()
         # A file that changes again within the same tick would keep its stamp.
         newest = max((it.found.st_ctime_ns for it in self.entries if it.found), default=0)
         time.sleep(min(max(newest + _TICK - time.time_ns(), 0), _TICK) / 1e9)
@@ -79,8 +101,13 @@ class Scan:
         return self._index._replace(totals=totals, changed=self._listings)
 
     def with_folders(self, entries: Iterable[Entry]) -> list[Entry]:
-        """In a layer's order, with the folders above them, whose times and modes they need."""
+        """In a layer's order, with the folders above them, whose times and modes they need.
+
+        A file comes with all its names, since a hard link cannot reach into another layer.
+        """
         found = {each.name: each for each in entries}
+        for inode in {each.inode for each in found.values()} & self._links.keys():
+            found |= {each.name: each for each in self._links[inode]}
         for name in list(found):
             while (name := name.rpartition("/")[0]) not in found and name in self._folders:
                 found[name] = self._folders[name]
@@ -94,11 +121,28 @@ class Scan:
             listing[own] = 0, 0, 0, listing[own][3]
             self._listings[folder] = encode(listing)
 
+    def _visit_top(self, name: str, path: str) -> None:
+        """HOME or /tmp itself. As the root of a fork's overlay it has a change time of its own."""
+        entry = self._folders[name] = Entry(name, path, found := os.stat(path))
+        stamp = found.st_mode, found.st_mtime_ns, sorted(read_attributes(path).items())
+        if (encoded := marshal.dumps(stamp, 2)) != self._index.listing("/" + name):
+            self._listings["/" + name] = encoded
+            self.entries.append(entry)
+
+    def _find_other_names(self) -> None:
+        """A file whose folder was renamed may have another name in a folder that is unchanged."""
+        links = ((it.found.st_nlink, it.inode) for it in self.entries if it.found)
+        if any(inode and len(self._links[inode]) < count for count, inode in links):
+            while self._skipped:
+                below = self._visit(self._skipped.pop())
+                self._skipped += below
+
     def _visit(self, folder: _Folder) -> list[_Folder]:
         """Returns the folders in it that may have changed."""
         try:
             found, places = self._list(folder)
         except (FileNotFoundError, NotADirectoryError):  # The next scan sees what took its place.
+            self.doubt(folder.name)
             return []
         except OSError as error:
             if isinstance(error, PermissionError) and self._gain_access():
@@ -112,19 +156,31 @@ class Scan:
             for name, it in found.items()
         }
         prefix, stored = folder.name and folder.name + "/", self._index.listing(folder.name)
+        folders = {}
+        for name in [name for name, it in found.items() if it[3] > 1 or is_folder(it[0])]:
+            if is_folder(found[name].st_mode):
+                entry, folders[name] = self._enter(folder, prefix + name, name, found[name], places)
+                self._folders[entry.name] = entry
+                if entry.is_opaque:
+                    listing[name] = *listing[name][:3], _HIDING
+                continue
+            entry = Entry(prefix + name, f"{places.get(name, folder.path)}/{name}", found[name])
+            if entry.inode:
+                self._links[entry.inode].append(entry)
         old = listing if (encoded := encode(listing)) == stored else decode(stored)
         below = []
-        for name in [name for name, stamp in listing.items() if stamp[3] < 0]:
-            entry, inner = self._enter(folder, prefix + name, name, found[name], places)
-            self._folders[entry.name] = entry
-            is_same = old.get(name) == listing[name]
-            if not (is_same and self._cannot_have_changed(inner, found[name])):
+        for name, inner in folders.items():
+            if folder.is_new or (name in old and old[name][3] != listing[name][3]):
+                below.append(inner._replace(is_new=True))
+            elif old.get(name) == listing[name] and self._cannot_have_changed(inner, found[name]):
+                self._skipped.append(inner)
+            else:
                 below.append(inner)
-        if old is not listing and old != listing:
+        if folder.is_new or (old is not listing and old != listing):
             self._listings[folder.name] = encoded
             self._forget(prefix, old, listing)
             for name, stamp in listing.items():
-                if old.get(name) != stamp:
+                if folder.is_new or old.get(name) != stamp:
                     path = f"{places.get(name, folder.path)}/{name}"
                     self._add(Entry(prefix + name, path, found[name]))
         return below
@@ -205,12 +261,14 @@ class Scan:
         lower = None if own and hides else _folder_in(parent.lower, name)
         if own and parent.lower and not hides:
             hides = is_opaque(lower) if lower else os.path.lexists(f"{parent.lower}/{name}")
-        image = None if hides else _folder_in(parent.image, name)
-        return Entry(whole, path, found, hides), _Folder(whole, own, None, lower, image)
+        # Where the image has no folder, a source and its copy need not agree on the mark.
+        image = _folder_in(parent.image, name)
+        inner = _Folder(whole, own, None, lower, None if hides else image)
+        return Entry(whole, path, found, hides and bool(image)), inner
 
 
 def _folder_in(parent: str | None, name: str) -> str | None:
-    with suppress(FileNotFoundError):
+    with suppress(FileNotFoundError, NotADirectoryError):
         if parent and stat.S_ISDIR(os.lstat(path := f"{parent}/{name}").st_mode):
             return path
     return None

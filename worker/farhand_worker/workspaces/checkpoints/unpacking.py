@@ -64,7 +64,6 @@ class Unpacker:
                 raise FarhandError(f"cannot write {name!r:.200}: {error.strerror}") from None
         for path, folder in sorted(self._folders.items(), reverse=True):
             if folder:
-                _drop_attributes(path)
                 self._finish(path, folder)
 
     def _apply(self, name: str, header: Header, content: Iterator[bytes]) -> None:
@@ -73,6 +72,8 @@ class Unpacker:
         if not (place := self._locate(name)):
             return
         part, below = place
+        if not (below or header.is_folder):
+            raise ValueError(f"{name!r:.100} must be a folder")
         path = f"{part.path}/{below}"
         if (parent := path.rpartition("/")[0]) not in self._folders and parent != part.path:
             self._make_parents(part, below)
@@ -125,6 +126,7 @@ class Unpacker:
                 hides = hides or _is_in_lower(part, below)
                 self._remove(path)
                 os.mkdir(path, 0o700)
+        _drop_attributes(path)  # Now, since new files would inherit a default ACL.
         if hides:
             os.setxattr(path, OPAQUE, b"y")
         self._folders[path] = header
