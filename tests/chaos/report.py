@@ -21,6 +21,7 @@ class Report:
     malformed: Counter = field(default_factory=Counter)
     forgotten: Counter = field(default_factory=Counter)
     starts: Counter = field(default_factory=Counter)
+    copies: Counter = field(default_factory=Counter)
     violations: list[tuple[str, str]] = field(default_factory=list)
 
     def __str__(self):
@@ -39,6 +40,7 @@ class Report:
             f"jobs by kind: {_listed(Counter(job.task.kind for job in jobs))}",
             f"lost attempts by kind: {_listed(count_losses(jobs))}",
             f"jobs that restored their workspace: {sum(job.status.restored for job in jobs)}",
+            f"copies of workspaces: {_listed(self.copies)}",
             f"faults: {self.faults.total()} ({_listed(self.faults)})",
             f"running attempts hit: {_listed(self.hits)}",
             f"commits of a scheduler that had been replaced: {_listed(self.late_commits)}",

@@ -16,6 +16,7 @@ from tests.chaos.checks import (
     check_malformed,
     check_presence,
 )
+from tests.chaos.copies import Copier, find_stored, remove_all
 from tests.chaos.failovers import SERVER_OPTIONS, Failovers, WatchedPair
 from tests.chaos.faults import Saboteur
 from tests.chaos.plan import LEASE, LONG_LEASE, make_plan
@@ -40,6 +41,8 @@ def run_chaos(folder, jobs, seed):
     report.violations += check_late_commits(report.late_commits)
     report.violations += check_kinds(report.histories)
     report.violations += capacity.check_contention(report.starts)
+    if not report.copies["whole"]:
+        report.violations.append(("vacuous run", "no copy was compared with its source"))
     report.seconds = time.monotonic() - began
     return report
 
@@ -70,13 +73,15 @@ def run_failovers(folder, plan, report):
 
 
 def _run(rig, users, saboteur, plan, report, primary, may_be_lost):
-    found = report.violations
+    found, copier = report.violations, Copier(rig, report.seed)
     try:
         for stage in (
-            _storm(rig, saboteur, plan),
+            _storm(rig, saboteur, copier, plan),
+            copier.finish(),
             _settle(rig),
             _stop_workspaces(rig),
             _find_leaks(rig, primary),
+            _remove_workspaces(rig, primary),
             _shut_down(rig),
         ):
             found += stage
@@ -107,6 +112,7 @@ def _run(rig, users, saboteur, plan, report, primary, may_be_lost):
     report.hits += saboteur.hits
     report.late_commits += saboteur.late_commits
     report.dropped += users.dropped
+    report.copies += copier.tally
 
 
 def _check_capacity(rig, histories, tally):
@@ -117,11 +123,12 @@ def _check_capacity(rig, histories, tally):
     yield from capacity.check_limits(runs, capacity.find_excuses(runs, histories, forgotten), tally)
 
 
-def _storm(rig, saboteur, plan):
+def _storm(rig, saboteur, copier, plan):
     feeders = ThreadPoolExecutor(_FEEDERS)
     try:
         for fault in plan:
             submits = [feeders.submit(_submit_at, rig, *each) for each in _timetable(fault)]
+            copier.begin_round()
             saboteur.inflict(fault)
             for submit in submits:
                 submit.result()
@@ -180,6 +187,12 @@ def _find_leaks(rig, primary):
         return list(capacity.check_leaks(keys, rig.fleet.limits(), rig.fleet.workers()))
 
     yield from _remaining(leaks)
+
+
+def _remove_workspaces(rig, primary):
+    remove_all(rig.fleet)
+    for key in _remaining(lambda: find_stored(primary().redis)):
+        yield "a checkpoint's data is left in Redis", key
 
 
 def _shut_down(rig):

@@ -9,7 +9,15 @@ import sysconfig
 from pathlib import Path
 
 from tests.support import random_trees
-from tests.support.images import PROGRAMS, accounts, build_layout, entry, folder_entry, link_entry
+from tests.support.images import (
+    ENV,
+    PROGRAMS,
+    accounts,
+    build_layout,
+    entry,
+    folder_entry,
+    link_entry,
+)
 from tests.support.waiting import TIMEOUT
 
 _PYTHON = os.path.realpath(sys.executable)
@@ -34,9 +42,16 @@ def build_image(folder):
     programs = [_PYTHON, *Path(_LIBRARY).glob("lib-dynload/zlib*")]
     listed = subprocess.run(["ldd", *programs], capture_output=True, text=True).stdout
     needed = {_PYTHON.replace("/usr/bin/", "/bin/"), *re.findall(r"(/\S+) \(0x", listed)}
-    extra = [entry(it, Path(it).read_bytes(), 0o755) for it in sorted(needed)]
+    extra = [
+        entry(it, Path(it).read_bytes(), 0o755) for it in sorted(needed) if not _is_mounted(it)
+    ]
     extra += [*accounts(), folder_entry("/data")]
     for name in ("a", "a/a", "a/b", "a/b/c", "b", "b/a", "build"):
         extra += [folder_entry(f"/data/{name}"), entry(f"/data/{name}/d", name.encode())]
-    extra += [link_entry("/data/c", "a"), entry("/root/a", b"from the image")]
-    return build_layout(folder / "image", programs=(*PROGRAMS, "mv"), extra=extra)
+    extra += [link_entry("/data/c", "a"), entry("/home/agent/a", b"from the image")]
+    env = ENV | {"HOME": "/home/agent"}  # This Python may be mounted in /root.
+    return build_layout(folder / "image", programs=(*PROGRAMS, "mv"), env=env, extra=extra)
+
+
+def _is_mounted(path):
+    return Path(path).is_relative_to(PYTHON_FOLDERS[0])

@@ -9,6 +9,7 @@ import random
 import signal
 import subprocess
 import tempfile
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -19,11 +20,12 @@ from farhand_worker.keeper.folders import remove_folder
 from tests.support.random_trees import NAMES, NOISE, differences
 from tests.support.sandbox_workers import KINDS, start_worker
 from tests.support.tree_jobs import PYTHON_FOLDERS, build_image, read_trees, tree_command
-from tests.support.waiting import notices_of, until
+from tests.support.waiting import notices_of, until, wait_for_state
 
-SEATS = "left", "right"  # A label. The worker that replaces another has the same.
-MOST_WORKSPACES = 4
-CHURN = f"cd {NOISE}; while sleep 0.1; do mkdir -p a/b; echo $RANDOM > a/b/c; rm -rf d; mv a d; done"
+SLOTS, MOST_WORKSPACES = 2, 4
+CHURN = (
+    f"cd {NOISE}; while sleep 0.1; do mkdir -p a/b; echo $RANDOM > a/b/c; rm -rf d; mv a d; done"
+)
 
 
 @dataclass
@@ -45,19 +47,20 @@ class Story:
         self.has_killed = False
         if data == "store":
             self.fleet.set_store(f"file://{_shared_folder(cluster)}")
-        self.workers = {seat: self.start(seat, kinds[-n]) for n, seat in enumerate(SEATS)}
+        self.workers = [self.start(kinds[0])]
         self.roots = ["."] + ["~", "/tmp"] * (place != "open") + ["/data"] * (place == "image")
         options = {"sandbox": True, "mounts": PYTHON_FOLDERS} if place != "open" else {}
         if place == "image":
             options |= {"image": build_image(_shared_folder(cluster))}
-        options |= {"sync": _repository(folder), "on": {"seat": SEATS[0]}, "move_after": 0.1}
+        options |= {"sync": _repository(folder), "move_after": 0.1}
         space = self.fleet.workspace(next(self.names), **options)
         space.run(f"mkdir {NOISE}", check=True)
         self.spaces, self.snapshots = [Known(space.name, None, space)], []
         self.visit(self.spaces[0], 40)
+        self.workers.append(self.start(kinds[-1]))
 
-    def start(self, seat, kind, data=None):
-        options = "--label", f"seat={seat}", *["--max-data", "1M"] * self.is_tight
+    def start(self, kind, data=None):
+        options = "--slots", str(SLOTS), *["--max-data", "4M"] * self.is_tight
         script = ":" * (os.geteuid() == 0)
         worker = start_worker(self.cluster, kind, *options, data=data, script=script)
         worker.kind = kind
@@ -97,9 +100,9 @@ class Story:
 
     def fork(self, known):
         if source := self.source(known):
-            on = {"seat": self.chance.choice(SEATS)}
-            space = self.fleet.workspace(next(self.names), source=source.name, on=on, move_after=0.1)
-            print(f"  {source.name} to {space.name}")
+            with self.filling(self.chance.choice(self.workers)):
+                space = self.fleet.workspace(next(self.names), source=source.name)
+            print(f"  {source.name} to {space.name} on {space.status().worker}")
             self.spaces.append(copy := Known(space.name, source.tree, space))
             self.change(copy)
         if len(self.spaces) > MOST_WORKSPACES:
@@ -113,30 +116,37 @@ class Story:
 
     def run_from(self, known):
         if source := self.source(known):
-            jobs = [
-                self.fleet.submit(self.command(5), source=source.name, on={"seat": seat})
-                for seat in (*SEATS, self.chance.choice(SEATS))
-            ]
+            jobs = [self.fleet.submit(self.command(5), source=source.name) for _ in range(3)]
             for job in jobs:
                 self.compare(source, read_trees(job)[0], notices_of(job))
 
     def drain(self, known):
         seat, old = self.seat_of(known)
-        self.workers[seat] = self.start(seat, self.chance.choice(self.kinds))
+        self.workers[seat] = self.start(self.chance.choice(self.kinds))
         old.signal(signal.SIGTERM)
         assert old.process.wait() == 0
 
     def kill(self, known):
-        """Where little fits in Redis, the disk's other workspaces could be left without a copy."""
         if self.chance.random() < 0.6:
             self.checkpoint(known)
-        seat, old = self.lose(known)
-        self.workers[seat] = self.start(seat, self.chance.choice(self.kinds))
+        seat, _ = self.lose(known)
+        self.workers[seat] = self.start(self.chance.choice(self.kinds))
         self.has_killed = True
 
     def restart(self, known):
         seat, old = self.lose(known)
-        self.workers[seat] = self.start(seat, old.kind, old.data)
+        self.workers[seat] = self.start(old.kind, old.data)
+
+    @contextmanager
+    def filling(self, worker):
+        """Meanwhile it has no free slot, so that a fork goes to the other worker."""
+        on = {"worker": worker.folder.name}
+        jobs = [self.fleet.submit("exec sleep 600", on=on) for _ in range(SLOTS)]
+        for job in jobs:
+            wait_for_state(job, "running")
+        yield
+        for job in jobs:
+            job.kill()
 
     def lose(self, known):
         seat, old = self.seat_of(known)
@@ -156,7 +166,7 @@ class Story:
         return seat, self.workers[seat]
 
     def seats(self):
-        return {worker.folder.name: seat for seat, worker in self.workers.items()}
+        return {worker.folder.name: seat for seat, worker in enumerate(self.workers)}
 
     def source(self, known):
         """None for a snapshot that says that its files have died with a worker."""
@@ -174,7 +184,7 @@ class Story:
             self.visit(known, 0)
 
     def command(self, count):
-        seed, large = self.chance.random(), 300_000 if self.is_tight else 70_000
+        seed, large = self.chance.random(), 400_000 if self.is_tight else 70_000
         return tree_command(self.roots, seed, count, owners=True, large=large)
 
     def visit(self, known, count):

@@ -62,6 +62,8 @@ class Tools:
         if not self.sandboxes.choose(None, workspace_id):
             return []
         machine = read_machine(self.copies.folder_of(workspace_id, UPPER).parent)
+        if machine and not machine.binds_home:  # Its HOME and /tmp are among its image's files.
+            return [UPPER]
         return [HOME, TMP, UPPER] if machine else [HOME, TMP]
 
     def parts_of(self, home: Home, *, writable: bool = False) -> dict[str, Shown]:

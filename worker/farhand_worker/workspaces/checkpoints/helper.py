@@ -1,6 +1,7 @@
 """Does the work on a checkpoint's files with the job's rights, as `files/helper.py` does."""
 
 import os
+import shutil
 import sys
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,7 @@ from farhand_worker.workspaces.checkpoints.conversations import (
     is_among_files,
     mark_unmasked,
 )
-from farhand_worker.workspaces.checkpoints.parts import SAVED, Parts, open_own_files
+from farhand_worker.workspaces.checkpoints.parts import HOME, SAVED, TMP, Parts, open_own_files
 from farhand_worker.workspaces.checkpoints.rebuilding import lay_over, put_aside, set_up
 from farhand_worker.workspaces.checkpoints.unpacking import Unpacker
 from farhand_worker.workspaces.filling import copy_into
@@ -32,6 +33,8 @@ def _restore(home: Home, order: dict[str, Any]) -> Report:
                 open_own_files()
             if names := [it for it in os.listdir(source) if name != "root" or it in SAVED]:
                 copy_into(Path(part.path), Path(source), names if name == "root" else ["."])
+            if name in (HOME, TMP):  # `cp` leaves a folder that exists with some of its old mode.
+                shutil.copystat(source, part.path)
     (unpacker := Unpacker(parts, order["only"])).unpack(sys.stdin.buffer, order["layers"])
     if order["stack"]:
         adopt(home, order)

@@ -79,11 +79,12 @@ class Scan:
         self._folders: dict[str, Entry] = {}
         self._links = defaultdict[_Inode, list[Entry]](list)
         self._skipped: list[_Folder] = []
+        self._doubted: set[str] = set()
         self._added = self._dropped = 0
         self._began = time.time_ns()
         pending = [_Folder("", *parts.root)]
         pending += (_Folder(name, *part) for name, part in parts.of_sandbox.items())
-        for name in parts.of_sandbox.keys() & {HOME, TMP} if UPPER not in parts.of_sandbox else ():
+        for name in parts.of_sandbox.keys() & {HOME, TMP}:
             self._visit_top(name, parts.of_sandbox[name].path)
         while pending:
             pending += self._visit(pending.pop())
@@ -114,12 +115,13 @@ class Scan:
         return [found[name] for name in sorted(found)]
 
     def doubt(self, name: str) -> None:
-        """Have the next scan take this entry for changed."""
-        folder, _, own = name.rpartition("/")
-        listing = decode(self._listings.get(folder) or self._index.listing(folder))
-        if own in listing:
-            listing[own] = 0, 0, 0, listing[own][3]
-            self._listings[folder] = encode(listing)
+        """Have the next scan take this entry for changed, and so the folders that lead to it."""
+        while name and name not in self._doubted:
+            self._doubted.add(name)
+            name, _, own = name.rpartition("/")
+            if own in (listing := decode(self._listings.get(name) or self._index.listing(name))):
+                listing[own] = 0, 0, 0, listing[own][3]
+                self._listings[name] = encode(listing)
 
     def _visit_top(self, name: str, path: str) -> None:
         """HOME or /tmp itself. As the root of a fork's overlay it has a change time of its own."""
