@@ -237,11 +237,13 @@ class TestPlacement:
         [decision] = made(model.schedule(), Place)
         return decision.worker and decision.worker.id
 
-    def test_least_loaded_worker_and_then_the_one_with_fewest(self, model):
+    def test_least_loaded_worker_where_a_new_workspace_counts_as_a_job_for_a_while(self, model):
         model.join("a", slots=2), model.join("b"), model.join("c")
         model.submit()
         model.settle()
-        assert [self.place(model, name) for name in "uvw"] == ["b", "c", "b"]
+        assert [self.place(model, name) for name in "uvw"] == ["b", "c", "a"]
+        model.now += 11_000
+        assert self.place(model, "x") == "b"
 
     def test_only_a_worker_that_fits_or_else_none(self, model):
         model.join("a"), model.join("b", labels={"os": "x"}), model.join("c", gpus=1)
@@ -268,18 +270,9 @@ class TestPlacement:
             moved_at = waited if model.settle() else moved_at
         assert moved_at == moves_at
 
-    @pytest.mark.parametrize(
-        ("is_full", "saved_uses", "expected"), [(False, 1, "a"), (True, 0, "a"), (True, 1, "b")]
-    )
-    def test_fork_leaves_its_source_only_if_that_is_saved_and_full(
-        self, model, is_full, saved_uses, expected
-    ):
-        model.join("a"), model.join("b")
-        model.submit(+is_full, on=["worker=a"])
-        model.settle()
-        saved = {"checkpoint": "c", "checkpoint_problem": "", "uses": 1, "saved_uses": saved_uses}
-        model.change_workspace("u", state="ready", disk="a", **saved)
-        assert self.place(model, "fork", source="u") == expected
+    def test_forks_spread_and_the_first_stays_beside_its_source(self, model):
+        model.join("a"), model.join("b"), model.join("c")
+        assert [self.place(model, name, near="b") for name in "uvwx"] == ["b", "a", "c", "b"]
 
 
 class TestRetention:

@@ -383,7 +383,8 @@ def test_every_page_of_a_disks_workspaces_is_read(cluster, redis, fleet, worker)
 
     async def read():
         store = WorkerStore(Address(cluster.url), owner.id, lease=30)
-        found = (await store.checkpoints.due("owner"))[0], await store.retention.stale("owner", 0)
+        found = await store.checkpoints.on_disk("owner"), await store.retention.stale("owner", 0)
+        assert set(await store.checkpoints.unsaved("owner")) == names
         await store.close()
         return found
 

@@ -241,3 +241,13 @@ def test_third_signal_ends_a_worker_that_cannot_save(cluster, start):
     until(lambda: proxy.held and job.status().state.final)
     worker.signal(signal.SIGTERM)
     assert worker.process.wait(30) == 0
+
+
+def test_workspace_repairs_what_the_store_has_lost(cluster, start, folder_store):
+    start("a")
+    said(space := cluster.fleet.workspace("w"), LARGE)
+    space.checkpoint()
+    folder_store.objects.delete(max(chunks := folder_store.chunks(), key=chunks.get))
+    with pytest.raises(RequestRefused, match="has lost"):
+        space.fork("fork")
+    assert space.fork("fork").read("runs/model.pt") == space.read("runs/model.pt")

@@ -47,7 +47,8 @@ def test_a_mistyped_name_is_refused_with_the_nearest(fleet, cli, words):
     before = everything(fleet)
     done = cli(*words, stdin=None, input=b"1\n11\n1\n" if "s{item}" in words else b"")
     assert (done.returncode, done.stderr.count(b"Did you mean 's1'?")) == (125, 1), done.stderr
-    assert b"`farhand workspace create s11`" in done.stderr
+    advice = b"`farhand snapshot ls`" if "--from" in words else b"`farhand workspace create s11`"
+    assert advice in done.stderr
     assert everything(fleet) == before
 
 

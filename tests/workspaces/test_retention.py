@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.cluster import also_sandboxed
+from tests.support.images import build_layout
 from tests.support.waiting import until
 from tests.workspaces.changes_support import repository
 
@@ -15,7 +16,8 @@ WORK = {
     "staged": "echo new > file; git add file; echo old > file",
     "branched": "git checkout -b other; git commit --allow-empty -m mine; git checkout main",
     "awaited": "true",
-    "built": "echo ignored > built",
+    "ignored": "echo model > built",
+    "built": "cat built",
 }
 
 
@@ -28,7 +30,7 @@ def test_only_a_workspace_without_changes_or_jobs_is_forgotten(cluster, tmp_path
     who = {"GIT_AUTHOR_NAME": "A", "GIT_COMMITTER_NAME": "A", "EMAIL": "a@example.com"}
 
     def create(name):
-        space = fleet.workspace(name, sync=folder, env=who, idle_expiry=0.1)
+        space = fleet.workspace(name, sync=folder, env=who, idle_expiry=0.1, setup="echo > built")
         space.run(f"set -e; {WORK[name]}", check=True)
 
     with ThreadPoolExecutor() as pool:
@@ -48,3 +50,17 @@ def test_only_a_workspace_without_changes_or_jobs_is_forgotten(cluster, tmp_path
     fleet.workspace("last", idle_expiry=0.1)
     until(lambda: "last" not in names())
     assert names() == WORK.keys() - {"built"}
+
+
+@pytest.mark.slow
+def test_write_over_an_image_keeps_a_workspace(cluster, disks):
+    image, fleet = build_layout(disks / "layout"), cluster.fleet
+    first = cluster.worker("--data", disks / "data")
+    for name, command in (("written", "echo x > /etc/own"), ("read", "cat /etc/image-marker")):
+        fleet.workspace(name, image=image, idle_expiry=0.1).run(command, check=True)
+    cluster.lose(first)
+    cluster.worker("--data", disks / "data", "--keep", "1")
+    until(lambda: len(fleet.workspaces()) < 2)
+    fleet.workspace("last", idle_expiry=0.1)
+    until(lambda: len(fleet.workspaces()) < 2)
+    assert [each.name for each in fleet.workspaces()] == ["written"]

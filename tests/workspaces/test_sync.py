@@ -65,10 +65,10 @@ def test_no_edit_is_lost_silently_by_a_sync(space, here, there):
     (here / "b").unlink()
     write(there, {"a": "worker", "b": "worker", "both/inner": "worker", "x": "worker"})
     (there / "dir/c").unlink()
-    before = contents(there.parent)
+    before = contents(there), contents(there.parent / "baseline")
     with pytest.raises(FarhandError, match="both sides changed 'a', 'b', 'both', 'dir/c', 'x';"):
         space.sync()
-    assert contents(there.parent) == before
+    assert (contents(there), contents(there.parent / "baseline")) == before
     space.sync(force=True)
     assert contents(there) == contents(here)
 
@@ -162,7 +162,8 @@ def test_full_disk_changes_nothing(cluster, here, tmp_path):
     write(here, {"a": "2", "large": "x" * 3_000_000})
     with pytest.raises(FarhandError, match="No space left"):
         space.sync()
-    assert space.run("ls .. .; cat a").stdout.split() == b".: a b dir ..: baseline files 1".split()
+    left = space.run("ls -I index .. .; cat a").stdout
+    assert left.split() == b".: a b dir ..: baseline files 1".split()
     (here / "large").unlink()
     space.sync()
     assert space.read("a") == b"2"

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Iterable
+from math import inf
 from typing import NamedTuple
 
 from farhand_protocol.connection.pipeline import Pipeline
@@ -28,6 +29,11 @@ class Whereabouts(NamedTuple):
     disks: list[str]  # Those that hold it.
     online: list[str]  # Those of them that have a worker.
     away_for: float  # Milliseconds since the last of them had one.
+    is_damaged: bool = False  # The store has lost or spoilt a chunk of it.
+
+    @property
+    def is_sound(self) -> bool:
+        return self.is_stored and not self.is_damaged
 
     @property
     def is_available(self) -> bool:
@@ -74,6 +80,11 @@ class LayerStore:
         exists = expect(1, "EXISTS", KEY["layer"] + layer)
         await transact(self._pipeline, exists, holding(layer, disk))
 
+    async def note_damaged(self, layer: str) -> None:
+        """A workspace that has it then packs all its files again."""
+        key = KEY["layer"] + layer
+        await transact(self._pipeline, expect(1, "EXISTS", key), ("HSET", key, "damaged", 1))
+
     async def note_stored(self, upload: Upload) -> None:
         await transact(self._pipeline, storing(upload), ("end_upload", upload.id))
 
@@ -82,7 +93,9 @@ class LayerStore:
         fields = [from_bytes(name) for name, _ in pairs(flat)]
         disks = [each.removeprefix(_HOLDER) for each in fields if each.startswith(_HOLDER)]
         if "stored" in fields or not disks:
-            return Whereabouts(bool(fields), "stored" in fields, disks, [], float("inf"))
+            return Whereabouts(
+                bool(fields), "stored" in fields, disks, [], inf, "damaged" in fields
+            )
         *_, workers, seen, time = await transact(
             self._pipeline,
             ("reap",),

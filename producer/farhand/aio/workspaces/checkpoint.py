@@ -86,4 +86,5 @@ async def _save(backend: Backend, workspace: str, or_else: str) -> None:
         subject = f"workspace {workspace}"
         cause = str(error).removeprefix(f"{subject}: ").removeprefix(f"its {subject} ")
         cause = cause.removeprefix("has no whole checkpoint: ").removeprefix(f"{subject} ")
+        cause = f"it {cause}" if cause.startswith(("has ", "could ", "cannot ", "is ")) else cause
         raise RequestRefused(f"{subject} {or_else}: {cause}") from None

@@ -23,6 +23,7 @@ from farhand_worker.workspaces.tools import Tools
 # Each fork unpacks the layers that its base lacks. Those that are this small stay in memory.
 SMALL_LAYERS, _MOST_CACHED = 256 * KIB, 64
 _DAMAGED = re.compile(r"the chunk ([0-9a-f]{64}) does not match")
+_LOST = re.compile(" has (lost|damaged) |are gone from")
 
 
 class Feeder:
@@ -49,13 +50,21 @@ class Feeder:
                 )
             except FarhandError as error:
                 self._cache.clear()  # It may hold what was damaged.
-                await self._store.archives.distrust(_DAMAGED.findall(str(error)))
+                for digest in _DAMAGED.findall(str(error)):
+                    await self._report_damage(digest, ids)
                 if feeding.done():
                     feeding.result()  # Its error is the cause of the helper's.
                 raise
             finally:
                 feeding.cancel()
                 await asyncio.gather(feeding, return_exceptions=True)
+
+    async def _report_damage(self, digest: str, layers: list[str]) -> None:
+        await self._store.archives.distrust([digest])
+        for layer in layers:
+            with suppress(FarhandError):  # It is not stored.
+                if digest in await self._store.archives.digests(layer):
+                    await self._store.layers.note_damaged(layer)
 
     async def _feed(self, connection: socket.socket, layers: Sequence[Layer]) -> None:
         send = asyncio.get_running_loop().sock_sendall
@@ -107,6 +116,10 @@ class Feeder:
                 while len(ahead) > bool(page):
                     for piece in await ahead.pop(0):
                         yield piece
+        except FarhandError as error:
+            if _LOST.search(str(error)):
+                await self._store.layers.note_damaged(layer)
+            raise
         finally:
             for task in ahead:
                 task.cancel()

@@ -108,7 +108,7 @@ class LayerFiles:
         for layer, place in (await self._store.layers.locate(self.held())).items():
             if layer in self._in_use or layer in self._recently_used:
                 continue
-            if place.is_stored or not place.exists:
+            if place.is_sound or not place.exists:
                 await self._delete(layer)
             elif retries_uploads and await self._store.archives.has_store():
                 with suppress(FarhandError, OSError):  # The status of its workspace says why.

@@ -98,7 +98,7 @@ class Saver:
         except FarhandError:
             return []
         places = await self._store.layers.locate(each.id for each in layers)
-        return layers if all(places[it].is_stored or self._files.has(it) for it in places) else []
+        return layers if all(places[it].is_sound or self._files.has(it) for it in places) else []
 
     async def _pack(
         self, home: Home, layers: list[Layer], held: ExitStack, is_asked: bool
@@ -135,7 +135,7 @@ class Saver:
         has_store = await self._store.archives.has_store()
         own = sum(each.size for each in layers if places[each.id].is_stored)
         uploads, unstored, cause = list[Upload](), list[Layer](), ""
-        waiting = {each.id: each for each in layers if not places[each.id].is_stored}
+        waiting = {each.id: each for each in layers if not places[each.id].is_sound}
         for layer in sorted(waiting.values(), key=lambda each: each.is_extra):
             try:
                 if has_store and cause:

@@ -10,7 +10,8 @@ local function release_layer(id)
   end
   call('DEL', KEY.layer .. id)
   if not stored then return end
-  if call('DECRBY', KEY.layer_bytes, stored) <= 0 then call('DEL', KEY.layer_bytes) end
+  local left = stored ~= '0' and call('INCRBY', KEY.layer_bytes, '-' .. stored)
+  if left and left <= 0 then call('DEL', KEY.layer_bytes) end
   Archives.release(id)
 end
 
@@ -42,6 +43,7 @@ end
 -- Its archive has been uploaded, and takes so many `bytes` of Redis. Returns whether it is stored.
 function Checkpoints.store_layer(id, bytes)
   local key = KEY.layer .. id
+  call('HDEL', key, 'damaged')
   if call('HEXISTS', key, 'stored') == 1 then return true end
   if call('EXISTS', key) == 0 or not Archives.use(id) then return false end
   call('HSET', key, 'stored', bytes)
