@@ -166,7 +166,7 @@ def test_what_did_not_fit_is_stored_once_there_is_a_store(cluster, start, disks)
     until(lambda: not list(disks.glob("a/*/.layers/" + "?" * 64)))
 
 
-def test_store_that_is_down_delays_a_checkpoint_and_stops_no_fork(
+def test_store_that_is_down_delays_a_checkpoint_and_stops_no_job(
     cluster, start, disks, folder_store
 ):
     start("a", program=HASTY)
@@ -177,7 +177,7 @@ def test_store_that_is_down_delays_a_checkpoint_and_stops_no_fork(
     space.write("file", "second")
     with pytest.raises(RequestRefused, match=r"'file' .* could not be stored"):
         space.checkpoint()
-    assert (space.fork("fork").read("file"), space.status().checkpointed_at) == (
+    assert (space.run("cat file").stdout, space.status().checkpointed_at) == (
         b"second",
         saved_at,
     )

@@ -3,17 +3,27 @@
 import os
 import subprocess
 import sys
+import tempfile
 from collections import Counter
 from pathlib import Path
 
 import pytest
 
 from farhand import Notice, RequestRefused
+from farhand_worker.keeper.folders import remove_folder
 from tests.support.cluster import child
 from tests.support.images import MORE_PROGRAMS, accounts, build_layout, entry, folder_entry
 from tests.support.sandbox_workers import KINDS, WITH_ROOT, start_worker
 from tests.support.waiting import until, wait_for_state
 from tests.workspaces.copies_support import EDITABLE, await_only, drain, said
+
+
+@pytest.fixture
+def public():
+    """A folder that every user may enter."""
+    (folder := Path(tempfile.mkdtemp(prefix="farhand-public-", dir="/var/tmp"))).chmod(0o755)
+    yield folder
+    remove_folder(str(folder))
 
 
 @pytest.mark.parametrize("kind", WITH_ROOT)
@@ -35,9 +45,9 @@ def test_promise_14_a_fork_without_a_sandbox_runs_its_own_code(cluster, project,
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
-def test_promise_14_a_fork_of_a_busy_worker_has_all_that_its_source_wrote(cluster, disks, kind):
+def test_promise_14_a_fork_of_a_busy_worker_has_all_that_its_source_wrote(cluster, public, kind):
     extra = [*accounts(), folder_entry("/testbed"), entry("/testbed/m.py", b"old\n")]
-    image = build_layout(disks / "layout", programs=MORE_PROGRAMS, extra=extra)
+    image = build_layout(public / "layout", programs=MORE_PROGRAMS, extra=extra)
     start_worker(cluster, kind, "--slots", "1")
     space = cluster.fleet.workspace("base", image=image)
     said(
@@ -96,16 +106,19 @@ def test_worker_that_cannot_give_the_path_builds_the_copy_afresh_and_says_so(
 
 
 @pytest.mark.slow
-def test_path_is_kept_where_its_folders_may_not_be_made(cluster, start, project, disks):
-    first = start("closed/a")
+def test_path_is_kept_where_its_folders_may_not_be_made(cluster, project, public):
+    (public / "closed").mkdir()
+    first = cluster.worker("--data", public / "closed/a")
     space = cluster.fleet.workspace("base", sync=project, setup=EDITABLE)
     path = said(space, "pwd")
     drain(first)
-    (disks / "closed/a").rename(disks / "elsewhere")
-    (disks / "closed/beside").write_text("still seen\n")
-    (disks / "closed").chmod(0o555)
+    (public / "closed/a").rename(public / "elsewhere")
+    (public / "closed/beside").write_text("still seen\n")
+    (public / "closed").chmod(0o555)
     start_worker(cluster, "user")
-    assert said(space, f"pwd; .venv/test; cat {disks}/closed/beside") == f"{path}good\nstill seen\n"
+    assert (
+        said(space, f"pwd; .venv/test; cat {public}/closed/beside") == f"{path}good\nstill seen\n"
+    )
     assert space.status().missing is None
 
 

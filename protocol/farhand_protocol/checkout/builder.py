@@ -83,15 +83,19 @@ class Checkout:
         pack: bytes | None,
         find: Callable[[bytes], bytes],
         arrived: Set[bytes] = frozenset(),
+        loose: Mapping[str, bytes] = {},
     ) -> None:
-        """Call it before any file changes. `find` gives the path of a synced file's content."""
+        """Call it before any file changes. `find` gives the path of a synced file's content.
+
+        `loose` has the paths of loose objects, by blob, to take in place of the pack's.
+        """
         git, self._commits = self._git, commits
         if self._is_new:
             self._create(changes)
         elif self.moves:
             self._staged = self._commit_staged(changes)
         if pack:
-            objects.add_history(git, commits, pack, changes)
+            objects.add_history(git, commits, pack, loose, changes)
         settings.configure(git, self._old, self._new, commits.is_partial, changes)
         for_filters = b""
         if self._new.filtered:

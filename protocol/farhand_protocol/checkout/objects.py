@@ -2,7 +2,8 @@
 
 import io
 import os
-from collections.abc import Iterable, Iterator
+import shutil
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 
 from farhand_protocol.changes.git import Git, as_lines
@@ -24,12 +25,16 @@ def ask_for_history(git: Git, wanted: Repository, depth: int, last_synced: str |
     return History(depth, sorted(tips), _read_shallow(git), _lacking(git, tips), tags)
 
 
-def add_history(git: Git, commits: Commits, pack: bytes, changes: Transaction) -> None:
+def add_history(
+    git: Git, commits: Commits, pack: bytes, loose: Mapping[str, bytes], changes: Transaction
+) -> None:
     """`pack` is a draft of the transaction."""
     with open(pack, "rb") as file:
         has_objects = any(file.read(12)[8:])  # The header's count.
     if has_objects:
         os.rename(pack, pack := pack + b".pack")
+        if loose and not commits.is_partial:
+            pack = _take_loose(git, pack, loose, changes)
         name = git.line("index-pack", "-o", index := changes.draft() + b".idx", pack)
         changes.make_folder(in_dot_git(git, "objects/pack"))
         stem = in_dot_git(git, f"objects/pack/pack-{name}")
@@ -38,6 +43,25 @@ def add_history(git: Git, commits: Commits, pack: bytes, changes: Transaction) -
         changes.put(pack, stem + b".pack")
         changes.put(index, stem + b".idx")
     _mark_shallow(git, commits.shallow, changes)
+
+
+def _take_loose(git: Git, pack: bytes, loose: Mapping[str, bytes], changes: Transaction) -> bytes:
+    """Returns a pack without those. A checkpoint can tell that a loose object repeats a file."""
+    os.makedirs(folder := (scratch := changes.draft()) + b"/pack")
+    os.rename(pack, pack := folder + b"/all.pack")
+    git("index-pack", pack)
+    alone = git.using(GIT_OBJECT_DIRECTORY=os.fsdecode(scratch))
+    packed = alone("cat-file", "--batch-all-objects", "--unordered", "--batch-check=%(objectname)")
+    names = packed.decode().split()
+    for blob in (taken := loose.keys() & names):
+        changes.make_folder(in_dot_git(git, f"objects/{blob[:2]}"))
+        shutil.copyfile(loose[blob], draft := changes.draft())
+        os.chmod(draft, 0o444)
+        changes.put(draft, in_dot_git(git, f"objects/{blob[:2]}/{blob[2:]}"))
+    with open(rest := changes.draft() + b".pack", "xb") as file:
+        others = as_lines(name for name in names if name not in taken)
+        alone("pack-objects", "--stdout", "--quiet", "--window=1", stdin=others, stdout=file)
+    return rest
 
 
 def _lacking(git: Git, tips: Iterable[str]) -> list[str]:

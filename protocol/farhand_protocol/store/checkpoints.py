@@ -144,7 +144,7 @@ def _saving(
     checkpoint, fields = saved.checkpoint, dict(given)
     lacking = [it for it in saved.abilities if it not in abilities_in(space.route)]
     fields["route"] = add_abilities(space.route, lacking)
-    fields["was_busy"] = +saved.was_busy
+    fields |= {"made": 1, "was_busy": +saved.was_busy}  # Its first job may still be running.
     fields["stack"] = stack_id(each.id for each in checkpoint.layers)
     fields["only_on_disk"] = saved.only_on_disk.encode(errors="replace")
     steps = [adding(checkpoint), *map(storing, saved.uploads)]

@@ -16,9 +16,10 @@ from urllib.parse import quote
 from farhand_protocol.archive.chunks import LARGE_CHUNKS, archive_id, digest_in, spool_entries
 from farhand_protocol.archive.tar_headers import Header, padding, write_header
 from farhand_protocol.model.errors import FarhandError
-from farhand_protocol.model.units import KIB, MIB
+from farhand_protocol.model.units import MIB
 from farhand_worker.workspaces.checkpoints.parts import OPAQUE, Parts, read_attributes
 from farhand_worker.workspaces.checkpoints.scanning import OBJECTS, Entry
+from farhand_worker.workspaces.deflating import LARGE_OBJECT, level_of
 
 DELETED = b"Z"  # A type of entry.
 ATTRIBUTE, EXTENTS, DEFLATED = b"SCHILY.xattr.", b"FARHAND.extents", b"FARHAND.deflated"
@@ -29,8 +30,6 @@ _TYPES = {
     stat.S_IFIFO: tarfile.FIFOTYPE,
     stat.S_IFCHR: tarfile.CHRTYPE,
 }
-_LEVELS = 1, 5, 6, 9  # By the two bits in which a zlib stream names its level.
-_LARGE = 256 * KIB
 _MOST_EXTENTS = 20_000
 # Jobs need the disk more than a checkpoint does.
 _LEAST_FREE = 128 * MIB
@@ -121,7 +120,7 @@ def _content(
     """Its size in the layer, the pax records that say how it is stored there, and its pieces."""
     size = found.st_size
     if (
-        size > _LARGE
+        size > LARGE_OBJECT
         and 512 * found.st_blocks < size / 2
         and (extents := _extents(descriptor, size))
     ):
@@ -129,10 +128,10 @@ def _content(
         total = sum(length for _, length in extents)
         return total, {EXTENTS: numbers.encode()}, _read(descriptor, extents)
     # Inflated, it shares its chunks with the file that it is a version of.
-    if size > _LARGE and OBJECTS.search(name.rpartition("/")[0]):
+    if size > LARGE_OBJECT and OBJECTS.search(name.rpartition("/")[0]):
         with suppress(zlib.error):
             total = sum(map(len, _inflate(descriptor, size)))
-            level = _LEVELS[os.pread(descriptor, 2, 0)[1] >> 6]
+            level = level_of(os.pread(descriptor, 7, 0))
             return total, {DEFLATED: b"%d" % level}, _inflate(descriptor, size)
     return size, {}, _read(descriptor, [(0, size)])
 

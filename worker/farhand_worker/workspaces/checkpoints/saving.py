@@ -41,6 +41,7 @@ class Saver:
     ) -> None:
         self._store, self._tools, self._files = store, tools, files
         self._background, self._conversations = background, conversations
+        self._reserved: list[int] = []
 
     async def save(
         self, space: WorkspaceFacts, time: int, *, is_asked: bool, looks: bool
@@ -65,7 +66,7 @@ class Saver:
                     layers, problem = await self._pack(home, layers, held, is_asked)
                     if layers == before:
                         break
-                saved = await self._store_layers(home, layers, was_busy)
+                saved = await self._store_layers(home, layers, was_busy, held)
                 await record(space, time, saved, problem)
         except RedisUnavailable:
             raise
@@ -130,7 +131,9 @@ class Saver:
         kept = (sum(sizes[:count]) for count in range(len(layers) + 1))
         return [(room.left(it, for_edits=True), room.left(it, for_edits=False)) for it in kept]
 
-    async def _store_layers(self, home: Home, layers: list[Layer], was_busy: bool) -> Saved:
+    async def _store_layers(
+        self, home: Home, layers: list[Layer], was_busy: bool, held: ExitStack
+    ) -> Saved:
         places = await self._store.layers.locate(each.id for each in layers)
         has_store = await self._store.archives.has_store()
         own = sum(each.size for each in layers if places[each.id].is_stored)
@@ -141,7 +144,7 @@ class Saver:
                 if has_store and cause:
                     raise FarhandError(cause)
                 if not has_store:
-                    _check_room(await self._store.layers.room(), layer, own)
+                    self._reserve(await self._store.layers.room(), layer, own, held)
                 upload = await self._files.upload(layer.id, has_store=has_store)
             except RedisUnavailable:
                 raise
@@ -168,6 +171,14 @@ class Saver:
             was_busy=was_busy,
         )
 
+    def _reserve(self, room: Room, layer: Layer, own: int, held: ExitStack) -> None:
+        """Until Redis counts it, so that checkpoints side by side do not take the same room."""
+        room = room._replace(used_by_all=room.used_by_all + sum(self._reserved))
+        if layer.size > room.left(own, for_edits=layer.has_edits or not layer.is_extra):
+            raise FarhandError(_NO_ROOM)
+        self._reserved.append(layer.size)
+        held.callback(self._reserved.remove, layer.size)
+
     def _describe(self, home: Home, layers: list[Layer]) -> tuple[Checkpoint, list[str]]:
         own, copies = home.root.name, self._tools.copies
         if not self._tools.sandbox_parts(own):
@@ -187,8 +198,3 @@ def _as_layer(report: dict[str, Any]) -> Layer:
         return msgspec.convert(report, Layer)
     except msgspec.ValidationError as error:
         raise FarhandError(f"the process that packs it gave a wrong answer: {error}") from None
-
-
-def _check_room(room: Room, layer: Layer, own: int) -> None:
-    if layer.size > room.left(own, for_edits=layer.has_edits or not layer.is_extra):
-        raise FarhandError(_NO_ROOM)

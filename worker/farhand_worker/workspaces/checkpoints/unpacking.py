@@ -3,7 +3,6 @@
 import os
 import stat
 import tarfile
-import zlib
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from typing import IO
@@ -18,6 +17,7 @@ from farhand_protocol.model.errors import FarhandError
 from farhand_worker.keeper.folders import remove_folder
 from farhand_worker.workspaces.checkpoints.packing import ATTRIBUTE, DEFLATED, DELETED, EXTENTS
 from farhand_worker.workspaces.checkpoints.parts import OPAQUE, Part, Parts, is_opaque
+from farhand_worker.workspaces.deflating import deflate
 
 _NEW_FILE = os.O_WRONLY | os.O_CREAT | os.O_EXCL
 _NODES = {tarfile.FIFOTYPE: stat.S_IFIFO, tarfile.CHRTYPE: stat.S_IFCHR}
@@ -142,7 +142,7 @@ class Unpacker:
                 _write_sparse(descriptor, list(map(int, header.extra[EXTENTS].split())), content)
             else:
                 level = header.extra.get(DEFLATED)
-                for piece in _deflate(content, int(level)) if level else content:
+                for piece in deflate(content, int(level)) if level else content:
                     _write_all(descriptor, piece)
             self._finish(descriptor, header)
         finally:
@@ -217,9 +217,3 @@ def _write_sparse(descriptor: int, numbers: list[int], content: Iterator[bytes])
         os.ftruncate(descriptor, os.lseek(descriptor, start, os.SEEK_SET))
         for left in range(length, 0, -(1 << 20)):
             _write_all(descriptor, stream.read(min(left, 1 << 20)))
-
-
-def _deflate(content: Iterator[bytes], level: int) -> Iterator[bytes]:
-    deflater = zlib.compressobj(level)
-    yield from map(deflater.compress, content)
-    yield deflater.flush()

@@ -27,6 +27,7 @@ from farhand_worker.workspaces.syncing.applied import read_applied
 from farhand_worker.workspaces.syncing.blobs import (
     copy_object,
     drop_objects,
+    large_objects,
     receive_files,
     store_objects,
 )
@@ -70,7 +71,8 @@ def run(home: Home, channel: Channel, title: str, force: bool = False) -> None:
         if checkout:
             commits, pack = _receive_history(channel, changes) if history else (Commits(), None)
             find = partial(copy_object, home, manifest.files, changes)
-            checkout.prepare(changes, commits, pack, find, arrivals.keys())
+            large = large_objects(home, arrivals.values())
+            checkout.prepare(changes, commits, pack, find, arrivals.keys(), large)
         set_times(root, base.files, merge.writes)
         merge.carry_out(changes)
         if checkout:

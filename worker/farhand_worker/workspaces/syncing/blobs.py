@@ -8,6 +8,7 @@ import zlib
 from collections.abc import Iterable, Iterator, Mapping, Set
 from contextlib import suppress
 from functools import partial
+from itertools import chain
 from typing import IO, NamedTuple
 
 import zstandard
@@ -18,6 +19,7 @@ from farhand_protocol.model.errors import FarhandError
 from farhand_protocol.model.units import MIB
 from farhand_worker.workspaces.baseline import EXECUTABLE, FILE, LINK, Entry
 from farhand_worker.workspaces.channel import Channel
+from farhand_worker.workspaces.deflating import LARGE_OBJECT, choose_level, deflate
 from farhand_worker.workspaces.home import Home
 
 _INFLATED_AT_ONCE = 64 * 1024  # It can grow a thousandfold.
@@ -117,6 +119,12 @@ def inflate_object(home: Home, blob: str) -> Iterator[bytes]:
             has_header = False
 
 
+def large_objects(home: Home, arrivals: Iterable[Arrival]) -> dict[str, bytes]:
+    """After `store_objects`: their paths, by blob."""
+    paths = {each.entry.blob: object_of(home, each.entry.blob) for each in arrivals}
+    return {blob: path for blob, path in paths.items() if os.path.getsize(path) > LARGE_OBJECT}
+
+
 def object_of(home: Home, blob: str) -> bytes:
     return _object_path(bytes(home.baseline / "objects"), blob)
 
@@ -147,11 +155,14 @@ def _copied(pieces: Iterable[bytes], file: IO[bytes]) -> Iterator[bytes]:
 
 
 def _write_object(path: bytes, size: int, pieces: Iterable[bytes]) -> str:
-    digest, deflater = hashlib.sha1(_header(size)), zlib.compressobj(zlib.Z_BEST_SPEED)
-    with open(path, "xb") as file:
-        file.write(deflater.compress(_header(size)))
-        for piece in pieces:
+    digest, pieces = hashlib.sha1(), iter(pieces)
+    first = next(pieces, b"")
+
+    def hashed() -> Iterator[bytes]:
+        for piece in chain([_header(size), first], pieces):
             digest.update(piece)
-            file.write(deflater.compress(piece))
-        file.write(deflater.flush())
+            yield piece
+
+    with open(path, "xb") as file:
+        file.writelines(deflate(hashed(), choose_level(size, first)))
     return digest.hexdigest()
