@@ -11,8 +11,10 @@ import pytest
 
 from farhand import Notice, RequestRefused
 from farhand_worker.keeper.folders import remove_folder
+from farhand_worker.keeper.views import enter_view
 from tests.support.cluster import child
 from tests.support.images import MORE_PROGRAMS, accounts, build_layout, entry, folder_entry
+from tests.support.namespaces import needs
 from tests.support.sandbox_workers import KINDS, WITH_ROOT, start_worker
 from tests.support.waiting import until, wait_for_state
 from tests.workspaces.copies_support import EDITABLE, await_only, drain, said
@@ -178,3 +180,21 @@ def test_snapshot_that_only_a_dead_worker_has_is_refused_and_named(cluster, star
         cluster.fleet.workspace("fork", source="ready")
     start("a")
     assert cluster.fleet.run("wc -c < large", source="ready").stdout == b"3145728\n"
+
+
+@pytest.mark.parametrize("path", ["/etc/sudoers.d", "/etc/w-0123abcd", "/a.1/../etc/w-0123abcd"])
+def test_only_a_workspaces_path_can_be_taken(path):
+    with pytest.raises(OSError, match="no workspace's path"):
+        enter_view([("/nowhere", path)], None)
+
+
+@needs()
+def test_fork_keeps_its_path_for_jobs_of_another_user(cluster, project, public):
+    cluster.worker("--data", public / "data", "--run-as", "nobody", "--workdir", "/")
+    space = cluster.fleet.workspace("base", sync=project, setup=EDITABLE)
+    fork = space.fork("fork")
+    assert said(fork, "echo broken > code; .venv/test; id -un") == "broken\nnobody\n"
+    assert (said(fork.fork("second"), ".venv/test"), said(space, ".venv/test")) == (
+        "broken\n",
+        "good\n",
+    )

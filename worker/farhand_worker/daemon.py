@@ -81,7 +81,6 @@ async def _serve(address: Address, settings: Settings) -> None:
     try:
         duties: list[partial[Coroutine[None, None, None]]] = [
             partial(read_inbox, store, active, containment),
-            partial(claim_jobs, store, active, health),
             partial(send_heartbeats, active, settings.heartbeat),
             partial(limit_memory, active),
             partial(health.watch_health),
@@ -99,7 +98,7 @@ async def _serve(address: Address, settings: Settings) -> None:
         if settings.metrics:
             from farhand_worker.duties.metrics import Metrics  # Slow to import.
 
-            metrics = Metrics(settings.metrics, active, health, sandboxes, disk, containment)
+            metrics = Metrics(settings.metrics, active, health, sandboxes, workspaces, containment)
             dispatcher.on_outcome = metrics.count
             duties.append(partial(metrics.read_store, store))
         await sandboxes.try_out(address.socket_path, launcher.environment, BuildContexts(files))
@@ -117,7 +116,10 @@ async def _serve(address: Address, settings: Settings) -> None:
             running = [containment.keep_running("keep_lease", lease, renewal_interval(settings))]
             running += (containment.keep_running(duty.func.__name__, duty) for duty in duties)
             tasks = [group.create_task(each) for each in running]
+            claims = partial(claim_jobs, store, active, health)
+            claiming = group.create_task(containment.keep_running("claim_jobs", claims))
             await wait_until_drained(active, settings.drain_timeout)
+            claiming.cancel()  # It claims nothing more, not even what needs no slot.
             await background.end_leftovers()
             if workspaces:  # It keeps its lease meanwhile, so that nothing moves half saved.
                 await unless_hurried(hurried, workspaces.schedule.let_go())

@@ -28,6 +28,7 @@ from farhand_worker.job.outcomes import HANDED_BACK
 from farhand_worker.lifecycle.active_jobs import ActiveJobs
 from farhand_worker.sandbox.sandboxes import Sandboxes
 from farhand_worker.workspaces.disk import Disk
+from farhand_worker.workspaces.workspaces import Workspaces
 
 _BUCKETS = (0.01, 0.1, 1, 10, 60, 300, 1800, 3600, 6 * 3600, 24 * 3600)
 _READ_EVERY = 1.0
@@ -42,15 +43,18 @@ class Metrics:
         active: ActiveJobs,
         health: Health,
         sandboxes: Sandboxes,
-        disk: Disk | None,
+        workspaces: Workspaces | None,
         containment: Containment,
     ) -> None:
         registry = CollectorRegistry()
+        disk = workspaces.disk if workspaces else None
+        unsaved = workspaces.schedule.troubled if workspaces else {}
         ProcessCollector(registry=registry)
         for name, meaning, read in (
             ("slots", "Jobs that the worker can run at once", lambda: active.slots),
             ("running_jobs", "Jobs that it runs", lambda: active.slots - active.free_slots),
             ("workspaces", "Workspaces that have a folder here", lambda: _count_folders(disk)),
+            ("unsaved_workspaces", "Those whose work is not all stored", lambda: len(unsaved)),
             ("open_sandboxes", "Sandboxes that are open here", sandboxes.count_open),
             ("offers_sandbox", "1 if it offers them", lambda: CAN_SANDBOX in sandboxes.abilities),
             ("draining", "1 if it takes no more jobs", active.draining.is_set),

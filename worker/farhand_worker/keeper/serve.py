@@ -7,7 +7,7 @@ import time
 from contextlib import suppress
 from math import inf
 
-from farhand_worker.keeper.channel import Ended, Launch
+from farhand_worker.keeper.channel import Ended, Launch, User
 from farhand_worker.keeper.entering import Entrance, become_overseer, continue_in_child, enter
 from farhand_worker.keeper.linux import become_subreaper
 from farhand_worker.keeper.overlays import unmount_watched
@@ -111,7 +111,7 @@ def _run(
             worker.tell("ended", tuple(Ended(fenced=True)))
             return True
         if launch.view:
-            _enter_view(launch.view)
+            _enter_view(launch.view, launch.user)
         leader = spawn(launch, environment, descriptors)
     except OSError as error:
         culprit = "cwd" if isinstance(error, BadDirectory) else "program"
@@ -131,9 +131,9 @@ def _run(
     return Supervision(worker, tree, launch, fence).supervise()
 
 
-def _enter_view(view: View) -> None:
+def _enter_view(view: View, user: User | None) -> None:
     try:
-        enter_view(view)
+        enter_view(view, user)
     except OSError as error:
         raise BadDirectory(error.errno, error.strerror) from None
 

@@ -86,7 +86,7 @@ def change_devices(descriptors: list[int], added: list[str], removed: list[str])
 
 def try_view(_: list[int], view: View, user: User | None) -> Reply:
     """For a keeper that then exits. Whether a job's user would find its folder in this view."""
-    enter_view(view)
+    enter_view(view, user)
     with rights_of(user):
         os.chdir(view[0][1])
     return _DONE

@@ -5,23 +5,33 @@ Virtual environments and build folders have that path in their files. Rewriting 
 
 import errno
 import os
+import re
 import sys
 from contextlib import suppress
 
 from farhand_worker.keeper import syscalls
+from farhand_worker.keeper.channel import User
+from farhand_worker.keeper.spawn import rights_of
 
 # Pairs of a real folder and the path at which it is shown. The first is the workspace's own.
 View = list[tuple[str, str]]
 
+# A disk's folder, and in it a workspace's id.
+_WORKSPACE = re.compile(r"/[^/]+\.[0-9]+/[\w.-]+-[0-9a-z]{8}(\.[0-9]+)?$")
 
-def enter_view(view: View) -> None:
-    """For good. The process must have one thread. Raises OSError."""
+
+def enter_view(view: View, user: User | None) -> None:
+    """For good. The process must have one thread. `user` is the job's. Raises OSError."""
     if sys.platform != "linux":
         raise OSError(errno.ENOSYS, "it has no mount namespaces")
     (root, shown), *others = view
+    above, name = os.path.split(shown)
+    # The path comes from Redis, and a job must not get its files put where `sudo` would read them.
+    if not _WORKSPACE.search(f"{os.path.realpath(above)}/{name}"):
+        raise OSError(errno.EINVAL, "that is no workspace's path")
     # Linux undoes a mount whose folder is removed. The source's may be, but not the one above it.
-    with suppress(OSError):
-        os.makedirs(above := os.path.dirname(shown), 0o755, exist_ok=True)
+    with suppress(OSError), rights_of(user):
+        os.makedirs(above, 0o755, exist_ok=True)
     try:
         syscalls.unshare(syscalls.MOUNTS)
     except PermissionError:
@@ -35,10 +45,24 @@ def enter_view(view: View) -> None:
         for clone, target in clones:
             os.makedirs(target, exist_ok=True)
             _attach(clone, target)
-        for folder, target in others:
-            _attach(syscalls.clone_mount(folder), target)
+        for pair in others:
+            _bind_jobs_own(pair, user)
     finally:
         os.umask(umask)
+
+
+def _bind_jobs_own(pair: tuple[str, str], user: User | None) -> None:
+    """The job chooses these paths, so both must lead to folders of its own."""
+    with rights_of(user):
+        opened = [os.open(each, os.O_PATH | os.O_DIRECTORY) for each in pair]
+    try:
+        if user and any(os.fstat(each).st_uid != user[0] for each in opened):
+            raise OSError(errno.EACCES, "the folder of its conversations is another user's")
+        folder, target = (f"/proc/self/fd/{each}/." for each in opened)
+        _attach(syscalls.clone_mount(folder), target)
+    finally:
+        for descriptor in opened:
+            os.close(descriptor)
 
 
 def _cover(folder: str) -> None:

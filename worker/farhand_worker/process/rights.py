@@ -55,7 +55,7 @@ def take_jobs_rights() -> bool:
         {k.removeprefix(_LATER): v for k, v in given.items() if k.startswith(_LATER)}
     )
     if view:
-        enter_view(view)
+        enter_view(view, user)
     if entrance:
         enter(Entrance(*entrance))
         sys.meta_path[:] = [BuiltinImporter, FrozenImporter]  # Others would find the job's files.

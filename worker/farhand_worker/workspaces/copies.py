@@ -72,6 +72,7 @@ class Copies:
     async def mount(self, copy_id: str, part: str, *, is_throwaway: bool = False) -> None:
         """Over its empty folder, whose owner it keeps. Raises OSError."""
         target, upper = self.folder_of(copy_id, part), self.changed(copy_id, part)
+        await self._find_mounter()  # An earlier worker's mount may be about to go.
         if os.path.ismount(target):
             return
         lower = self.folder_of(self.all[copy_id].base, part)
@@ -107,16 +108,24 @@ class Copies:
         return await self._folders.remove_of_workspace(copy_id)
 
     def _make_folder(self, copy_id: str) -> Path:
-        for folder in (self._own, self._own / copy_id):
+        """Without a sandbox, a helper with the jobs' rights must reach the upper folder by path."""
+        is_sandboxed = self._folders.of_workspace(copy_id).exists()
+        for folder, mode in (
+            (self._own, 0o711),
+            (self._own / copy_id, 0o700 if is_sandboxed else 0o711),
+        ):
             folder.mkdir(exist_ok=True)
-            folder.chmod(0o711)  # A helper with the jobs' rights reads the upper folders.
+            folder.chmod(mode)
         return self._own / copy_id
 
-    async def _perform(self, step: str, *arguments: object) -> None:
+    async def _find_mounter(self) -> Keeper:
         async with self._lock:
             if not (self._mounter and self._mounter.alive):
                 self._mounter = self._pool.fork(Keeper)
                 await to_the_end(
                     self._mounter.perform("watch_mounts", str(self._disk), str(self._own))
                 )
-        await to_the_end(self._mounter.perform(step, *arguments))
+            return self._mounter
+
+    async def _perform(self, step: str, *arguments: object) -> None:
+        await to_the_end((await self._find_mounter()).perform(step, *arguments))

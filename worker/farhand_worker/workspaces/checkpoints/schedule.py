@@ -4,6 +4,7 @@ import asyncio
 import os
 import time
 from contextlib import suppress
+from math import inf
 from weakref import WeakValueDictionary
 
 from farhand_protocol.model.errors import FarhandError, RedisUnavailable
@@ -19,7 +20,7 @@ from farhand_worker.workspaces.disk import Disk
 # In seconds. While anything runs there, a workspace is saved this often.
 WHILE_RUNNING = 45.0
 # What could not be packed or stored is tried again after so long.
-RETRY_AFTER = 10.0
+RETRY_AFTER, _LONGEST_RETRY = 10.0, 300.0
 # After each look at a workspace it is left alone for a second, or for this many times as long.
 _REST = 4
 _AT_ONCE = 4
@@ -43,6 +44,7 @@ class Schedule:
         self._saving: dict[str, asyncio.Task[None]] = {}
         self._rests_until: dict[str, float] = {}
         self._due_at: dict[str, float] = {}  # Those that Redis does not list as unsaved.
+        self.troubled: dict[str, float] = {}  # Those not stored whole, with their last pause.
         self._clean: set[str] = set()  # By id. Nothing has run there since its last look began.
         self._has_begun = False
 
@@ -68,7 +70,7 @@ class Schedule:
         due = {*unsaved, *(name for name, at in self._due_at.items() if at <= now)}
         for name in due - self._saving.keys() - self._rests_until.keys():
             self._saving[name] = NOBODY.start_task(self._save_in_turn(name))
-        return 1 if due else min(self._due_at.values(), default=float("inf")) - now
+        return 1 if due else min(self._due_at.values(), default=inf) - now
 
     async def save_now(self, name: str, *, is_asked: bool = True) -> str:
         """Returns why it has no whole checkpoint, or "". Raises RedisUnavailable."""
@@ -76,6 +78,7 @@ class Schedule:
             time_now, space = await self._store.checkpoints.find(self._disk.id, name)
             self._due_at.pop(name, None)
             if not space:
+                self.troubled.pop(name, None)
                 return "it has moved, or has been removed"
             looks = is_asked or space.id not in self._clean
             if self._background.has_processes(space.id):
@@ -90,8 +93,13 @@ class Schedule:
             finally:
                 if problem:
                     self._clean.discard(space.id)
+                # Only packing is costly to repeat, so only its pauses grow.
+                pause = min(2 * self.troubled.pop(name, 0), _LONGEST_RETRY) if problem else 0
                 if problem or not is_stored:
-                    self._due_at[name] = time.monotonic() + RETRY_AFTER
+                    self.troubled[name] = pause = max(pause, RETRY_AFTER)
+                    self._due_at[name] = min(time.monotonic() + pause, self._due_at.get(name, inf))
+                else:
+                    self.troubled.pop(name, None)
                 self.wanted.set()
             return problem
 
