@@ -12,8 +12,8 @@ from tests.support.random_trees import differences
 from tests.support.tree_jobs import PYTHON_FOLDERS, read_trees, tree_command
 from tests.support.waiting import TIMEOUT, notices_of
 
-TAGS = {"by": "copier"}  # Of its jobs.
-# A name begins with one of these. Each has a line of snapshots, and these folders.
+_PREFIX, _TAGS = "copy-", {"by": "copier"}  # Of its workspaces, and of its jobs.
+# Each kind has a line of snapshots, and these folders.
 _ROOTS = {"open": ["."], "boxed": [".", "~", "/tmp"]}
 _STORED = "checkpoint", "layer", "snapshot", "archive", "chunk"
 _COUNTED = "layer_bytes", "chunks", "snapshots", "pins", "uploads"
@@ -31,6 +31,13 @@ class Copier:
         self._numbers, self._kinds = itertools.count(), itertools.cycle(_ROOTS)
         self._latest = {}  # By kind, a snapshot's name and its tree.
         self.tally, self.violations = Counter(), []
+        for kind in _ROOTS:  # Before the faults: a workspace without a checkpoint could not move.
+            options = {"sandbox": True, "mounts": PYTHON_FOLDERS} if kind == "boxed" else {}
+            space = self._client.workspace(
+                self._name(kind), queue="bait", move_after=0.5, **options
+            )
+            self._latest[kind] = space.snapshot(self._name(kind)).name, None
+            space.remove(force=True)
 
     def begin_round(self):
         """Unless the last one is still going on."""
@@ -48,33 +55,34 @@ class Copier:
         self._pool.shutdown(wait=False)
         yield from self.violations
 
+    def _name(self, kind):
+        return f"{_PREFIX}{kind}{next(self._numbers)}"
+
     def _await_round(self):
         if self._round:
             self._round.result(2 * TIMEOUT)
 
     def _play(self, kind):
-        source, expected = self._latest.get(kind, (None, None))
-        first, second, snapshot = (f"{kind}-copy{next(self._numbers)}" for _ in range(3))
-        options = {"sandbox": True, "mounts": PYTHON_FOLDERS} if kind == "boxed" else {}
-        options = {"source": source} if source else options | {"queue": "bait", "move_after": 0.5}
+        source, expected = self._latest[kind]
+        first, second, snapshot = (self._name(kind) for _ in range(3))
+        spaces = []
         try:
-            space = self._client.workspace(first, **options)
+            spaces.append(space := self._client.workspace(first, source=source))
             before, tree = self._look(kind, 15, workspace=first)
             self._compare(first, expected, before)
-            space.fork(second)
+            spaces.append(space.fork(second))
             space.snapshot(snapshot)
             in_fork, _ = self._look(kind, 5, workspace=second)
             # Before any comparison, since it may say that it had lost its changes by then.
             self._compare(first, tree, self._look(kind, 0, workspace=first)[0])
             self._compare(second, tree, in_fork)
             self._latest[kind] = snapshot, tree
-            if source:
-                self._client.remove_snapshot(source, force=True)
+            self._client.remove_snapshot(source, force=True)
         except (FarhandError, _Interrupted) as error:
             self.tally["named a loss" if "lacks" in str(error) else "interrupted"] += 1
-        for name in (first, second):
+        for space in spaces:
             with suppress(FarhandError):  # `remove_all` has another try.
-                self._client.workspace(name).remove(force=True)
+                space.remove(force=True)
 
     def _check_snapshots(self):
         known = {each.name for each in self._rig.fleet.snapshots()}  # A failover may forget one.
@@ -87,7 +95,7 @@ class Copier:
 
     def _look(self, kind, count, **place):
         command = tree_command(_ROOTS[kind], self._chance.random(), count, large=70_000)
-        job = self._client.submit(command, tags=TAGS, **place)
+        job = self._client.submit(command, tags=_TAGS, **place)
         status = job.wait(timeout=2 * TIMEOUT).status
         said = " ".join(notices_of(job))
         # If a failover forgets a job's start, the job makes its changes twice.
@@ -102,8 +110,13 @@ class Copier:
             self.tally["whole"] += 1
 
 
+def is_copiers(status):
+    """An operation removes its own job, but a failover may forget that."""
+    return (status.workspace or "").startswith(_PREFIX)
+
+
 def remove_all(fleet):
-    for each in fleet.jobs(tags=TAGS):  # A job keeps its source, so that it can be retried.
+    for each in fleet.jobs(tags=_TAGS):  # A job keeps its source, so that it can be retried.
         fleet.job(each.id).remove()
     for each in fleet.workspaces():
         fleet.workspace(each.name).remove(force=True)

@@ -16,7 +16,7 @@ from tests.chaos.checks import (
     check_malformed,
     check_presence,
 )
-from tests.chaos.copies import Copier, find_stored, remove_all
+from tests.chaos.copies import Copier, find_stored, is_copiers, remove_all
 from tests.chaos.failovers import SERVER_OPTIONS, Failovers, WatchedPair
 from tests.chaos.faults import Saboteur
 from tests.chaos.plan import LEASE, LONG_LEASE, make_plan
@@ -85,7 +85,7 @@ def _run(rig, users, saboteur, plan, report, primary, may_be_lost):
             _shut_down(rig),
         ):
             found += stage
-        statuses = {status.id: status for status in rig.fleet.jobs()}
+        statuses = {status.id: status for status in rig.fleet.jobs() if not is_copiers(status)}
     except FarhandError as error:
         found.append(("the jobs cannot be listed", str(error)))
         return
