@@ -177,7 +177,7 @@ class Changer:
         path = self._pick(stat.S_IFREG, stat.S_IFDIR, stat.S_IFIFO, or_root=True)
         # To describe a closed file is to change its mode, which parts hard links on an overlay.
         is_linked = not os.path.isdir(path) and os.stat(path).st_nlink > 1
-        modes = OPEN_MODES if is_linked or path == self._root else self._modes
+        modes = (*OPEN_MODES, 0o555) if is_linked or path == self._root else self._modes
         os.chmod(path, self._chance.choice(modes))
 
     def _chown(self):

@@ -61,3 +61,12 @@ def test_folder_of_an_image_that_is_made_again_keeps_what_is_moved_back(tmp_path
         source.run("sh", "-ec", f"cd data; {script}")
         source.save()
     assert_restores(source, OverImage(tmp_path / "copy", image))
+
+
+@needs()
+def test_deletion_over_an_image_is_stored_when_nothing_else_fits(tmp_path):
+    (image := tmp_path / "image").joinpath("data/a").mkdir(parents=True)
+    (source := OverImage(tmp_path / "source", image)).run("sh", "-c", "rmdir data/a; echo > data/b")
+    source.save(room=(100_000, 0))
+    (copy := OverImage(tmp_path / "copy", image)).catch_up(source.layers[:1])
+    assert copy.run("ls", "data") == ""

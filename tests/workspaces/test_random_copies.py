@@ -184,7 +184,7 @@ class Story:
             self.visit(known, 0)
 
     def command(self, count):
-        seed, large = self.chance.random(), 400_000 if self.is_tight else 70_000
+        seed, large = self.chance.random(), 700_000 if self.is_tight else 70_000
         return tree_command(self.roots, seed, count, owners=True, large=large)
 
     def visit(self, known, count):

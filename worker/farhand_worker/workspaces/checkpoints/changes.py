@@ -95,9 +95,9 @@ def _pack(home: Home, scan: Scan, packer: Packer, room: tuple[int, int] | None) 
     if not room or _size(scan.entries) <= room[1]:
         return layer(scan.entries)
     names, by_size = list_edits(home), sorted(scan.entries, key=_priority)
-    edits = [each for each in by_size if each.name in names or not each.found]
+    edits = [each for each in by_size if each.name in names or each.is_deletion]
     small, large = _split(
-        [it for it in by_size if it.name not in names and it.found], room[1] - _size(edits)
+        [it for it in by_size if not (it.name in names or it.is_deletion)], room[1] - _size(edits)
     )
     # The largest comes first in the spool, where its worker need not copy it.
     last = layer(large, is_extra=True) if large else []
@@ -113,14 +113,14 @@ def _priority(entry: Entry) -> tuple[int, int]:
     """Deletions, records and conversations come first, and git's objects after the files."""
     if OBJECTS.search(entry.name.rpartition("/")[0]) or "/.git/objects/" in entry.name:
         return 2, entry.size
-    return int(bool(entry.found) and entry.name.partition("/")[0] in _PLACES), entry.size
+    return int(not entry.is_deletion and entry.name.partition("/")[0] in _PLACES), entry.size
 
 
 def _split(entries: list[Entry], room: int) -> tuple[list[Entry], list[Entry]]:
     """Those that fit, and the rest. What comes first of all is never left out."""
     fitting, rest = list[Entry](), list[Entry]()
     for entry in entries:
-        is_needed = not entry.found or entry.name in ("files", "baseline/manifest", "setup")
+        is_needed = entry.is_deletion or entry.name in ("files", "baseline/manifest", "setup")
         if is_needed or entry.size <= room:
             fitting.append(entry)
             room -= entry.size

@@ -24,6 +24,7 @@ from farhand_worker.workspaces.baseline import EXECUTABLE, LINK, Entry, read_man
 from farhand_worker.workspaces.changes.listing import is_real_folder
 from farhand_worker.workspaces.checkpoints.changes import list_some, show_name
 from farhand_worker.workspaces.checkpoints.contents import list_edits
+from farhand_worker.workspaces.checkpoints.parts import read_attributes
 from farhand_worker.workspaces.filling import copy_into
 from farhand_worker.workspaces.home import Home
 from farhand_worker.workspaces.syncing.blobs import identify, inflate_object, object_of, store_file
@@ -99,6 +100,9 @@ def lay_over(home: Home, order: dict[str, Any]) -> dict[str, Any]:
             _remove(files + name)
             os.rename(aside + name, files + name)
     for folder, found in reversed(folders):
+        for attribute, value in read_attributes(os.fsdecode(aside + folder)).items():
+            with suppress(OSError):
+                os.setxattr(files + folder, attribute, value)
         _take_over(Path(os.fsdecode(files + folder)), found)
     remove_folder(str(home.aside))
     return {"stale": list_some(stale, len(stale))}

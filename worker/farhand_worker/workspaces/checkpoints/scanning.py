@@ -52,6 +52,11 @@ class Entry(NamedTuple):
         )
 
     @property
+    def is_deletion(self) -> bool:
+        """Also of a file of the image."""
+        return not self.found or stat.S_ISCHR(self.found.st_mode)
+
+    @property
     def inode(self) -> _Inode | None:
         """For a file that has several names. Whiteouts have, but only to save room."""
         if not (it := self.found) or it.st_nlink < 2 or stat.S_IFMT(it[0]) in _UNLINKED:
