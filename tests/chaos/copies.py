@@ -6,6 +6,8 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
+import psutil
+
 from farhand import FarhandError
 from farhand_protocol.keys import KEY
 from tests.support.random_trees import differences
@@ -53,6 +55,9 @@ class Copier:
         except TimeoutError:
             yield "a copy got stuck", str([each.name for each in self._rig.fleet.workspaces()])
         self._pool.shutdown(wait=False)
+        for each in self._rig.fleet.workspaces():  # Those whose creation or removal met a fault.
+            if each.name.startswith(_PREFIX):
+                self._rig.fleet.workspace(each.name).remove(force=True)
         yield from self.violations
 
     def _name(self, kind):
@@ -81,7 +86,7 @@ class Copier:
         except (FarhandError, _Interrupted) as error:
             self.tally["named a loss" if "lacks" in str(error) else "interrupted"] += 1
         for space in spaces:
-            with suppress(FarhandError):  # `remove_all` has another try.
+            with suppress(FarhandError):  # `finish` has another try.
                 space.remove(force=True)
 
     def _check_snapshots(self):
@@ -113,6 +118,13 @@ class Copier:
 def is_copiers(status):
     """An operation removes its own job, but a failover may forget that."""
     return (status.workspace or "").startswith(_PREFIX)
+
+
+def may_be_forgotten(rig, sandbox):
+    """A worker keeps a workspace whose creation a failover forgot, and its sandbox until idle."""
+    with suppress(psutil.Error):
+        return any(rig.forgotten.values()) and any(f"/{_PREFIX}" in it for it in sandbox.cmdline())
+    return False
 
 
 def remove_all(fleet):

@@ -16,7 +16,7 @@ from tests.chaos.checks import (
     check_malformed,
     check_presence,
 )
-from tests.chaos.copies import Copier, find_stored, is_copiers, remove_all
+from tests.chaos.copies import Copier, find_stored, is_copiers, may_be_forgotten, remove_all
 from tests.chaos.failovers import SERVER_OPTIONS, Failovers, WatchedPair
 from tests.chaos.faults import Saboteur
 from tests.chaos.plan import LEASE, LONG_LEASE, make_plan
@@ -176,7 +176,9 @@ def _stop_workspaces(rig):
             yield "a workspace cannot be used", f"{space.name}: {error}"
     for attempt in _remaining(rig.traces.running):
         yield "a process outlived its workspace's stop", str(attempt)
-    for process in _remaining(rig.traces.bubblewraps):
+    for process in _remaining(
+        lambda: [it for it in rig.traces.bubblewraps() if not may_be_forgotten(rig, it)]
+    ):
         yield "a sandbox is left open", str(process)
 
 

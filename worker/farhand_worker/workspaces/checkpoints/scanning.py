@@ -112,7 +112,7 @@ class Scan:
         A file comes with all its names, since a hard link cannot reach into another layer.
         """
         found = {each.name: each for each in entries}
-        for inode in {each.inode for each in found.values()} & self._links.keys():
+        for inode in filter(None, {each.inode for each in found.values()}):
             found |= {each.name: each for each in self._links[inode]}
         for name in list(found):
             while (name := name.rpartition("/")[0]) not in found and name in self._folders:
