@@ -52,6 +52,11 @@ class Entry(NamedTuple):
         )
 
     @property
+    def is_deletion(self) -> bool:
+        """Also of a file of the image."""
+        return not self.found or stat.S_ISCHR(self.found.st_mode)
+
+    @property
     def inode(self) -> _Inode | None:
         """For a file that has several names. Whiteouts have, but only to save room."""
         if not (it := self.found) or it.st_nlink < 2 or stat.S_IFMT(it[0]) in _UNLINKED:
@@ -107,7 +112,7 @@ class Scan:
         A file comes with all its names, since a hard link cannot reach into another layer.
         """
         found = {each.name: each for each in entries}
-        for inode in {each.inode for each in found.values()} & self._links.keys():
+        for inode in filter(None, {each.inode for each in found.values()}):
             found |= {each.name: each for each in self._links[inode]}
         for name in list(found):
             while (name := name.rpartition("/")[0]) not in found and name in self._folders:
