@@ -251,3 +251,13 @@ def test_workspace_repairs_what_the_store_has_lost(cluster, start, folder_store)
     with pytest.raises(RequestRefused, match="has lost"):
         space.fork("fork")
     assert space.fork("fork").read("runs/model.pt") == space.read("runs/model.pt")
+
+
+def test_death_right_after_a_checkpoint_and_a_read_loses_nothing(cluster, start):
+    first = start("a")
+    space = cluster.fleet.workspace("w", move_after=0.1, require_whole=True)
+    space.write("file", "x")
+    space.checkpoint()
+    space.read("file")
+    take_over(cluster, start, first)
+    assert said(space, "cat file") == "x"

@@ -104,9 +104,9 @@ def test_detached_creation_goes_on_by_itself(cluster, start, tmp_path):
 
 
 def test_refusals_name_their_cause(cluster, start, project):
-    start("a")
+    start("a", "--label", "os=x")
     fleet = cluster.fleet
-    (space := fleet.workspace("base")).snapshot("ready")
+    (space := fleet.workspace("base", on={"os": "x"})).snapshot("ready")
     for error, message, call in (
         (RequestRefused, "snapshot ready exists already", lambda: space.snapshot("ready")),
         (RequestRefused, "workspace base exists already", lambda: space.snapshot("base")),
@@ -116,6 +116,7 @@ def test_refusals_name_their_cause(cluster, start, project):
         (InvalidInput, "Did you mean 'ready'", lambda: fleet.run("true", source="redy")),
         (InvalidInput, "no --sync or -w", lambda: fleet.run("true", source="ready", sync=project)),
         (InvalidInput, "and no other", lambda: fleet.run("true", source="ready", image="x")),
+        (InvalidInput, "with os=x", lambda: fleet.run("true", source="ready", on={"os": "y"})),
         (InvalidInput, "no such snapshot", lambda: fleet.remove_snapshot("base")),
     ):
         with pytest.raises(error, match=message):

@@ -21,6 +21,7 @@ from farhand_protocol.model.names import (
     check_reference,
     check_text,
     new_id,
+    parse_route,
 )
 from farhand_protocol.model.option import parse_switch
 from farhand_protocol.model.sandbox import (
@@ -240,6 +241,11 @@ def _build_record(spec: Spec, options: JobOptions, inputs: Inputs) -> Record:
 
 def _of_source(source: Source, own: Mapping[str, Any]) -> dict[str, Any]:
     """A job's copy needs the kind of worker that its source needs, and books the same limits."""
+    asked, required = parse_route(own.get("route") or ""), parse_route(source.route)
+    for key in (key for key in asked if required.get(key, asked[key]) != asked[key]):
+        raise InvalidInput(
+            f"--on {key}: {source.name} runs only on workers with {key}={required[key]}"
+        )
     labels = dict.fromkeys([*(own.get("route") or "").split("+"), *source.route.split("+")])
     limits = decode_sandbox(source.sandbox) or SandboxSpec()
     fields = {"queue": source.queue, "cpus": limits.cpus, "memory": limits.memory, **own}

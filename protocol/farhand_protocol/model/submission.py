@@ -16,6 +16,11 @@ from farhand_protocol.model.resources import (
 )
 from farhand_protocol.model.units import parse_count, parse_memory, parse_milliseconds
 
+# These leave a workspace as saved as it was.
+READING_OPERATIONS = frozenset(
+    {"read", "list_folder", "download", "forward", "diff", "unapplied", "checkpoint", "open"}
+)
+
 
 def _parse_tags(tags: Mapping[str, str], _: str) -> str | None:
     return json.dumps(check_pairs(tags, "tag")) if tags else None
@@ -142,6 +147,7 @@ class Record(Struct, frozen=True, omit_defaults=True):
     slotless: int = 0  # It goes straight to its workspace's worker.
     beside: str | None = None  # With `slotless`: it goes to this running job's worker instead.
     disk: str | None = None  # With `slotless`: or to the worker that has this data folder.
+    only_reads: int = 0  # It is one of `READING_OPERATIONS`.
     collects: int = 0
     reserved: int = 0  # It waits until it is submitted again without this.
 

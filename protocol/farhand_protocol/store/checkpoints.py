@@ -102,6 +102,7 @@ class CheckpointStore:
         guards = [expect(1, "EXISTS", KEY["archive"] + each.layer) for each in uploads]
         guards += unchanged(space, "latest", "checkpoint")
         steps = _saving(space, time, saved, fields) if saved else [write(key_of(space), fields)]
+        steps.append(("SADD", KEY["unsaved"] + space.disk, space.name))  # If a job has ended since.
         is_done = [
             *unchanged(space, "uses"),
             expect(space.uses, "HGET", key_of(space), "saved_uses"),

@@ -95,7 +95,8 @@ class WorkspaceClaim(msgspec.Struct, frozen=True):
     is_throwaway: bool = False  # It is the copy of one job, which no record names.
     move_after: int = 120_000  # In milliseconds.
     missing: str = ""  # What an earlier restore has left out.
-    may_lack_work: bool = False  # It has moved before all of its work was saved.
+    moved_unsaved: bool = False  # Its last move came before all of its work was saved.
+    may_lack_work: bool = False  # Any of its moves did.
     needs_whole: bool = False  # Its jobs must then fail.
     restored_from: int = 0  # The time of the checkpoint that it came here with, in milliseconds.
     idle_expiry: Annotated[float, msgspec.Meta(ge=0)] = 3_600_000  # In milliseconds.

@@ -77,7 +77,9 @@ def _leaving(space: WorkspaceFacts) -> list[Step]:
     # A drain has left the latest one's layers with other workers, if they are not stored.
     moving = space.latest if space.drained else space.checkpoint
     is_in_part = bool(space.only_on_disk) and not space.drained
-    if space.made and (is_in_part or space.was_busy or not space.is_saved):
+    is_unsaved = space.made and (is_in_part or space.was_busy or not space.is_saved)
+    fields["moved_unsaved"] = str(+is_unsaved)
+    if is_unsaved:
         fields["unsaved_copies"] = space.unsaved_copies + copy
     if moving:
         fields["restoring"] = moving
@@ -89,7 +91,7 @@ def _leaving(space: WorkspaceFacts) -> list[Step]:
         ("HSET", KEY["left_behind"] + space.disk, space.id, f"{space.name} {stack}"),
         write(key_of(space), {**fields, "generation": generation}),
         *(switching(space, "latest", moving) if moving else ()),
-        ("HDEL", key_of(space), "made", "drained", "checkpoint_problem"),
+        ("HDEL", key_of(space), "made", "drained", "checkpoint_problem", "stack"),
     ]
 
 

@@ -3,6 +3,7 @@
 import os
 
 from farhand_protocol.model.spec import Spec, to_bytes
+from farhand_protocol.model.submission import READING_OPERATIONS
 from farhand_worker.job.attempt import Attempt
 from farhand_worker.job.launch import Launcher
 from farhand_worker.keeper.channel import Launch
@@ -10,8 +11,6 @@ from farhand_worker.keeper.channel import Launch
 _HELPER = "farhand_worker.workspaces.helper"
 # These see what a job sees. The others need the worker's programs, or the workspace's records.
 _AMONG_JOBS = {"read", "write", "list_folder", "upload", "download", "forward", "store_script"}
-_ONLY_READING = {"read", "list_folder", "download", "forward", "diff", "unapplied", "checkpoint"}
-_ONLY_READING |= {"open"}
 
 
 def operation_name(spec: Spec | None) -> str | None:
@@ -23,7 +22,7 @@ def needs_tools(spec: Spec) -> bool:
 
 
 def may_write(attempt: Attempt) -> bool:
-    return operation_name(attempt.spec) not in _ONLY_READING
+    return operation_name(attempt.spec) not in READING_OPERATIONS
 
 
 def launch_operation(launcher: Launcher, spec: Spec, root: str, attempt: Attempt) -> Launch:

@@ -21,7 +21,7 @@ from farhand_protocol.model.events import Event, Gap, Notice, Output
 from farhand_protocol.model.frames import HEADER, PIECE, frame_size, pack_frame, unpack_frame
 from farhand_protocol.model.spec import Spec
 from farhand_protocol.model.states import State
-from farhand_protocol.model.submission import Submission
+from farhand_protocol.model.submission import READING_OPERATIONS, Submission
 from farhand_protocol.store.payload import HARD_LIMIT, encode_spec
 
 T = TypeVar("T")
@@ -62,6 +62,7 @@ async def operation(
     argv = ["workspace", name, json.dumps(keywords)]
     job = without_slot(backend, workspace, argv, {"stdin": True})
     data = encode_spec(Spec(argv, stdin=True, operation=True, grace=1, run_as=run_as), HARD_LIMIT)
+    job = replace(job, record=replace(job.record, only_reads=+(name in READING_OPERATIONS)))
     # If this client dies, the operation must not wait for it for ever with the workspace locked.
     lease = Scope(backend, max(backend.limits.hold_timeout, 1))
     try:

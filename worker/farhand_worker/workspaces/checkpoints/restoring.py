@@ -64,7 +64,7 @@ class Restorer:
         notes = [self._tools.copies.all.get(home.root.name, Copy()).notice]
         if claim.restored_from:
             time = format_time(from_milliseconds(claim.restored_from))
-            later = ", and lacks what was written later" * claim.may_lack_work
+            later = ", and lacks what was written later" * claim.moved_unsaved
             notes.insert(0, f"was restored here from its checkpoint of {time}{later}")
         elif notes[0]:
             notes[0] = f"is not an exact copy: {notes[0]}"

@@ -72,7 +72,7 @@ class Saver:
             raise
         except (FarhandError, OSError) as error:
             await record(space, time, None, problem := str(error))
-        if problem and problem != space.checkpoint_problem:
+        if problem and problem != space.checkpoint_problem and home.root.exists():
             log.warning("workspace %s has no whole checkpoint: %s", space.name, problem)
         return problem, bool(saved and not saved.held)
 

@@ -120,20 +120,25 @@ function Workspace.describe(job, space)
     has_moved = space.generation ~= nil, checkpoint = space.restoring,
     restored_from = space.restored_from, covered = job.covered, move_after = space.move_after,
     is_shared = space.shares_source, needs_whole = space.needs_whole, missing = space.missing,
-    may_lack_work = space.unsaved_copies ~= nil})
+    moved_unsaved = space.moved_unsaved, may_lack_work = space.unsaved_copies ~= nil})
 end
 
 -- One of its jobs has ended in whatever way, and may have changed its files. If that `has_run`
 -- there, the workspace stays on its disk from now on, and a missing folder is a loss.
 function Workspace.note_use(job, has_run)
   local key = KEY.workspace .. job.workspace
-  local id, disk, uses, state = unpack(call('HMGET', key, 'id', 'disk', 'uses', 'state'))
+  local id, disk, uses, state, saved_uses, stack = unpack(call('HMGET', key, 'id', 'disk', 'uses',
+    'state', 'saved_uses', 'stack'))
   if not disk then return end
   local fields = {uses = string.format('%d', (tonumber(uses) or 0) + 1)}
   -- The job's workspace may have been removed meanwhile, and another made under its name.
   if has_run and id == job.workspace_id then fields.made, fields.used_at = '1', NOW end
+  if job.only_reads and stack and (uses or '0') == saved_uses then
+    fields.saved_uses = fields.uses
+  else
+    call('SADD', KEY.unsaved .. disk, job.workspace)
+  end
   write_hash(key, fields)
-  call('SADD', KEY.unsaved .. disk, job.workspace)
   if state == 'creating' then note_change(job.workspace) end
   if not has_run then Inbox.send_chores(disk) end
 end
