@@ -116,7 +116,7 @@ def test_promise_14_what_a_dead_machine_took_is_named_and_edits_stay(cluster, st
     said(space, f"{LARGE}; echo mine > config.ini; echo edited > code; rm doomed")
     said(strict, LARGE)
     for each in (space, strict):
-        with pytest.raises(RequestRefused, match=r"'runs/model.pt' \(3 MiB\) does not fit"):
+        with pytest.raises(RequestRefused, match=r"'runs/model.pt' \(3 MiB\).* Redis has no room"):
             each.checkpoint()
     patch = space.diff()
     take_over(cluster, start, first)
@@ -261,3 +261,51 @@ def test_death_right_after_a_checkpoint_and_a_read_loses_nothing(cluster, start)
     space.read("file")
     take_over(cluster, start, first)
     assert said(space, "cat file") == "x"
+
+
+def test_fork_whose_files_another_worker_holds_loses_nothing_by_a_death(cluster, start):
+    start("a", "--max-data", "4M", "--slots", "1")
+    said(space := cluster.fleet.workspace("w"), LARGE)
+    second = start("b", "--max-data", "4M")
+    wait_for_state(space.submit("sleep 300"), "running")
+    fork = cluster.fleet.workspace("fork", source="w", move_after=0.1, require_whole=True)
+    until(lambda: fork.status().message)
+    assert fork.status().worker == "w2"
+    cluster.lose(second)
+    await_only(cluster, "w1")
+    assert fork.read("runs/model.pt") == space.read("runs/model.pt")
+
+
+def test_last_stored_checkpoint_is_restored_if_the_store_never_got_the_latest(
+    cluster, start, disks, folder_store
+):
+    first = start("a")
+    (space := cluster.fleet.workspace("w", move_after=0.1)).write("file", "first")
+    path = space.checkpoint().path
+    (disks / "store").rename(disks / "away")
+    space.write("file", "second")
+    with pytest.raises(RequestRefused, match="could not be stored"):
+        space.checkpoint()
+    take_over(cluster, start, first)
+    (disks / "away").rename(disks / "store")
+    assert (space.read("file"), "never stored" in space.status().missing) == (b"first", True)
+    start("a")
+    until(lambda: f"set aside in {path}" in space.status().message)
+
+
+def test_checkpoint_that_redis_rejects_gives_no_snapshot_of_older_files(cluster, start):
+    proxy = cluster.proxy()
+    start("a", url=proxy.url)
+    (space := cluster.fleet.workspace("w")).write("file", "old")
+    path = Path(space.checkpoint().path)
+    until(lambda: not [key for key in cluster.stored_keys() if ":unsaved:" in key])
+    (path / "file").write_text("new")
+    proxy.lag_at("add_checkpoint")
+    taking = cluster.cli.start("snapshot", "create", "s", "-w", "w")
+    until(lambda: proxy.held)
+    for upload in cluster.redis.zrange("farhand:uploads", 0, -1):
+        cluster.redis.zadd("farhand:uploads", {upload: 1})
+    until(lambda: not cluster.redis.exists("farhand:uploads"))
+    proxy.heal()
+    assert (taking.wait(), cluster.fleet.snapshots()) == (125, [])
+    assert space.fork("fork").read("file") == b"new"

@@ -105,6 +105,12 @@ def test_worker_that_cannot_give_the_path_builds_the_copy_afresh_and_says_so(
     [notice] = [each.message for each in job.events() if isinstance(each, Notice)]
     assert "built afresh, without its ignored files" in notice
     assert "built afresh" in cluster.fleet.workspace("fork", source="ready").status().missing
+    inherited = cluster.fleet.submit("true", source="fork")
+    inherited.wait()
+    assert any("built afresh" in it.message for it in inherited.events() if isinstance(it, Notice))
+    start("c")
+    forks = [cluster.fleet.workspace(name, source="ready").status() for name in "xyz"]
+    assert {(each.worker, each.missing) for each in forks} == {("w3", None)}
 
 
 @pytest.mark.slow
@@ -198,3 +204,11 @@ def test_fork_keeps_its_path_for_jobs_of_another_user(cluster, project, public):
         "broken\n",
         "good\n",
     )
+
+
+@needs()
+def test_other_users_cannot_reach_what_a_sandboxed_fork_writes(cluster, public):
+    cluster.worker("--data", public / "data")
+    cluster.fleet.workspace("base", sandbox=True).fork("fork").write("/tmp/token", "secret")
+    [token] = public.glob("data/*/.copies/fork-*/tmp/token")
+    assert any(not each.stat().st_mode & 0o001 for each in token.parents)

@@ -108,6 +108,7 @@ class WorkspaceFacts(msgspec.Struct):
     ready_at: _Time = 0
     saved_uses: int = 0
     latest: str = ""
+    latest_at: _Time = 0
     stack: str = ""
     checkpoint: str = ""
     only_on_disk: str = ""

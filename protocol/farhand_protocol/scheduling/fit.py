@@ -9,6 +9,7 @@ Needs = tuple[tuple[str, int], ...]
 # Labels that start with `~` are Farhand's own. Users cannot type them.
 WORKER_ID_LABEL = "~id"
 HAS_DISK = "~workspaces=1"
+KEEPS_PATHS = "~paths"  # Without a sandbox, it can give a copy of a workspace its source's path.
 DISK_FULL = "~disk_full"  # Its data folder has too little room for another workspace.
 
 

@@ -3,9 +3,10 @@
 from collections.abc import Iterator
 
 from farhand_protocol.model.resources import read_amounts
+from farhand_protocol.model.sandbox import CAN_SANDBOX
 from farhand_protocol.scheduling.decisions import Place
 from farhand_protocol.scheduling.facts import WorkspaceFacts
-from farhand_protocol.scheduling.fit import DISK_FULL, HAS_DISK, Demand, labels_in
+from farhand_protocol.scheduling.fit import DISK_FULL, HAS_DISK, KEEPS_PATHS, Demand, labels_in
 from farhand_protocol.scheduling.fleet import Worker
 from farhand_protocol.scheduling.state import State
 
@@ -51,11 +52,13 @@ def _least_loaded(state: State, space: WorkspaceFacts, job: Demand) -> Worker | 
     needs |= {name: max(amount, needs.get(name, 0)) for name, amount in job.needs}
     labels = job.labels | labels_in(space.route) | {HAS_DISK}
     audience = state.fleet.audience(Demand(space.queue, labels, tuple(sorted(needs.items()))))
+    has_path = bool(space.latest) and not (space.sandbox or f"{CAN_SANDBOX}=1" in labels)
 
-    def rank(worker: Worker) -> tuple[float, bool, int, str]:
-        """Of equally loaded workers, a fork takes the one that has its source's files."""
+    def rank(worker: Worker) -> tuple[bool, float, bool, int, str]:
+        """A whole copy comes before an even load, and that before a worker with its source."""
+        builds_afresh = has_path and f"{KEEPS_PATHS}=1" not in worker.facts.profile.labels
         is_far = worker.facts.profile.disk != space.near
-        return _load(worker, state.now), is_far, worker.hosting.workspaces, worker.id
+        return builds_afresh, _load(worker, state.now), is_far, worker.hosting.workspaces, worker.id
 
     roomy = (each for each in audience if f"{DISK_FULL}=1" not in each.facts.profile.labels)
     return min((each for each in roomy if each.is_available), key=rank, default=None)

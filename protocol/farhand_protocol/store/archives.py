@@ -73,7 +73,7 @@ class ArchiveStore:
         With an attempt's `fence`, they stay for as long as that attempt does. Without a store, an
         upload that `yields` is refused before it could crowd out jobs.
         """
-        renewing = asyncio.create_task(self._keep_renewing(spool.upload_id))
+        renewing = asyncio.create_task(self.keep_renewing(spool.upload_id))
         try:
             for _ in range(_TRIES):
                 if await self._try_upload(spool, fence, yields):
@@ -86,7 +86,8 @@ class ArchiveStore:
         finally:
             renewing.cancel()
 
-    async def _keep_renewing(self, upload: str) -> None:
+    async def keep_renewing(self, upload: str) -> None:
+        """Until it is cancelled."""
         while True:
             await asyncio.sleep(UPLOAD_EXPIRY / 4000)
             with suppress(FarhandError):

@@ -22,7 +22,13 @@ from farhand_protocol.scheduling.facts import WorkspaceFacts
 from farhand_protocol.store.facts import scan
 from farhand_protocol.store.layers import Upload, holding, storing
 from farhand_protocol.store.transactions import Step, expect, transact, write
-from farhand_protocol.store.workspace_records import key_of, read_workspaces, switching, unchanged
+from farhand_protocol.store.workspace_records import (
+    copies_of,
+    key_of,
+    read_workspaces,
+    switching,
+    unchanged,
+)
 
 
 class LeftBehind(NamedTuple):
@@ -90,10 +96,10 @@ class CheckpointStore:
 
     async def record(
         self, space: WorkspaceFacts, time: int, saved: Saved | None, problem: str = ""
-    ) -> None:
+    ) -> bool:
         """`space` is as it was before its files were looked at, at this `time`.
 
-        After a move, a checkpoint from the old worker is rejected.
+        Returns whether Redis has it. After a move, a checkpoint from the old worker is rejected.
         """
         fields: dict[str, Argument] = {"saved_uses": space.uses}
         fields["checkpoint_problem"] = problem.encode(errors="replace")
@@ -107,15 +113,36 @@ class CheckpointStore:
             *unchanged(space, "uses"),
             expect(space.uses, "HGET", key_of(space), "saved_uses"),
         ]
-        await asyncio.gather(
+        is_taken, *_ = await asyncio.gather(
             self._transact(*guards, *steps),
             self._transact(*is_done, ("SREM", KEY["unsaved"] + space.disk, space.name)),
             *(self._transact(("end_upload", each.id)) for each in uploads),
         )
+        if is_taken or not saved:
+            return bool(is_taken)
+        # If the reply was lost, the transaction was sent again, and its own change then failed it.
+        stored = await self._pipeline.call("HMGET", key_of(space), "id", "latest", "latest_at")
+        return [it and from_bytes(it) for it in stored] == [
+            space.id,
+            saved.checkpoint.id,
+            str(time),
+        ]
 
     async def note_missing(self, name: str, workspace_id: str, missing: str) -> None:
         key = KEY["workspace"] + name
         await self._append(key, "missing", missing, expect(workspace_id, "HGET", key, "id"))
+
+    async def note_loss(self, name: str, workspace_id: str) -> None:
+        """It has moved without some of what it had, which the copy that it left may still have."""
+        _, found = await read_workspaces(self._pipeline, [name])
+        if (space := found.get(name)) and space.id == workspace_id and space.copies:
+            disk, copy = copies_of(space.copies)[-1]
+            await self._transact(
+                *unchanged(space),
+                ("HSET", key_of(space), "unsaved_copies", f"{space.unsaved_copies}{disk} {copy}\n"),
+                ("HSET", KEY["left_behind"] + disk, copy, f"{name} "),
+                ("chores", disk),
+            )
 
     async def set_aside(self, disk: str, copy: LeftBehind, message: str) -> None:
         """The copy has been looked at. The message says where its unsaved changes are, if any."""
@@ -145,6 +172,7 @@ def _saving(
     checkpoint, fields = saved.checkpoint, dict(given)
     lacking = [it for it in saved.abilities if it not in abilities_in(space.route)]
     fields["route"] = add_abilities(space.route, lacking)
+    fields["latest_at"] = time
     fields |= {"made": 1, "was_busy": +saved.was_busy}  # Its first job may still be running.
     fields["stack"] = stack_id(each.id for each in checkpoint.layers)
     fields["only_on_disk"] = saved.only_on_disk.encode(errors="replace")

@@ -92,9 +92,9 @@ class SnapshotStore:
         held = [each for each in layers if not places[each.id].is_stored]
         away = [each for each in held if not places[each.id].is_available]
         names = "; ".join(dict.fromkeys(each.holds for each in away or held if each.holds))
-        where = (
-            "a worker that is not online" if away else "workers' disks (see `farhand store set`)"
-        )
+        has_store = await self._pipeline.call("HEXISTS", KEY["store"], "url")
+        advice = "until the store takes it" if has_store else "for want of a store"
+        where = "a worker that is not online" if away else f"workers' disks, {advice}"
         return SnapshotStatus(
             name=source.name,
             workspace=snapshot.workspace,

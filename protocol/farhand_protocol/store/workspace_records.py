@@ -74,23 +74,17 @@ def _leaving(space: WorkspaceFacts) -> list[Step]:
     """
     generation, copy = space.generation + 1, f"{space.disk} {space.id}\n"
     fields = {"id": f"{first_id(space.id)}.{generation}", "copies": space.copies + copy}
-    # A drain has left the latest one's layers with other workers, if they are not stored.
-    moving = space.latest if space.drained else space.checkpoint
-    is_in_part = bool(space.only_on_disk) and not space.drained
-    is_unsaved = space.made and (is_in_part or space.was_busy or not space.is_saved)
+    is_unsaved = space.made and (space.was_busy or not space.is_saved)
     fields["moved_unsaved"] = str(+is_unsaved)
     if is_unsaved:
         fields["unsaved_copies"] = space.unsaved_copies + copy
-    if moving:
-        fields["restoring"] = moving
-        since = space.used_at if moving != space.checkpoint else space.checkpointed_at
-        fields["restored_from"] = str(since)
-    stack = "" if is_in_part else space.stack
+    if space.latest:
+        fields["restoring"] = space.latest
+        fields["restored_from"] = str(space.latest_at or space.checkpointed_at)
     return [
         *(("SREM", KEY[kind] + space.disk, space.name) for kind in ("unsaved", "on_disk")),
-        ("HSET", KEY["left_behind"] + space.disk, space.id, f"{space.name} {stack}"),
+        ("HSET", KEY["left_behind"] + space.disk, space.id, f"{space.name} {space.stack}"),
         write(key_of(space), {**fields, "generation": generation}),
-        *(switching(space, "latest", moving) if moving else ()),
         ("HDEL", key_of(space), "made", "drained", "checkpoint_problem", "stack"),
     ]
 

@@ -41,10 +41,10 @@ async def tidy_disk(store: WorkerStore, workspaces: Workspaces, settings: Settin
             if is_due := time.monotonic() >= upload_at:
                 upload_at = time.monotonic() + RETRY_AFTER
             await workspaces.layers.tidy(retries_uploads=is_due)
-            await workspaces.restorer.cloner.tidy()
+            has_spare_bases = await workspaces.restorer.cloner.tidy()
             while await retention.step(workspaces.disk):
                 pass
-            longest = RETRY_AFTER if workspaces.layers.held() else _LONGEST_PAUSE
+            longest = RETRY_AFTER if has_spare_bases or workspaces.layers.held() else _LONGEST_PAUSE
             pause = min(max(retention.idle_for, 1), longest)
         await _wait(wanted, pause)
         await asyncio.sleep(_SHORTEST_PAUSE)

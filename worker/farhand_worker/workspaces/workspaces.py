@@ -13,6 +13,7 @@ from farhand_protocol.model.errors import FarhandError, InvalidInput
 from farhand_protocol.model.names import new_id
 from farhand_protocol.model.spec import Spec
 from farhand_protocol.model.states import State
+from farhand_protocol.scheduling.fit import KEEPS_PATHS
 from farhand_protocol.store.worker import WorkerStore, WorkspaceClaim
 from farhand_worker.config.settings import Settings
 from farhand_worker.job import outcomes
@@ -71,6 +72,11 @@ class Workspaces:
         await self._copies.mount_all()
         await self.tools.roll_back_killed_syncs()
         self.layers.serve()
+        trial = f"{self.disk.path}/trial-00000000"
+        if not self._sandboxes.choose(None, None) and not await self._copies.why_no_view(
+            "", trial, self.tools.launcher.user
+        ):
+            self._sandboxes.abilities.append(KEEPS_PATHS)
 
     def find(self, claim: WorkspaceClaim) -> Home:
         if claim.problem or not claim.id:
@@ -182,6 +188,7 @@ def throwaway_copy(source: Source) -> WorkspaceClaim:
         checkpoint=source.checkpoint,
         is_shared=True,
         is_throwaway=True,
+        missing=source.missing,
         move_after=source.move_after,
         env=source.env,
         sandbox=source.sandbox,

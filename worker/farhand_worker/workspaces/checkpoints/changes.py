@@ -74,7 +74,7 @@ def adopt(home: Home, order: dict[str, Any]) -> None:
 def show_name(name: str) -> str:
     """As the workspace's jobs know the file."""
     top, _, below = name.partition("/")
-    return f"{_PLACES[top] + below if below and top in _PLACES else name!r:.120}"
+    return f"{_PLACES[top] + below if below and top in _PLACES else name!r:.80}"
 
 
 def _room(order: dict[str, Any], keep: int) -> tuple[int, int] | None:

@@ -11,16 +11,19 @@ import zlib
 from collections import Counter
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
+from pathlib import Path
 from typing import NamedTuple
 from weakref import WeakValueDictionary
 
 import msgspec
+import psutil
 
 from farhand_protocol.model.checkpoints import Checkpoint, Layer, stack_id
 from farhand_protocol.model.errors import FarhandError
 from farhand_protocol.model.sandbox import SandboxSpec
 from farhand_protocol.store.layers import LayerStore
 from farhand_worker.config.logs import log
+from farhand_worker.process.cancelling import to_the_end
 from farhand_worker.sandbox.builder import Shown
 from farhand_worker.sandbox.folders import FILLED, LOWER
 from farhand_worker.sandbox.machine import Machine
@@ -35,6 +38,7 @@ BASE = "+base-"  # No workspace's id begins so.
 _KEPT_UNUSED = 86400.0  # In seconds, unless the disk has less than the next share free.
 _LEAST_FREE = 0.1
 _AT_ONCE = 4
+_BOOT = Path("/proc/sys/kernel/random/boot_id")
 
 
 class Model(NamedTuple):
@@ -59,6 +63,7 @@ class Cloner:
         self._turns = asyncio.Semaphore(_AT_ONCE)
         self._in_use = Counter[str]()
         self._used_at: dict[str, float] = {}
+        self._boot = _BOOT.read_text() if _BOOT.exists() else str(psutil.boot_time())
 
     async def make_empty(self, home: Home, model: Model) -> None:
         """With its image, and without whatever an interrupted restore has left."""
@@ -90,8 +95,8 @@ class Cloner:
                 return inexact
             return await self._unpack(home, layers, base, copy) or inexact
 
-    async def tidy(self) -> None:
-        """Delete the bases that no copy reads through, and that none is likely to want."""
+    async def tidy(self) -> bool:
+        """Delete the bases that no copy uses or is likely to want. Says if any spare stays."""
         needed = {each.base for each in self._copies.all.values()}
         bases = {
             own: it for own, it in self._copies.all.items() if it.top_layer and own not in needed
@@ -110,11 +115,15 @@ class Cloner:
                     self._copies.write(own, Copy())  # From now on it is not complete.
                     await self._copies.remove(own)
                     del self._used_at[own]
+        return any(own in self._copies.all for own in bases)
 
     def _base_id(self, model: Model, depth: int) -> str:
-        """Equal layers are unpacked differently for another image, or another user."""
+        """Equal layers are unpacked differently for another image, or another user.
+
+        A base is not flushed to disk, so no new fork trusts one from before a reboot.
+        """
         tools, stack = self._tools, stack_id(each.id for each in model.checkpoint.layers[:depth])
-        kind = bool(model.sandbox), model.checkpoint.machine, tools.launcher.user
+        kind = bool(model.sandbox), model.checkpoint.machine, tools.launcher.user, self._boot
         return f"{BASE}{stack}-{zlib.crc32(repr(kind).encode()):08x}"
 
     def _find_base(self, model: Model) -> _Base | None:
@@ -141,9 +150,10 @@ class Cloner:
                 try:
                     await self.make_empty(home, model)
                     inexact = await self._unpack(home, layers, earlier, Copy())
+                    inexact = inexact or (self._copies.all[earlier.id].notice if earlier else "")
                     self._copies.write(own, Copy(top_layer=layers[-1].id, notice=inexact))
-                except (FarhandError, OSError):
-                    await self._copies.remove(own)
+                except BaseException:
+                    await to_the_end(self._copies.remove(own))
                     raise
         return _Base(own, len(layers))
 

@@ -9,7 +9,7 @@ from weakref import WeakValueDictionary
 
 from msgspec.structs import replace
 
-from farhand_protocol.model.checkpoints import Layer
+from farhand_protocol.model.checkpoints import Checkpoint, Layer
 from farhand_protocol.model.errors import FarhandError
 from farhand_protocol.model.sandbox import SandboxSpec
 from farhand_protocol.model.spec import Spec
@@ -52,16 +52,17 @@ class Restorer:
         """Raises FarhandError or OSError."""
         async with self._locks.setdefault(home.root, asyncio.Lock()):
             if claim.checkpoint and not os.path.lexists(home.restored):
-                checkpoint = await self._store.checkpoints.read(claim.checkpoint)
+                checkpoint, lost, notes = await self._choose(attempt, claim, claim.checkpoint)
                 sandbox = self._tools.sandboxes.choose(claim.asked_sandbox, None)
                 sandbox = sandbox or (None if checkpoint.path else SandboxSpec())
-                await self._restore(attempt, claim, home, Model(checkpoint, sandbox, tenant))
+                model = Model(checkpoint, sandbox, tenant)
+                await self._restore(attempt, claim, home, model, lost, notes)
 
     def tell(self, attempt: Attempt, spec: Spec, claim: WorkspaceClaim, home: Home) -> None:
         """Says that it has moved, and what it lacks, until a job has heard that."""
         # Nobody reads the notices of a session's process, or of a command without a slot.
         is_read = spec.operation or not (claim.slotless or spec.hosting)
-        notes = [self._tools.copies.all.get(home.root.name, Copy()).notice]
+        notes = [self._tools.copies.all.get(home.root.name, Copy()).notice or claim.missing]
         if claim.restored_from:
             time = format_time(from_milliseconds(claim.restored_from))
             later = ", and lacks what was written later" * claim.moved_unsaved
@@ -75,23 +76,44 @@ class Restorer:
                 home.reported.mkdir()
                 attempt.restored = bool(claim.restored_from)
 
+    async def _choose(
+        self, attempt: Attempt, claim: WorkspaceClaim, latest: str
+    ) -> tuple[Checkpoint, list[Layer], list[str]]:
+        """The newest that can be restored, the layers that it must do without, and a note on it."""
+        notes: list[str] = []
+        for each in dict.fromkeys([latest, (claim.has_moved and claim.fallback) or latest]):
+            checkpoint = await self._store.checkpoints.read(each)
+            lost = await self._await_layers(attempt, claim, checkpoint.layers)
+            if not lost or (claim.has_moved and all(it.is_extra for it in lost)):
+                return checkpoint, lost, notes
+            time = format_time(from_milliseconds(claim.fallback_at))
+            notes = [f"it lacks what was written after {time}, which was never stored"]
+        raise FarhandError(f"no worker that has {_name(lost)} is online")
+
     async def _restore(
-        self, attempt: Attempt, claim: WorkspaceClaim, home: Home, model: Model
+        self,
+        attempt: Attempt,
+        claim: WorkspaceClaim,
+        home: Home,
+        model: Model,
+        lost: list[Layer],
+        notes: list[str],
     ) -> None:
         own, (layers, path) = home.root.name, (model.checkpoint.layers, model.checkpoint.path)
-        lost = await self._await_layers(attempt, claim, layers)
+        if lost or notes:
+            await self._store.checkpoints.note_loss(claim.name, own)
         await self.cloner.make_empty(home, model)
         why_elsewhere = path and await self._why_elsewhere(own, model)
-        copy, notes = Copy(path="" if why_elsewhere else path), []
+        copy = Copy(path="" if why_elsewhere else path)
         self._tools.copies.write(own, copy)
         if lost:
-            notes.append(
-                f"it lacks, or has older versions of, {', '.join(it.holds for it in lost)}"
-            )
+            notes.append(f"it lacks, or has older versions of, {_name(lost)}")
         if why_elsewhere:
             notes.append(
                 f"it was built afresh, without its ignored files, since its worker cannot give "
                 f"it the path {path}/files ({why_elsewhere})"
+                + "; they stay on the worker that it left"
+                * claim.has_moved
             )
         if lost or why_elsewhere:
             left = replace(model.checkpoint, layers=[it for it in layers if it not in lost])
@@ -129,16 +151,11 @@ class Restorer:
             away = [
                 it for it in layers if not (places[it.id].is_available or self._files.has(it.id))
             ]
-            if not away:
-                return []
-            names = ", ".join(each.holds for each in away if each.holds) or "its changes"
             if all(places[each.id].away_for > claim.move_after for each in away):
-                if claim.has_moved and all(each.is_extra for each in away):
-                    return away
-                raise FarhandError(f"no worker that has {names} is online")
+                return away
             if not has_told:
                 has_told = True
-                attempt.warn(f"it waits for a worker that has {names}")
+                attempt.warn(f"it waits for a worker that has {_name(away)}")
             await asyncio.sleep(_LOOK_EVERY)
 
     async def _rebuild(
@@ -195,3 +212,7 @@ class Restorer:
                     await tools.files.helpers.run(order, text, access, CHECKPOINT_HELPER, env, view)
                 except FarhandError as error:
                     raise FarhandError(Masker(secrets.values()).hide(str(error))) from None
+
+
+def _name(layers: Sequence[Layer]) -> str:
+    return ", ".join(dict.fromkeys(each.holds for each in layers if each.holds)) or "its changes"

@@ -25,7 +25,7 @@ from farhand_worker.workspaces.checkpoints.parts import UPPER
 from farhand_worker.workspaces.home import Home
 from farhand_worker.workspaces.tools import Tools
 
-_NO_ROOM = "does not fit in Redis (see `farhand store set`, and `worker --max-data`)"
+_NO_ROOM = "Redis has no room (see `farhand store set`, and `worker --max-data`)"
 # While processes run, a file can move past a scan. So one that is asked for looks again this often.
 _MOST_LOOKS = 3
 
@@ -67,7 +67,8 @@ class Saver:
                     if layers == before:
                         break
                 saved = await self._store_layers(home, layers, was_busy, held)
-                await record(space, time, saved, problem)
+                if not await record(space, time, saved, problem):
+                    raise FarhandError("Redis has not taken its checkpoint; it may have moved")
         except RedisUnavailable:
             raise
         except (FarhandError, OSError) as error:
@@ -157,17 +158,20 @@ class Saver:
                 await self._store.layers.note_stored(upload)
             else:
                 uploads.append(upload)
+                # The later layers may take longer than an upload lasts by itself.
+                held.callback(
+                    asyncio.create_task(self._store.archives.keep_renewing(upload.id)).cancel
+                )
         checkpoint, abilities = self._describe(home, layers)
-        largest = sorted(unstored, key=lambda each: -each.size)[:2]
-        names = ", ".join(each.holds for each in largest if each.holds) or "its latest changes"
-        verb = "could not be stored: " if has_store else ""
+        largest = max(unstored, key=lambda each: each.size, default=None)
+        names = (largest and largest.holds) or "its latest changes"
         return Saved(
             checkpoint,
             abilities,
             uploads,
             held=[each.id for each in unstored],
             is_restorable=all(each.is_extra for each in unstored),
-            only_on_disk=cause and f"{names} {verb}{cause}",
+            only_on_disk=cause and f"{names} could not be stored: {cause}",
             was_busy=was_busy,
         )
 

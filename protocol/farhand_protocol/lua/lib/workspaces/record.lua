@@ -118,6 +118,7 @@ function Workspace.describe(job, space)
     failure = space.state == 'failed' and (space.message or '') or nil, slotless = job.slotless,
     idle_expiry = space.idle_expiry, sandbox = space.sandbox, secrets = space.secrets,
     has_moved = space.generation ~= nil, checkpoint = space.restoring,
+    fallback = space.restoring and space.checkpoint, fallback_at = space.checkpointed_at,
     restored_from = space.restored_from, covered = job.covered, move_after = space.move_after,
     is_shared = space.shares_source, needs_whole = space.needs_whole, missing = space.missing,
     moved_unsaved = space.moved_unsaved, may_lack_work = space.unsaved_copies ~= nil})
