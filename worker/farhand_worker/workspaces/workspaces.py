@@ -27,7 +27,6 @@ from farhand_worker.workspaces.background import Background
 from farhand_worker.workspaces.checkpoints.conversation_keeper import ConversationKeeper
 from farhand_worker.workspaces.checkpoints.conversations import (
     find_transcripts,
-    is_among_files,
     view_transcripts,
 )
 from farhand_worker.workspaces.checkpoints.layer_files import LayerFiles
@@ -130,14 +129,15 @@ class Workspaces:
         self, attempt: Attempt, claim: WorkspaceClaim, home: Home, launch: Launch
     ) -> Launch:
         """Call before Claude starts. From then on its conversations are saved too."""
-        access, real = attempt.sandbox, launch
+        access = attempt.sandbox
         if launch.view:
-            real, pair = view_transcripts(launch, home)
-            if not (is_among_files(pair[0], home) or pair[0].startswith(launch.view[0][1])):
+            found, pair = view_transcripts(launch, home)
+            if pair:
                 work = self._make_folders(home, pair)
                 await _prepare(attempt, claim, work, "cannot keep its conversations")
                 launch = launch._replace(view=[*launch.view, pair])
-        found = find_transcripts(real, home, access.sandbox.inside if access else None)
+        else:
+            found = find_transcripts(launch, home, access.sandbox.inside if access else None)
         work = self._conversations.add(home, found, attempt.secrets, access)
         await _prepare(attempt, claim, work, "could not be restored")
         return launch

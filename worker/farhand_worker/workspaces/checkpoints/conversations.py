@@ -47,17 +47,22 @@ def find_transcripts(launch: Launch, home: Home, inside: "Inside | None") -> set
     return {Transcripts(f"{projects}/{folder}", name) for name, folder in folders.items()}
 
 
-def view_transcripts(launch: Launch, home: Home) -> tuple[Launch, tuple[str, str]]:
-    """For a copy that has its source's path, and must not share the source's conversations.
+def view_transcripts(launch: Launch, home: Home) -> tuple[set[Transcripts], tuple[str, str] | None]:
+    """For a copy that has its source's path, after which Claude names its folder.
 
-    Returns its launch at its real path, and a folder of its own with the place to show that.
+    Unless that lies among its files, the copy must not share it with the source. So this also
+    returns a folder of its own, with the place to show that.
     """
-    seen = os.fsdecode(launch.cwd)
-    real = seen.replace(home.seen_in(launch.view), str(home.files), 1)
-    own, shared = (
-        f"{_projects(launch, seen)}/{_as_name(os.path.normpath(it))}" for it in (real, seen)
-    )
-    return launch._replace(cwd=os.fsencode(real)), (own, shared)
+    seen, real = home.seen_in(launch.view), str(home.files)
+    cwd = os.path.normpath(os.fsdecode(launch.cwd))
+    at_real_path = launch._replace(cwd=os.fsencode(cwd.replace(seen, real, 1)))
+    found, projects = find_transcripts(at_real_path, home, None), _projects(launch, cwd)
+    if not Path(projects).is_relative_to(seen):
+        own = _as_name(os.fsdecode(at_real_path.cwd))
+        return found, (f"{projects}/{own}", f"{projects}/{_as_name(cwd)}")
+    names = {it: Path(it.folder).name.replace(_as_name(real), _as_name(seen), 1) for it in found}
+    projects = projects.replace(seen, real, 1)
+    return {Transcripts(f"{projects}/{names[it]}", it.name) for it in found}, None
 
 
 def _projects(launch: Launch, cwd: str) -> str:

@@ -74,7 +74,7 @@ class _Folder(NamedTuple):
 
 
 class Scan:
-    """`hidden` names folders to leave out."""
+    """`hidden` names the folders of Claude's transcripts, which may hold secrets."""
 
     def __init__(self, parts: Parts, index: Index, hidden: Collection[str] = ()) -> None:
         self.entries: list[Entry] = []
@@ -247,6 +247,8 @@ class Scan:
             return [name for name in names if name.startswith(DRAFT)]
         if "/.git/" in folder.name + "/":  # A lock would be stale wherever it arrived.
             return [name for name in names if name.endswith(".lock")]
+        if self._hidden and folder.name in (TMP, f"{UPPER}/tmp"):
+            return [name for name in names if name.startswith("claude-")]  # Its tools' raw output.
         if folder.name.endswith("/projects"):  # They may hold secrets. A masked copy is saved.
             return [name for name in names if self._is_transcripts(folder, name)]
         return []
