@@ -193,12 +193,14 @@ def test_damaged_store_gives_an_error_and_no_wrong_file(cluster, start, any_stor
     space.snapshot("ready")
     drain(first)
     start("b")
-    path = max(chunks := any_store.chunks(), key=chunks.get)
-    whole = bytes(any_store.objects.get(path).bytes())
-    any_store.objects.put(path, whole[:1000] + bytes(8) + whole[1008:])
+    large = [path for path, size in any_store.chunks().items() if size > 100_000]
+    chunks = {path: bytes(any_store.objects.get(path).bytes()) for path in large}
+    for path, whole in chunks.items():
+        any_store.objects.put(path, whole[:50_000] + bytes(8) + whole[50_008:])
     assert "damaged" in cluster.fleet.run("sha256sum runs/*", source="ready").status.message
     assert space.run("sha256sum runs/*").reason == "bad_workspace"
-    any_store.objects.put(path, whole)
+    for path, whole in chunks.items():
+        any_store.objects.put(path, whole)
     assert said(space, "sha256sum runs/*") == before
 
 
@@ -243,10 +245,11 @@ def test_third_signal_ends_a_worker_that_cannot_save(cluster, start):
     assert worker.process.wait(30) == 0
 
 
-def test_workspace_repairs_what_the_store_has_lost(cluster, start, folder_store):
+def test_workspace_repairs_what_the_store_has_lost(cluster, start, disks, folder_store):
     start("a")
     said(space := cluster.fleet.workspace("w"), LARGE)
     space.checkpoint()
+    until(lambda: not list(disks.glob("a/*/.layers/" + "?" * 64)))
     folder_store.objects.delete(max(chunks := folder_store.chunks(), key=chunks.get))
     with pytest.raises(RequestRefused, match="has lost"):
         space.fork("fork")
@@ -304,8 +307,7 @@ def test_checkpoint_that_redis_rejects_gives_no_snapshot_of_older_files(cluster,
     taking = cluster.cli.start("snapshot", "create", "s", "-w", "w")
     until(lambda: proxy.held)
     for upload in cluster.redis.zrange("farhand:uploads", 0, -1):
-        cluster.redis.zadd("farhand:uploads", {upload: 1})
-    until(lambda: not cluster.redis.exists("farhand:uploads"))
+        cluster.redis.delete(b"farhand:archive:" + upload.partition(b":")[0])  # As if it expired.
     proxy.heal()
     assert (taking.wait(), cluster.fleet.snapshots()) == (125, [])
     assert space.fork("fork").read("file") == b"new"

@@ -147,7 +147,7 @@ class Record(Struct, frozen=True, omit_defaults=True):
     slotless: int = 0  # It goes straight to its workspace's worker.
     beside: str | None = None  # With `slotless`: it goes to this running job's worker instead.
     disk: str | None = None  # With `slotless`: or to the worker that has this data folder.
-    only_reads: int = 0  # It is one of `READING_OPERATIONS`.
+    only_reads: int = 0  # It changes nothing in its workspace.
     collects: int = 0
     reserved: int = 0  # It waits until it is submitted again without this.
 

@@ -109,13 +109,9 @@ class CheckpointStore:
         guards += unchanged(space, "latest", "checkpoint")
         steps = _saving(space, time, saved, fields) if saved else [write(key_of(space), fields)]
         steps.append(("SADD", KEY["unsaved"] + space.disk, space.name))  # If a job has ended since.
-        is_done = [
-            *unchanged(space, "uses"),
-            expect(space.uses, "HGET", key_of(space), "saved_uses"),
-        ]
         is_taken, *_ = await asyncio.gather(
             self._transact(*guards, *steps),
-            self._transact(*is_done, ("SREM", KEY["unsaved"] + space.disk, space.name)),
+            self.note_saved(space),
             *(self._transact(("end_upload", each.id)) for each in uploads),
         )
         if is_taken or not saved:
@@ -127,6 +123,14 @@ class CheckpointStore:
             saved.checkpoint.id,
             str(time),
         ]
+
+    def note_saved(self, space: WorkspaceFacts) -> asyncio.Future[object]:
+        """It needs no further checkpoint, unless a job has ended since it was read."""
+        return self._transact(
+            *unchanged(space, "uses"),
+            expect(space.uses, "HGET", key_of(space), "saved_uses"),
+            ("SREM", KEY["unsaved"] + space.disk, space.name),
+        )
 
     async def note_missing(self, name: str, workspace_id: str, missing: str) -> None:
         key = KEY["workspace"] + name

@@ -58,6 +58,12 @@ class Copies:
         copy = self.all.get(copy_id)
         return [(str(self._disk / copy_id), copy.path)] if copy and copy.path else None
 
+    async def can_keep_paths(self, user: User | None) -> bool:
+        with suppress(OSError):
+            self._own.mkdir(exist_ok=True)
+            self._own.chmod(0o711)
+        return not await self.why_no_view(self._own.name, f"{self._disk}/trial-00000000", user)
+
     async def why_no_view(self, copy_id: str, path: str, user: User | None) -> str:
         """Empty if this worker can show that folder at this path."""
         keeper = self._pool.fork(Keeper)

@@ -71,10 +71,8 @@ class Workspaces:
         await self._copies.mount_all()
         await self.tools.roll_back_killed_syncs()
         self.layers.serve()
-        trial = f"{self.disk.path}/trial-00000000"
-        if not self._sandboxes.choose(None, None) and not await self._copies.why_no_view(
-            "", trial, self.tools.launcher.user
-        ):
+        user = self.tools.launcher.user
+        if not self._sandboxes.choose(None, None) and await self._copies.can_keep_paths(user):
             self._sandboxes.abilities.append(KEEPS_PATHS)
 
     def find(self, claim: WorkspaceClaim) -> Home:

@@ -80,7 +80,8 @@ async def _run(
     words += filter(None, folders)
     spec = Spec([from_word(word, "the path") for word in words], verbatim=True, run_as=user)
     shown = without_slot(backend, workspace, ["workspace", "file", path], {})
-    submission = replace(shown, data=encode_spec(spec, HARD_LIMIT))
+    record = replace(shown.record, only_reads=+(script is _READ))
+    submission = replace(shown, data=encode_spec(spec, HARD_LIMIT), record=record)
     async with run_unlisted(backend, submission, waits_at_once=True) as job:
         status, collector = await job._wait(None, output=True)
     result = collector.result(status, text=False, check=False)

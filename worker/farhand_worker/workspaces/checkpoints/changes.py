@@ -23,6 +23,8 @@ Report = dict[str, Any]
 
 # So many small layers are packed again as one. With the most in all, everything is.
 _LONGEST_TAIL, _MOST_LAYERS = 8, 100
+# Where not all files fit in Redis, the smallest are worth this much room. More would save little.
+_LARGEST_PART = 32 * MIB
 _MOST_NAMED = 3
 _PLACES = {"files": "", "home": "~/", "tmp": "/tmp/", "upper": "/"}
 
@@ -96,9 +98,8 @@ def _pack(home: Home, scan: Scan, packer: Packer, room: tuple[int, int] | None) 
         return layer(scan.entries)
     names, by_size = list_edits(home), sorted(scan.entries, key=_priority)
     edits = [each for each in by_size if each.name in names or each.is_deletion]
-    small, large = _split(
-        [it for it in by_size if not (it.name in names or it.is_deletion)], room[1] - _size(edits)
-    )
+    others = [each for each in by_size if each.name not in names and each.found]
+    small, large = _split(others, room[1] - _size(edits))
     # The largest comes first in the spool, where its worker need not copy it.
     last = layer(large, is_extra=True) if large else []
     may_fit = _size(edits) <= MOST_EXPANSION * room[0]
@@ -119,6 +120,7 @@ def _priority(entry: Entry) -> tuple[int, int]:
 def _split(entries: list[Entry], room: int) -> tuple[list[Entry], list[Entry]]:
     """Those that fit, and the rest. What comes first of all is never left out."""
     fitting, rest = list[Entry](), list[Entry]()
+    room = room if _size(entries) <= room else min(room, _LARGEST_PART)
     for entry in entries:
         is_needed = entry.is_deletion or entry.name in ("files", "baseline/manifest", "setup")
         if is_needed or entry.size <= room:

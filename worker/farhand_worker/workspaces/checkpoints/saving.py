@@ -72,8 +72,9 @@ class Saver:
         except RedisUnavailable:
             raise
         except (FarhandError, OSError) as error:
-            await record(space, time, None, problem := str(error))
-        if problem and problem != space.checkpoint_problem and home.root.exists():
+            if not await record(space, time, None, problem := str(error)):
+                return problem, False  # It has moved, or has been removed.
+        if problem and problem != space.checkpoint_problem:
             log.warning("workspace %s has no whole checkpoint: %s", space.name, problem)
         return problem, bool(saved and not saved.held)
 

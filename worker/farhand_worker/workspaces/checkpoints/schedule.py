@@ -81,6 +81,9 @@ class Schedule:
                 self.troubled.pop(name, None)
                 return "it has moved, or has been removed"
             looks = is_asked or space.id not in self._clean
+            if not looks and space.is_saved and name not in self.troubled:
+                await self._store.checkpoints.note_saved(space)
+                return ""
             if self._background.has_processes(space.id):
                 self._due_at[name] = time.monotonic() + WHILE_RUNNING
             else:
