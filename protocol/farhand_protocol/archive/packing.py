@@ -12,6 +12,7 @@ import zstandard
 
 from farhand_protocol.archive.chunks import LARGEST_CHUNK, archive_id, digest_in, spool_entries
 from farhand_protocol.archive.notes import Note, write_notes
+from farhand_protocol.archive.tar_headers import Header, padding, write_header
 from farhand_protocol.model.errors import InvalidInput
 from farhand_protocol.model.units import format_size
 
@@ -83,40 +84,27 @@ def _stream(members: Sequence[Member], targets: Mapping[str, str]) -> Iterator[b
 def member_pieces(member: Member, target: str | None = None) -> Iterator[bytes]:
     """Its part of a tar stream. A file that grows meanwhile has the size that it had at first."""
     name, path, found = member
-    info = tarfile.TarInfo(name)
-    info.mode = found.st_mode & 0o777
+    header = Header(os.fsencode(name), mode=found.st_mode & 0o777)
     if stat.S_ISLNK(found.st_mode):
-        info.type = tarfile.SYMTYPE
-        info.linkname = _as_text(target or os.readlink(path))
-        yield _header(info)
+        link = os.fsencode(target or os.readlink(path))
+        yield write_header(header._replace(type=tarfile.SYMTYPE, link=link))
     elif stat.S_ISDIR(found.st_mode):
-        info.type = tarfile.DIRTYPE
-        yield _header(info)
+        yield write_header(header._replace(type=tarfile.DIRTYPE))
     else:
-        yield from _file(info, path)
+        yield from _file(header, path)
 
 
-def _file(info: tarfile.TarInfo, path: str) -> Iterator[bytes]:
+def _file(header: Header, path: str) -> Iterator[bytes]:
     # It may have become a link or a named pipe since it was listed.
     with open(os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb", 0) as file:
-        left = info.size = os.fstat(file.fileno()).st_size
-        yield _header(info)
+        left = size = os.fstat(file.fileno()).st_size
+        yield write_header(header._replace(size=size))
         while left:
             if not (piece := file.read(min(left, LARGEST_CHUNK))):
-                raise Shrank(f"{info.name!r} shrank while it was being read")
+                raise Shrank(f"{os.fsdecode(header.name)!r} shrank while it was being read")
             left -= len(piece)
             yield piece
-    yield bytes(-info.size % tarfile.BLOCKSIZE)
-
-
-def _header(info: tarfile.TarInfo) -> bytes:
-    info.name = _as_text(info.name)
-    return info.tobuf(tarfile.GNU_FORMAT, "utf-8")
-
-
-def _as_text(path: str) -> str:
-    """The same bytes arrive, whatever the locale of either machine."""
-    return os.fsencode(path).decode("utf-8", "surrogateescape")
+    yield padding(size)
 
 
 def _too_large(members: Sequence[Member], limit: Limit, factor: int, form: str) -> TooLarge:
