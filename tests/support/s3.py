@@ -124,7 +124,9 @@ class TestStore:
         for name, value in (self.env | env).items():
             monkeypatch.setenv(name, value)
         cluster.cli.env |= self.env | env
-        cluster.fleet.set_store(self.url)
+        # With the usual patience, since a server that has just started can be slow to write.
+        stored = cluster.cli("store", "set", self.url, env={"FARHAND_STORE_TIMEOUT": "60s"})
+        assert stored.returncode == 0, stored.stderr
         return self
 
     def chunks(self):

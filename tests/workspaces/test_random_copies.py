@@ -86,7 +86,7 @@ class Story:
             known.space.checkpoint()
             known.is_saved = True
         except RequestRefused as error:
-            if not (self.is_tight and "does not fit" in str(error)):
+            if not (self.is_tight and "Redis has no room" in str(error)):
                 raise
 
     def many_checkpoints(self, known):
